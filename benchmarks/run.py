@@ -8,6 +8,7 @@ from pathlib import Path
 
 import distillation
 import families
+import kills
 import learning
 import load
 import loop
@@ -51,6 +52,7 @@ def _parts(data: Path, model: str, scratch: Path, precision: str) -> dict[str, C
         "pretrain": partial(pretraining.presets, data, scratch),
         "scoring": partial(scoring.compare, data, model, scratch),
         **{f"distill-{kind}": partial(distillation.compare, data, scratch, kind) for kind in distillation.PAIRS},
+        "kills": partial(kills.compare, scratch),
         "load": partial(load.load, data, model, scratch),
         "learn-sentiment": partial(learning.sentiment, data, scratch),
         "learn-rule": partial(learning.rule, data, model, scratch, "int8"),
