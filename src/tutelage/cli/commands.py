@@ -40,6 +40,7 @@ app = App(
     default_parameter=Parameter(negative=()),
     help_format="plaintext",
 )
+app.register_install_completion_command(help="Set up Tab completion in bash, zsh, fish or PowerShell.")
 FLAGS = Parameter(name="*")  # a dataclass's fields are the flags
 
 
