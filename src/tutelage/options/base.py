@@ -2,8 +2,8 @@
 
 import difflib
 import math
-from collections.abc import Sequence
-from dataclasses import MISSING, dataclass, fields
+from collections.abc import Callable, Sequence
+from dataclasses import MISSING, Field, dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, Self, get_args, get_origin
 
@@ -15,45 +15,24 @@ Device = Literal["auto", "cpu", "cuda", "mps"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Thinking = Literal["on", "off"]
 
-# The least value of each count, wherever it appears.
-_AT_LEAST = dict.fromkeys(
-    [
-        "epochs",
-        "steps",
-        "batch_size",
-        "max_rows",
-        "lora_rank",
-        "save_every",
-        "keep",
-        "cache_mb",
-        "max_tokens",
-        "group_size",
-        "ppo_epochs",
-        "minibatches",
-    ],
-    1,
-)
-_AT_LEAST |= dict.fromkeys(["seed", "eval_rows", "patience", "port", "max_queue", "recent_mb"], 0) | {
-    "max_length": 2,
-    "window": 64,
-    "calibration_tokens": 256,
-    "vocab_size": 300,
-    "depth": 1,
-    "dp": 1,
-    "tp": 1,
-    "pp": 1,
-    "micro_batch": 1,
-    "student_layers": 1,
-    "shots": 0,
+# The least value of each count, and the range of each other number, wherever it appears.
+_COUNTS = {
+    0: "seed eval_rows patience shots port max_queue recent_mb",
+    1: "epochs steps batch_size micro_batch max_rows max_tokens lora_rank save_every keep cache_mb group_size "
+    "ppo_epochs minibatches depth student_layers dp tp pp",
+    2: "max_length",
+    64: "window",
+    256: "calibration_tokens",
+    300: "vocab_size",
 }
-# The range of each other number.
-_ABOVE_ZERO = "above 0", lambda value: 0 < value < math.inf
-_RANGES = dict.fromkeys(["lr", "beta", "temperature", "clip", "memory"], _ABOVE_ZERO)
-_RANGES |= dict.fromkeys(
-    ["kl", "max_kl", "target_kl", "unfinished_penalty"], ("0 or more", lambda value: 0 <= value < math.inf)
-)
-_RANGES |= dict.fromkeys(["gae_lambda", "max_same", "hard_weight"], ("from 0 to 1", lambda value: 0 <= value <= 1))
-_RANGES |= {"dropout": ("at least 0 and under 1", lambda value: 0 <= value < 1)}
+_NUMBERS: dict[str, tuple[str, Callable[[float], bool]]] = {
+    "lr beta temperature clip memory": ("above 0", lambda value: 0 < value < math.inf),
+    "kl max_kl target_kl unfinished_penalty": ("0 or more", lambda value: 0 <= value < math.inf),
+    "gae_lambda max_same hard_weight": ("from 0 to 1", lambda value: 0 <= value <= 1),
+    "dropout": ("at least 0 and under 1", lambda value: 0 <= value < 1),
+}
+_AT_LEAST = {name: least for least, names in _COUNTS.items() for name in names.split()}
+_RANGES = {name: allowed for names, allowed in _NUMBERS.items() for name in names.split()}
 
 
 def flag(name: str) -> str:
@@ -65,6 +44,23 @@ def is_on(thinking: Thinking | bool | None) -> bool | None:
     if thinking not in ("on", "off", True, False, None):
         raise UserError(f"thinking must be on or off, not {thinking!r}.")
     return None if thinking is None else thinking in ("on", True)
+
+
+def _lack(field: Field[Any], value: Any) -> str | None:
+    """What an option must be, if this value is not."""
+    name, kinds = field.name, (field.type, *get_args(field.type))
+    choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
+    if choices and value not in choices:
+        return f"one of {', '.join(map(str, choices))}"
+    if field.type is bool and not isinstance(value, bool):
+        return "true or false"
+    if value is None:
+        return None
+    if name in _AT_LEAST and not (isinstance(value, int) and value >= _AT_LEAST[name]):
+        return f"a whole number of at least {_AT_LEAST[name]}"
+    if name in _RANGES and value != field.default and not (isinstance(value, int | float) and _RANGES[name][1](value)):
+        return _RANGES[name][0]
+    return "text" if str in kinds and isinstance(value, int | float | dict) else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,23 +84,8 @@ class Options:
                 object.__setattr__(self, name, value := [value])
             if name == "thinking" and isinstance(value, bool):  # from Python or TOML
                 object.__setattr__(self, name, value := "on" if value else "off")
-            kinds = field.type, *get_args(field.type)
-            choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
-            if choices and value not in choices and value is not field.default:
-                raise UserError(f"{flag(name)} must be one of {', '.join(map(str, choices))}, not {value!r}.")
-            if name in _AT_LEAST and value is not None and not (isinstance(value, int) and value >= _AT_LEAST[name]):
-                raise UserError(f"{flag(name)} must be a whole number of at least {_AT_LEAST[name]}, not {value!r}.")
-            if (
-                name in _RANGES
-                and value is not None
-                and value != field.default
-                and not (isinstance(value, int | float) and _RANGES[name][1](value))
-            ):
-                raise UserError(f"{flag(name)} must be {_RANGES[name][0]}, not {value!r}.")
-            if field.type is bool and not isinstance(value, bool):
-                raise UserError(f"{flag(name)} must be true or false, not {value!r}.")
-            if str in kinds and isinstance(value, int | float | dict):
-                raise UserError(f"{flag(name)} must be text, not {value!r}.")
+            if value is not field.default and (wanted := _lack(field, value)):
+                raise UserError(f"{flag(name)} must be {wanted}, not {value!r}.")
 
     def _one_of(self, *names: str) -> None:
         if len(given := [flag(name) for name in names if getattr(self, name)]) > 1:

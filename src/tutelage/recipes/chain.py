@@ -76,9 +76,9 @@ class _Recipe:
         self._common = {key.replace("-", "_"): value for key, value in document.items() if key not in self._tables}
         written = self._common.pop("out", None)
         self._root = Path(out or (self._beside(written) if written else Path("runs", path.stem))).expanduser().resolve()
-        self._latest: dict[str, Any] = (
-            {"model": self._common.pop("model")} if "model" in self._common else {}
-        )  # and later, "reward"
+        self._latest: dict[str, Any] = {}  # the model and the reward model that a stage starts from
+        if "model" in self._common:
+            self._latest["model"] = self._common.pop("model")
         self._made: dict[str, str] = {}
 
     def steps(self) -> list[_Step]:
@@ -105,9 +105,10 @@ class _Recipe:
         kind = _STAGES[stage][1]
         known = {"data", *(field.name for field in fields(kind))}
         given = {key: value for key, value in (self._latest | self._common).items() if key in known} | table
-        data = [self._beside(file) for file in _listed(given.pop("data", []))]
-        if missing := [file for file in data if not exists(file)] or not data:
-            raise UserError(f"there is no file {missing[0]}." if isinstance(missing, list) else "it needs data.")
+        if not (data := [self._beside(file) for file in _listed(given.pop("data", []))]):
+            raise UserError("it needs data.")
+        if missing := [file for file in data if not exists(file)]:
+            raise UserError(f"there is no file {missing[0]}.")
 
         if stage == "distill" and "student_layers" in given and "model" not in table:
             given.pop("model", None)
