@@ -1,10 +1,13 @@
 import gc
 import os
+import threading
 from functools import cache
 
 import hypothesis
 import pytest
 import torch
+from huggingface_hub import constants
+from stand_in_hub import Hub
 from tiny import make_model, write_rows
 
 from tutelage.train.trainer import Trainer
@@ -49,6 +52,29 @@ def during_step(monkeypatch):
     return arrange
 
 
-def pytest_collection_finish():
-    """Loading a model collects garbage, which should not have to walk all that the oracles imported."""
+@pytest.fixture
+def hub(tiny, tmp_path, monkeypatch):
+    tiny()  # its tokenizer comes from the usual cache
+    with Hub() as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        # The library reads these from the environment once, on import.
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "home/hub"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setenv("HF_TOKEN", "hf_other")
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture(autouse=True)
+def quick_garbage_collection(tiny):
+    """Loading a model collects garbage, which should not have to walk all that the oracles and Numba have imported."""
+    tiny()
+    gc.collect()
     gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton reports its frozen objects as leaks

@@ -1,21 +1,16 @@
 """Data sets by name, through the real client and a stand-in for the Hub on the loopback interface."""
 
-import hashlib
-import io
 import json
 import os
-import re
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 import pyarrow
 import pyarrow.parquet
 import pytest
 from huggingface_hub import constants
+from stand_in_hub import parquet
 
 import tutelage
 from tutelage.cli import main
@@ -27,87 +22,6 @@ from tutelage.options import ReadOptions
 from tutelage.recipes.earlier import earlier_rows
 
 QUICK = {"steps": 1, "eval_rows": 0, "precision": "fp32"}
-_ROUTE = re.compile(r"(?:/api)?/datasets/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+))?/?(.*)")
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub, found = self.server, _ROUTE.fullmatch(urlsplit(self.path).path)
-        repo, action, revision, path = (unquote(part or "") for part in found.groups()) if found else [""] * 4
-        if hub.down:
-            return None  # the connection closes with no answer
-        if repo not in hub.repos:
-            return self.reply(401, X_Error_Code="RepoNotFound")
-        if (revision or "main") not in hub.repos[repo]:
-            return self.reply(404, X_Error_Code="RevisionNotFound")
-        commit, files = hub.repos[repo][revision or "main"]
-        if action == "tree":
-            tree = [{"type": "file", "path": p, "size": len(b) * hub.scale, "oid": sha(b)} for p, b in files.items()]
-            return self.reply(200, json.dumps(tree).encode())
-        if action != "resolve":
-            return self.reply(200, json.dumps({"id": repo, "sha": commit}).encode())
-        if hub.gated and path != "README.md" and self.headers["Authorization"] != "Bearer hf_test":
-            return self.reply(401, X_Error_Code="GatedRepo")
-        if self.command == "GET" and path.endswith(".parquet"):
-            hub.sent.append(path)
-        return self.reply(200, files[path], X_Repo_Commit=commit, ETag=f'"{sha(files[path])}"')
-
-    do_HEAD = do_GET
-
-    def reply(self, status, body=b"", **headers):
-        self.send_response(status)
-        for name, value in (headers | {"Content_Length": len(body)}).items():
-            self.send_header(name.replace("_", "-"), value)
-        self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
-
-    def log_message(self, *_):
-        pass
-
-
-class Hub(ThreadingHTTPServer):
-    down, gated, scale = False, False, 1
-
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.url, self.repos, self.sent = f"http://127.0.0.1:{self.server_port}", {}, []
-
-    def push(self, files, configs=None, branch="main"):
-        """Commit to acme/set. A file that is named in a list holds one row, whose text is that name."""
-        files = files if isinstance(files, dict) else {path: parquet({"text": path}) for path in files}
-        files = {".gitattributes": b"*.parquet filter=lfs"} | files
-        if configs:
-            files["README.md"] = f"---\nconfigs: {json.dumps(configs)}\n---\n".encode()
-        commit = sha(repr((self.url, files)).encode())
-        self.repos.setdefault("acme/set", {}).update(dict.fromkeys([branch, commit], (commit, files)))
-        return commit
-
-
-@pytest.fixture
-def hub(tiny, tmp_path, monkeypatch):
-    tiny()  # its tokenizer comes from the usual cache
-    with Hub() as server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        # The library reads these from the environment once, on import.
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "home/hub"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setenv("HF_TOKEN", "hf_other")
-        yield server
-        server.shutdown()
-
-
-def sha(data):
-    return hashlib.sha1(data).hexdigest()
-
-
-def parquet(*records, **features):
-    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
-    table = pyarrow.Table.from_pylist(records).replace_schema_metadata(metadata)
-    pyarrow.parquet.write_table(table, file := io.BytesIO(), row_group_size=500)
-    return file.getvalue()
 
 
 def orders(numbers):

@@ -16,7 +16,7 @@ FEW = {"calibration_tokens": 2048}
 
 @pytest.fixture(autouse=True)
 def short_check(monkeypatch):
-    monkeypatch.setattr("tutelage.recipes.quantize.CHECK_TOKENS", 512)
+    monkeypatch.setattr("tutelage.recipes.quantize_texts.CHECK_TOKENS", 512)
 
 
 def test_rounding_in_turn_keeps_products_far_better_than_rounding_alone():

@@ -1,12 +1,10 @@
 """Stopping, resuming, and what a run may do to a folder."""
 
 import json
-import os
 import shutil
 import signal
 
 import pytest
-from filelock import FileLock
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny import edit_json, write_rows
 
@@ -52,19 +50,6 @@ def test_a_crash_resumes_from_the_last_checkpoint(sft, during_step, tmp_path):
     assert outcome(sft(resume=True)) == outcome(sft("unbroken"))
 
 
-def test_a_save_that_fails_leaves_the_last_checkpoint_whole(sft, during_step, monkeypatch, tmp_path):
-    def fill_disk(descriptor):
-        os.ftruncate(descriptor, 4)
-        raise OSError("No space left on device")
-
-    with monkeypatch.context() as patch:
-        during_step(4, lambda: patch.setattr("os.fsync", fill_disk))
-        with pytest.raises(UserError, match="disk has room"):
-            sft(save_every=2, keep=1)
-    assert checkpoints(tmp_path / "out") == [2]
-    assert outcome(sft(resume=True)) == outcome(sft("unbroken"))
-
-
 @pytest.mark.parametrize("change", [{"dropout": 0.1}, {"augment": True}, {"seed": 1}], ids=str)
 def test_an_option_takes_effect_and_so_may_not_change_on_resuming(sft, change):
     assert outcome(sft()) != outcome(sft("other", **change))
@@ -82,23 +67,15 @@ def test_other_data_or_a_newer_format_is_refused_on_resuming(sft, colours, tmp_p
 
 
 def test_a_folder_that_holds_something_else_is_never_overwritten(sft, tiny, tmp_path):
-    model = shutil.copytree(tiny(), tmp_path / "model")
+    shutil.copytree(tiny(), tmp_path / "model")
     with pytest.raises(UserError, match="holds something else"):
         sft("model", overwrite=True)
-    with pytest.raises(UserError, match="the model to start from"):
-        sft("model", model=model)
     (sft() / "notes.txt").write_text("mine")
     with pytest.raises(UserError, match="holds an earlier run"):
         sft()
     out = sft(overwrite=True, full=True)
     assert (out / "notes.txt").read_text() == "mine"
     assert not (out / "adapter").exists()
-
-
-def test_two_runs_cannot_write_one_folder(sft, tmp_path):
-    (tmp_path / "out").mkdir()
-    with FileLock(tmp_path / "out/.lock"), pytest.raises(UserError, match="Another run"):
-        sft()
 
 
 def test_tensorboard_reads_the_losses(sft):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from cyclopts import CycloptsError
 
 from tutelage.cli.commands import app
-from tutelage.console import say
+from tutelage.console import printable, say
 from tutelage.errors import UserError
 
 
@@ -24,3 +24,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(130)
     except BrokenPipeError:  # as under `| head`; Python would complain again when it flushes on exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:  # such as a file that may not be read, or a full disk behind `>`
+        sys.exit(f"tutelage: {printable(str(error))}")

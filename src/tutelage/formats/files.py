@@ -1,44 +1,94 @@
-"""JSON and safetensors files. Writing replaces a file whole or not at all, and a damaged file is named."""
+"""Files that survive a crash or a full disk: each is replaced whole or not at all, or is a log of lines."""
 
+import errno
 import json
-import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import shutil
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
-from torch import Tensor
+from filelock import FileLock, Timeout
 
 from tutelage.errors import UserError
+
+_NO_ROOM = None, errno.ENOSPC, errno.EDQUOT, errno.EFBIG  # NumPy gives no number
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Makes a path's folder, and explains a failure to write there."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        cure = "the disk has room" if error.errno in _NO_ROOM else "its folder can be written"
+        raise UserError(f"Could not write {path}: {error.strerror or error}. Check that {cure}.") from None
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A temporary path to write, which takes the place of `path` once it is safely on the disk."""
-    partial = path.with_name(f".{path.name}.partial")
+    partial = _partial(path)
+    with writing(path):
+        try:
+            yield partial
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def remove(path: Path) -> None:
+    """A file or a folder, which is never left half there under its own name."""
+    with writing(path):
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path if path.suffix == ".partial" else path.rename(_partial(path)))
+        else:
+            path.unlink()
+
+
+def remove_partial(folder: Path) -> None:
+    """What a killed process left of a `replacing` or a `remove`."""
+    for path in folder.glob(_partial(Path("*")).name):
+        remove(path)
+
+
+def _partial(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+@contextmanager
+def holding(path: Path, lock: Path, *, keep: bool = True) -> Iterator[None]:
+    """Keeps other runs from writing a path. The system frees the lock when its process dies."""
+    with writing(lock):
+        try:
+            held = FileLock(lock).acquire(blocking=False)
+        except Timeout:
+            raise UserError(f"Another run is writing {path}. Wait for it, or choose another --out.") from None
     try:
-        yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"Could not write {path}: {error}. Check that the disk has room.") from None
+        with held:
+            yield
     finally:
-        partial.unlink(missing_ok=True)
+        if not keep:
+            lock.unlink(missing_ok=True)
+
+
+def is_same(path: Path, other: str | Path) -> bool:
+    """On macOS and Windows, names that differ in case may be one file."""
+    other = Path(other).expanduser()
+    return path.samefile(other) if path.exists() and other.exists() else path.resolve() == other.resolve()
 
 
 def check_free(path: Path, overwrite: bool) -> None:
     """For a file that the user names, before the work that fills it."""
-    if path.is_dir() or (path.exists() and not overwrite):
-        raise UserError(f"{path} already exists. Choose another name{'' if path.is_dir() else ', or add --overwrite'}.")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}.") from None
+    with writing(path):
+        if path.is_dir():
+            raise UserError(f"{path} already exists. Choose another name.")
+        if path.exists() and not overwrite:
+            raise UserError(f"{path} already exists. Choose another name, or add --overwrite.")
 
 
 def write_text(path: Path, text: str) -> None:
@@ -58,45 +108,18 @@ def read_json(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is not valid JSON: {error}") from None
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor], **metadata: str) -> None:
-    with replacing(path) as partial:
-        tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-        save_file(tensors, partial, {"format": "pt"} | metadata)
+def read_log(path: Path) -> list[Any]:
+    """The values in a file of JSON lines. A last line that a crash cut short is left out."""
+    return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
 
 
-def write_one_by_one(
-    path: Path, outline: Mapping[str, tuple[Sequence[int], torch.dtype]], tensors: Iterable[Tensor], **metadata: str
-) -> None:
-    """A safetensors file of tensors that are made one at a time. The library would need them all at once."""
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"} | metadata}
-    end = 0
-    for name, (shape, dtype) in outline.items():
-        offsets = [end, end := end + dtype.itemsize * math.prod(shape)]
-        header[name] = {
-            "dtype": {torch.float32: "F32", torch.float64: "F64"}[dtype],
-            "shape": list(shape),
-            "data_offsets": offsets,
-        }
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    with replacing(path) as partial, partial.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for (_, dtype), tensor in zip(outline.values(), tensors, strict=True):
-            for part in tensor.detach().flatten().split(2**24):  # a table of embeddings may have gigabytes
-                file.write(part.to("cpu", dtype).contiguous().numpy().data)
+def write_log(path: Path, values: Iterable[Any]) -> None:
+    write_text(path, "".join(f"{json.dumps(value)}\n" for value in values))
 
 
-@contextmanager
-def open_tensors(path: Path, *, mapped: bool = False) -> Iterator[Any]:
-    """A safetensors file, read a tensor at a time: a memory map would keep the whole file resident beside the model.
-
-    `mapped` is for tensors that are used just as they are stored.
-    """
-    try:
-        with safe_open(path, "pt", backend="mmap" if mapped else "pread") as file:
-            yield file
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"{path} is damaged or cut off ({error}). Download or copy it again.") from None
+def add_to_log(path: Path, value: Any) -> None:
+    with writing(path), path.open("ab") as file:
+        file.write(f"{json.dumps(value)}\n".encode())
 
 
 def check_version(path: Path, found: int, known: int) -> None:

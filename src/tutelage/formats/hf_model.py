@@ -15,11 +15,12 @@ from torch import Tensor
 from tutelage.config import ModelConfig
 from tutelage.console import say
 from tutelage.errors import UserError
-from tutelage.formats.files import open_tensors, read_json, write_json, write_one_by_one
+from tutelage.formats.files import read_json, write_json
 from tutelage.formats.hf_config import WITH_TOWERS, architecture, parse_config, text_model, with_layers
 from tutelage.formats.hf_layout import RENAMED, Place, layout
 from tutelage.formats.hub import Source
-from tutelage.formats.quantized import load_quantized, stored_bits
+from tutelage.formats.quantized import WEIGHTS, load_quantized, stored_bits
+from tutelage.formats.tensors import open_tensors, write_one_by_one
 from tutelage.hardware import return_free_memory
 from tutelage.model.projection import Convert, Dense, Projection, projections
 from tutelage.model.transformer import Transformer
@@ -69,6 +70,21 @@ def check_head(source: Source, *, scalar: bool) -> None:
         )
 
 
+def check_weights(source: Source) -> None:
+    """Fetch them, and refuse a file that is missing or cut off."""
+    for path in _weight_files(source):
+        with open_tensors(path):
+            pass
+
+
+def _weight_files(source: Source) -> list[Path]:
+    if stored_bits(source):
+        return [source.weights(WEIGHTS)]
+    index = {} if (source.folder / SINGLE).exists() else read_json(source.folder / INDEX).get("weight_map", {})
+    shards = {shard for name, shard in index.items() if not _NOT_TEXT.fullmatch(name)}
+    return [source.weights(name) for name in sorted(shards or [SINGLE])]
+
+
 def load_model(source: Source, convert: Convert | None = None, *, mapped: bool = False) -> Transformer:
     """A model in evaluation mode. Its matrices keep the type that they were stored in, and its vectors are fp32.
 
@@ -81,13 +97,8 @@ def load_model(source: Source, convert: Convert | None = None, *, mapped: bool =
         return _dequantized(load_quantized(source, config), convert)
     if tower_family(source):
         _say_text_only(source.short_name)
-    index = {} if (source.folder / SINGLE).exists() else read_json(source.folder / INDEX).get("weight_map", {})
-    shards = [shard for name, shard in index.items() if not _NOT_TEXT.fullmatch(name)]
     with ExitStack() as stack:
-        files = [
-            stack.enter_context(open_tensors(source.weights(name), mapped=mapped))
-            for name in sorted(set(shards) or [SINGLE])
-        ]
+        files = [stack.enter_context(open_tensors(path, mapped=mapped)) for path in _weight_files(source)]
         # A checkpoint of the bare model, as GPT-2's is, lacks the prefix.
         stored = {
             _bare(name): (file, name)

@@ -36,11 +36,11 @@ class Source:
 
     def identity(self) -> str:
         """What changes when the weights do: the commit, or their hash."""
-        digest = hashlib.sha256()
-        for path in [] if self.revision else sorted(self.folder.glob("model*.safetensors")):
-            with path.open("rb") as file:
-                hashlib.file_digest(file, lambda: digest)
-        return self.revision or digest.hexdigest()
+        return self.revision or _hash_of_weights(self.folder)
+
+    def unchanged_since(self, commit: str) -> bool:
+        """Whether an earlier commit in the cache has these same weights, as it does if only the card has changed."""
+        return bool(self.revision) and _hash_of_weights(self.folder.parent / commit) == _hash_of_weights(self.folder)
 
     def weights(self, filename: str) -> Path:
         path = self.folder / filename
@@ -50,7 +50,9 @@ class Source:
             with hub_errors(self.name, "model"), suppress(errors.RemoteEntryNotFoundError):
                 hf_hub_download(self.name, filename, revision=self.revision)
         if not path.is_file():
-            raise _no_weights(self.name)
+            raise UserError(
+                f"{self.name} lacks its safetensors weights. Pickled ones (.bin) can run code, so they are not loaded."
+            )
         return path
 
 
@@ -77,5 +79,9 @@ def locate(model: Model) -> Source:
     return source
 
 
-def _no_weights(name: str) -> UserError:
-    return UserError(f"{name} lacks its safetensors weights. Pickled ones (.bin) can run code, so they are not loaded.")
+def _hash_of_weights(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for path in sorted(folder.glob("model*.safetensors")):
+        with path.open("rb") as file:
+            hashlib.file_digest(file, lambda: digest)
+    return digest.hexdigest()

@@ -7,8 +7,9 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from tutelage.formats.files import open_tensors, write_json, write_tensors
+from tutelage.formats.files import write_json
 from tutelage.formats.hf_layout import layout
+from tutelage.formats.tensors import open_tensors, write_tensors
 from tutelage.lora import SCALE, LoRA, TunedRows
 from tutelage.model.projection import Projection
 from tutelage.model.transformer import Transformer
@@ -34,7 +35,6 @@ def save_adapter(folder: Path, model: Transformer, family: str, base: str, besid
         tensors["base_model.model.score.weight"] = model.score.weight
 
     rank = min(ranks.values())
-    folder.mkdir(exist_ok=True)
     write_tensors(folder / "adapter_model.safetensors", tensors)
     config = {
         "peft_type": "LORA",

@@ -8,8 +8,9 @@ import torch
 
 from tutelage.config import ModelConfig
 from tutelage.errors import UserError
-from tutelage.formats.files import check_version, open_tensors, read_json, write_json, write_tensors
+from tutelage.formats.files import check_version, read_json, write_json
 from tutelage.formats.hub import Source
+from tutelage.formats.tensors import open_tensors, write_tensors
 from tutelage.kernels.packing import GROUP, LANES, Packed
 from tutelage.model.projection import projections
 from tutelage.model.transformer import Transformer
@@ -17,7 +18,6 @@ from tutelage.quant.rounding import Quantized
 
 FORMAT_VERSION = 1
 WEIGHTS = "model.quantized.safetensors"  # under the usual name, other programs would take it for a model of theirs
-CACHE_LINE = 64
 
 
 def stored_bits(source: Source) -> int | None:
@@ -31,11 +31,7 @@ def stored_bits(source: Source) -> int | None:
 
 def save_quantized(folder: Path, model: Transformer, raw: dict[str, Any], bits: int) -> None:
     """config.json comes last, so a folder that has one is whole."""
-    path, tensors = folder / WEIGHTS, model.state_dict()
-    write_tensors(path, tensors, padding="")
-    # The integers come last in the file. A vector of them that straddles two cache lines is slower to read.
-    if excess := path.stat().st_size % CACHE_LINE:
-        write_tensors(path, tensors, padding=" " * (CACHE_LINE - excess))
+    write_tensors(folder / WEIGHTS, model.state_dict())
     settings = {"quant_method": "tutelage", "format_version": FORMAT_VERSION, "bits": bits}
     write_json(folder / "config.json", raw | {"quantization_config": settings})
 

@@ -12,7 +12,7 @@ from tutelage.data.records import Record
 from tutelage.engine.assistant import Assistant
 from tutelage.engine.speakers import Answer, Local
 from tutelage.errors import UserError
-from tutelage.formats.files import check_free, replacing
+from tutelage.formats.files import check_free, holding, is_same, replacing
 from tutelage.options import AnswerOptions
 from tutelage.recipes.job import Data
 from tutelage.recipes.journal import answer_all
@@ -23,10 +23,21 @@ _NOTES = {"stop": "", "length": "cut off at --max-tokens"}
 
 def answer(model: str | Path, data: Data, options: AnswerOptions) -> Path:
     out = Path(options.out).expanduser()
-    write, journal = writer_for(out), out.with_name(f".{out.name}.answers")
-    if out.resolve() in [Path(path).expanduser().resolve() for path in data]:
+    write, journal, lock = writer_for(out), out.with_name(f".{out.name}.answers"), out.with_name(f".{out.name}.lock")
+    if any(is_same(out, path) for path in data):
         raise UserError("--out is one of the data files. Choose another name.")
     check_free(out, options.overwrite)
+    with holding(out, lock, keep=False):
+        found = _answered(model, data, options, journal)
+        with replacing(out) as partial:
+            write(partial, _with_columns(found))
+        journal.unlink()
+    for note, number in Counter(filter(None, (_note(result) for _, result in found))).most_common(3):
+        say(f"{count(number, 'row')}: {note}")
+    return out
+
+
+def _answered(model: str | Path, data: Data, options: AnswerOptions, journal: Path) -> list[tuple[Record, Answer]]:
     datasets = [announce(read([path], "answer", **options.reading)) for path in data] or [read([])]
     assistant = Assistant(model, options)
     assistant.encoder = assistant.encoder.with_system(options.system)
@@ -40,24 +51,21 @@ def answer(model: str | Path, data: Data, options: AnswerOptions) -> Path:
         own = [(row.place, row.record, next(answers)) for row in dataset.rows]
         own += [(row.place, row.record or {}, Answer("", row.reason)) for row in dataset.unusable]
         found += [(record, result) for _, record, result in sorted(own, key=lambda item: position(item[0]))]
-    taken = {column for record, _ in found for column in record}
-    thought = any(result.thought for _, result in found)
-    suffix = next(
-        end
-        for end in ("" if n == 1 else f"_{n}" for n in numbers(1))
-        if not taken & {f"model_answer{end}", f"model_note{end}", *[f"model_reasoning{end}"] * thought}
-    )
-    notes = [_NOTES.get(result.ending, result.ending) for _, result in found]
-    records = [
-        record
-        | {f"model_answer{suffix}": result.text}
-        | ({f"model_reasoning{suffix}": result.thought} if thought else {})
-        | ({f"model_note{suffix}": note} if any(notes) else {})
-        for (record, result), note in zip(found, notes, strict=True)
-    ]
-    with replacing(out) as partial:
-        write(partial, records)
-    journal.unlink()
-    for note, number in Counter(filter(None, notes)).most_common(3):
-        say(f"{count(number, 'row')}: {note}")
-    return out
+    return found
+
+
+def _with_columns(found: list[tuple[Record, Answer]]) -> list[Record]:
+    """The new columns get a number if the user's own have their names."""
+    columns = {"model_answer": [result.text for _, result in found]}
+    for name, cells in (
+        ("model_reasoning", [result.thought for _, result in found]),
+        ("model_note", [_note(result) for _, result in found]),
+    ):
+        columns |= {name: cells} if any(cells) else {}
+    taken, ends = {column for record, _ in found for column in record}, ("" if n == 1 else f"_{n}" for n in numbers(1))
+    end = next(end for end in ends if not taken & {name + end for name in (*columns, "model_note")})
+    return [record | {name + end: cells[i] for name, cells in columns.items()} for i, (record, _) in enumerate(found)]
+
+
+def _note(result: Answer) -> str:
+    return _NOTES.get(result.ending, result.ending)

@@ -52,8 +52,6 @@ def distill(data: Data, options: DistillOptions) -> Result:
     local = None if is_endpoint(options.teacher) else locate(options.teacher)
     if local:
         check_head(local, scalar=False)
-        if Path(options.out).expanduser().resolve() == Path(local.name):
-            raise UserError("--out is the teacher's folder. Choose another.")
     bare = options.teacher_writes or read(data, **options.reading).rows[0].kind == "prompt"
     start = _layers_of(local, options.student_layers) if options.student_layers else None
     options = replace(
@@ -113,7 +111,6 @@ def _with_teachers_answers(job: Job[DistillOptions], local: Source | None) -> tu
     asked = [
         row if row.messages[0]["role"] == "system" else replace(row, messages=system + row.messages) for row in prompts
     ]
-    (job.folder.path / "teacher").mkdir(exist_ok=True)
     answers = answer_all(speaker, asked, job.folder.path / "teacher/answers.jsonl", options.max_tokens, 0, options.seed)
 
     rows: list[list[Row]] = [[], []]

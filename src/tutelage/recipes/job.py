@@ -130,8 +130,7 @@ def finish(
     """Claim the folder and, unless its run is finished, train. The leader alone judges and reports."""
 
     def claim(stack: ExitStack) -> dict[str, Any]:
-        identities = {source.name: source.identity() for source in models}
-        stack.enter_context(folder.claimed(stage, options, inputs | {"models": identities}))
+        stack.enter_context(folder.claimed(stage, options, inputs, models))
         return folder.record
 
     def conclude() -> dict[str, Any]:

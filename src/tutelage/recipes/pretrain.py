@@ -109,7 +109,6 @@ def _new_source(scratch: Path, corpus: Corpus, options: PretrainOptions) -> Sour
     assert options.preset and options.vocab_size
     folder = scratch / "start"
     if not (folder / "config.json").exists():
-        folder.mkdir(parents=True, exist_ok=True)
         tokenizer = train_tokenizer(_sample(corpus), options.vocab_size)
         raw = _raw_config(options, tokenizer.size)
         save_encoder(folder, ChatEncoder(tokenizer, None, []), Source("", folder))

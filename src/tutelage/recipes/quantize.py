@@ -1,32 +1,21 @@
 """Shrinks a model, and measures what that costs on text that the calibration did not see."""
 
-import random
-from importlib.resources import files
 from pathlib import Path
 
-from tutelage.console import count, say
-from tutelage.data.account import announce
-from tutelage.data.examples import encode_rows
-from tutelage.data.reader import read
-from tutelage.engine.assistant import Assistant, load_for_serving
-from tutelage.engine.engine import Request
-from tutelage.engine.sampling import Sampler, Sampling
+from tutelage.engine.assistant import load_for_serving
 from tutelage.errors import UserError
 from tutelage.evals.fidelity import Fidelity, fidelity
-from tutelage.formats.hf_model import check_head, load_config, raw_config
+from tutelage.formats.hf_model import check_head, raw_config
 from tutelage.formats.hf_text import load_encoder, save_encoder
 from tutelage.formats.hub import Source, locate
 from tutelage.formats.quantized import WEIGHTS, save_quantized, stored_bits
 from tutelage.hardware import reuse_freed_memory
 from tutelage.model.transformer import Transformer
-from tutelage.options import CalibrationOptions, LoadOptions, QuantizeOptions
+from tutelage.options import CalibrationOptions, QuantizeOptions
 from tutelage.quant.calibration import calibrate
 from tutelage.quant.rounding import BITS, quantize_vocabulary
+from tutelage.recipes.quantize_texts import choose_texts
 from tutelage.train.folder import RunFolder
-
-TEXT_TOKENS = 256  # in each text that the model writes
-MAX_LENGTH = 1024  # of the user's
-CHECK_TOKENS = 4096
 
 
 def quantize(model: str | Path, options: QuantizeOptions) -> Fidelity:
@@ -35,7 +24,7 @@ def quantize(model: str | Path, options: QuantizeOptions) -> Fidelity:
         raise UserError(f"{source.name} is already quantized. Start from the model that it was made from.")
     check_head(source, scalar=False)
     folder = RunFolder(options, source.name)
-    with folder.claimed("quantize", options, {"models": {source.name: source.identity()}}):
+    with folder.claimed("quantize", options, {}, [source]):
         small, result = quantized(source, BITS[options.quant], options)
         save_encoder(folder.path, load_encoder(source), source)
         save_quantized(folder.path, small, raw_config(source), BITS[options.quant])
@@ -45,68 +34,12 @@ def quantize(model: str | Path, options: QuantizeOptions) -> Fidelity:
 
 
 def quantized(source: Source, bits: int, options: CalibrationOptions) -> tuple[Transformer, Fidelity]:
-    wanted = CHECK_TOKENS + (options.calibration_tokens if bits == 4 else 0)
-    given = _of_user(source, wanted, options) if options.calibration else []
-    if options.calibration and (lacking := wanted - sum(map(len, given))) > 0:
-        say(f"{options.calibration} is {count(lacking, 'token')} short, so the model writes the rest.")
-    written = _by_model(source, wanted - sum(map(len, given)), options.seed)
-    # The check takes the user's text where there is any, but at most a fifth of it.
-    check = _first(given[: len(given) // 5] or written, CHECK_TOKENS)
+    texts = choose_texts(source, bits, options)
     if bits == 4:
         reuse_freed_memory()
         small = load_for_serving(source, "none")
-        calibrate(small, [text for text in given + written if not any(text is other for other in check)])
+        calibrate(small, texts.calibration)
         quantize_vocabulary(small)
     else:
         small = load_for_serving(source, "int8")
-    result = fidelity(load_for_serving(source, "none"), small, check, f"int{bits}", bool(len(given) // 5))
-    return small, result
-
-
-def _first(texts: list[list[int]], tokens: int) -> list[list[int]]:
-    """As many of the texts as make up this many tokens."""
-    taken = []
-    for text in texts:
-        if tokens <= 0:
-            break
-        taken.append(text)
-        tokens -= len(text)
-    return taken
-
-
-def _of_user(source: Source, tokens: int, options: CalibrationOptions) -> list[list[int]]:
-    assert options.calibration
-    rows = announce(read([options.calibration], **options.reading)).rows
-    rows = random.Random(options.seed).sample(rows, min(len(rows), tokens // 8))
-    encoded = encode_rows(rows, load_encoder(source), min(MAX_LENGTH, load_config(source).context))
-    return _first([example.tokens for example in encoded.announce("calibration").examples], tokens)
-
-
-def _by_model(source: Source, tokens: int, seed: int) -> list[list[int]]:
-    """Plain texts that go on from a random token. From a chat model, each third is a conversation instead."""
-    if tokens <= 0:
-        return []
-    say(f"The model is writing {count(tokens, 'token')} to be measured on.")
-    writer, chance = Assistant(source, LoadOptions(quant="int8")), random.Random(seed)
-    encoder, length = writer.encoder, min(TEXT_TOKENS, writer.engine.context)
-    questions = (files("tutelage") / "bundled/general_prompts.txt").read_text("utf-8").splitlines()
-    words = [
-        token
-        for token in range(min(8000, encoder.tokenizer.size))
-        if encoder.tokenizer.bytes_of(token).strip().isalpha()
-    ]
-    texts: list[list[int]] = []
-    while (lacking := tokens - sum(map(len, texts))) > 0:
-        requests = []
-        for number in range(len(texts), len(texts) + -(-lacking // length)):
-            prompt = encoder.prompt([{"role": "user", "content": chance.choice(questions)}])
-            if number % 3 or not encoder.template or len(prompt) >= length:
-                prompt = [*encoder.raw("a")[0], chance.choice(words)]
-            requests.append(
-                Request(prompt, Sampler(Sampling(seed=seed), number), length - len(prompt), encoder.stop_ids)
-            )
-        for request, outputs in zip(requests, writer.engine.complete(requests), strict=True):
-            if request.failure:
-                raise request.failure
-            texts.append(request.prompt + [output.token for output in outputs])
-    return texts
+    return small, fidelity(load_for_serving(source, "none"), small, texts.check, f"int{bits}", texts.checks_given)

@@ -55,10 +55,9 @@ def reinforce(method: Method, train: list[Prompt], held: list[Prompt], folder: R
             run.save()
             raise RewardError(f"{error}\nStep {trainer.step} is saved. Mend the reward, and add --resume.") from error
 
-    alarm = None
     given: set[str] = set()
     with Run(folder, trainer, options, method.whole) as run:
-        while not (run.finished or alarm):
+        while not run.finished:
             seen = look(checking=trainer.step % every == 0)
             for advice in _advice(seen.metrics, options):
                 if advice not in given:
@@ -66,12 +65,10 @@ def reinforce(method: Method, train: list[Prompt], held: list[Prompt], folder: R
                     say(f"Step {trainer.step + 1}: {advice}")
             metrics = method.learn(seen.minibatches) | seen.metrics
             alarm = seen.alarm or guards.strayed(metrics.get("kl"), options.max_kl)
-            run.record(metrics, tokens=sum(len(rollout.example.tokens) for rollout in flattened(seen.minibatches)))
-        if alarm:
-            run.save()
-        elif trainer.step == trainer.steps:
-            alarm = look(checking=True).alarm
-    return alarm
+            run.record(metrics, sum(len(rollout.example.tokens) for rollout in flattened(seen.minibatches)), alarm)
+        if trainer.step == trainer.steps and not run.stopped:
+            return look(checking=True).alarm
+    return run.stopped
 
 
 def _advice(metrics: dict[str, Any], options: RlOptions) -> Iterator[str]:

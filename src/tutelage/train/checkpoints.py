@@ -9,7 +9,8 @@ from pathlib import Path
 
 from torch import Tensor
 
-from tutelage.formats.files import check_version, open_tensors, write_one_by_one
+from tutelage.formats.files import check_version, remove
+from tutelage.formats.tensors import open_tensors, write_one_by_one
 from tutelage.parallel import state as moving
 from tutelage.parallel import world
 
@@ -29,12 +30,11 @@ class Checkpoints:
         if not world.leads():
             deque(tensors, maxlen=0)
             return
-        self.folder.mkdir(exist_ok=True)
         write_one_by_one(
             self.folder / f"step-{step:08}.safetensors", outline, tensors, format_version=str(FORMAT_VERSION)
         )
         for old in self.paths()[:-keep]:
-            old.unlink()
+            remove(old)
 
     def latest(self) -> Iterator[tuple[str, Tensor]]:
         """The newest state, if there is one, a tensor at a time."""
@@ -42,6 +42,6 @@ class Checkpoints:
 
     def _read(self) -> Iterator[tuple[str, Tensor]]:
         for path in self.paths()[-1:]:
-            with open_tensors(path) as file:
+            with open_tensors(path, cure="Delete it, and --resume goes on from the one before") as file:
                 check_version(path, int(file.metadata()["format_version"]), FORMAT_VERSION)
                 yield from ((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118

@@ -1,16 +1,15 @@
 """The folder of a run: who may write it, and its record, run.json."""
 
 import json
-import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from tutelage.errors import Changed, UserError
-from tutelage.formats.files import check_version, read_json, write_json
+from tutelage.formats.files import check_version, holding, is_same, read_json, remove, remove_partial, write_json
+from tutelage.formats.hf_model import check_weights
+from tutelage.formats.hub import Source
 from tutelage.options import FitOptions, FolderOptions, flag
 from tutelage.parallel import world
 from tutelage.train.checkpoints import Checkpoints
@@ -33,18 +32,21 @@ _FREE |= {"saver", "micro_batch", "memory", "compile", "dp", "zero", "tp", "pp"}
 class RunFolder:
     def __init__(self, options: FolderOptions, model: str | None) -> None:
         """`model` is the one that the run starts from."""
-        self._model = model
         self.path = Path(options.out).expanduser()
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.record: dict[str, Any] = {}
         if world.leads():
+            if model:
+                self._keep_out_of(model)
             self._check(options)
+
+    def _keep_out_of(self, model: str) -> None:
+        if is_same(self.path, model):
+            raise UserError(f"--out is the folder of {model}, which this run reads. Choose another folder.")
 
     def _check(self, options: FolderOptions) -> dict[str, Any]:
         """The record of an earlier run that has results here, if the options allow for one."""
         path = self.path
-        if self._model and path.resolve() == Path(self._model).expanduser().resolve():
-            raise UserError("--out is the folder of the model to start from. Choose another folder.")
         earlier = read_json(path / "run.json")
         if earlier.get("made_by") != "tutelage":
             if path.is_file() or (path.exists() and {entry.name for entry in path.iterdir()} - _LITTER):
@@ -60,24 +62,29 @@ class RunFolder:
         return earlier
 
     @contextmanager
-    def claimed(self, stage: str, options: FolderOptions, inputs: dict[str, Any]) -> Iterator[None]:
-        """Hold the folder for a run with these resolved options. `inputs` identifies the data and the model."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.path / LOCK).acquire(blocking=False)
-        except Timeout:
-            raise UserError(f"Another run is writing {self.path}. Wait for it, or choose another --out.") from None
-        except OSError as error:
-            raise UserError(f"Cannot write {self.path}: {error.strerror}. Choose another --out.") from None
-        with lock:
+    def claimed(
+        self, stage: str, options: FolderOptions, inputs: dict[str, Any], models: Sequence[Source]
+    ) -> Iterator[None]:
+        """Hold the folder for a run with these resolved options. `inputs` identifies the data.
+
+        Nothing is written or deleted until all the models that the run reads are known to be there.
+        """
+        for source in models:
+            self._keep_out_of(source.name)
+            check_weights(source)
+        inputs = inputs | {"models": {source.name: source.identity() for source in models}}
+        with holding(self.path, self.path / LOCK):
             record = {"made_by": "tutelage", "format_version": FORMAT_VERSION, "stage": stage, "finished": False}
             record |= inputs | {"options": json.loads(json.dumps(vars(options), default=_name))}
-            if (earlier := self._check(options)) and options.resumes:
-                if differences := _differences(earlier, record):
+            earlier = self._check(options)
+            remove_partial(self.path)
+            remove_partial(self.checkpoints.folder)
+            if earlier and options.resumes:
+                if differences := _differences(earlier, record) or _changed_weights(earlier, record, models):
                     raise Changed(
                         f"Cannot resume {self.path}: {'; '.join(differences)}. Undo that, or choose another --out."
                     )
-                self.record = earlier
+                self.record = earlier | {"finished": earlier["finished"] and (self.path / "config.json").exists()}
             else:
                 self._clear()
                 self.update(**record)
@@ -90,7 +97,7 @@ class RunFolder:
 
     def _clear(self) -> None:
         for path in [path for pattern in _WRITTEN.split() for path in self.path.glob(pattern)]:
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+            remove(path)
 
 
 def _name(value: object) -> str:
@@ -111,5 +118,13 @@ def _differences(earlier: dict[str, Any], now: dict[str, Any]) -> list[str]:
             differences.insert(
                 0, f"the {key.replace('_', ' ')} is not that of before ({', '.join(earlier[key]) or 'none'})"
             )
-    changed = [name for name, identity in now["models"].items() if earlier["models"].get(name) != identity]
-    return differences or [f"the weights of {name} have changed" for name in changed]
+    return differences
+
+
+def _changed_weights(earlier: dict[str, Any], now: dict[str, Any], models: Sequence[Source]) -> list[str]:
+    return [
+        f"the weights of {source.name} have changed"
+        for source in models
+        if (then := earlier["models"].get(source.name, "")) != now["models"][source.name]
+        and not source.unchanged_since(then)
+    ]

@@ -1,9 +1,7 @@
 """Goes with a recipe's loop: shows progress, logs metrics, saves checkpoints, and saves before Ctrl-C takes effect."""
 
 import importlib.util
-import json
 import math
-import os
 import signal
 import threading
 import time
@@ -16,19 +14,18 @@ from torch import Tensor
 
 from tutelage.console import progress, say
 from tutelage.errors import UserError
-from tutelage.formats.files import write_text
+from tutelage.formats.files import add_to_log, read_log, write_log
 from tutelage.options import TrainOptions
 from tutelage.parallel import world
 from tutelage.train.folder import RunFolder
 from tutelage.train.trainer import Trainer
 
+METRICS = "metrics.jsonl"
 SAVE_SECONDS = 300  # between checkpoints, without --save-every
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    """The steps logged so far. A last line that a crash cut short is left out."""
-    path = folder / "metrics.jsonl"
-    return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
+    return read_log(folder / METRICS)
 
 
 class Stateful(Protocol):
@@ -57,16 +54,15 @@ class Run:
             self._whole.restore(key, tensor)
         if trainer.step:
             say(f"Resuming after step {trainer.step}.")
-        log, history = Path(os.devnull), []
+        history = read_metrics(path)[: trainer.step] if world.leads() else []  # later steps are taken again
         if world.leads():
-            log, history = path / "metrics.jsonl", read_metrics(path)[: trainer.step]  # later steps are taken again
-            write_text(log, "".join(json.dumps(line) + "\n" for line in history))
+            write_log(path / METRICS, history)
+        self.stopped: str | None = world.gathered(history[-1].get("stopped") if history else None)[0]
         self._saved_at = time.perf_counter()
         self._began = self._saved_at - (history[-1]["seconds"] if history else 0)
         self._tokens = sum(line["tokens"] for line in history)
         self._average: float | None = None
         with ExitStack() as stack:
-            self._log = stack.enter_context(log.open("a", buffering=1))
             self._show = stack.enter_context(progress("Training", trainer.steps, trainer.step))
             self._signals = stack.enter_context(_deferred_signals())
             self._board = None
@@ -82,15 +78,20 @@ class Run:
 
     @property
     def finished(self) -> bool:
-        """Whether the steps are used up, or the held-out loss has stopped improving."""
-        trainer = self._trainer
-        return trainer.step >= trainer.steps or trainer.evaluations_since_best >= (self._options.patience or math.inf)
+        """Whether the steps are used up, the held-out loss has stopped improving, or a guard has tripped."""
+        trainer, patience = self._trainer, self._options.patience or math.inf
+        return trainer.step >= trainer.steps or trainer.evaluations_since_best >= patience or bool(self.stopped)
 
-    def record(self, metrics: dict[str, Any], tokens: int) -> None:
-        """`tokens` counts the step's rows in full, however much of them was shared."""
+    def record(self, metrics: dict[str, Any], tokens: int, stopped: str | None = None) -> None:
+        """`tokens` counts the step's rows in full, however much of them was shared.
+
+        `stopped` is a guard's reason to end the run. It is logged with the step, so that a resumed run ends there too.
+        """
         step, now = self._trainer.step, time.perf_counter()
-        self._tokens += tokens
-        self._log.write(json.dumps({"step": step, **metrics, "tokens": tokens, "seconds": now - self._began}) + "\n")
+        self._tokens, self.stopped = self._tokens + tokens, stopped
+        if world.leads():
+            line = {"step": step, **metrics, "tokens": tokens, "seconds": now - self._began}
+            add_to_log(self._folder.path / METRICS, line | ({"stopped": stopped} if stopped else {}))
         for name, value in metrics.items():
             if self._board and isinstance(value, int | float):
                 self._board.add_scalar(name, value, step)

@@ -26,7 +26,6 @@ class Shards:
     def __init__(self, folder: Path, name: str, corpus: Corpus, encoder: ChatEncoder) -> None:
         self._folder, self._name = folder, name
         if not (index := read_json(path := folder / f"{name}.json")):
-            folder.mkdir(exist_ok=True)
             index = {
                 "format_version": FORMAT_VERSION,
                 "shard_tokens": SHARD_TOKENS,

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from tutelage.batch import Batch, Example
 from tutelage.console import progress
-from tutelage.formats.files import open_tensors, write_tensors
 from tutelage.formats.hf_model import load_model
 from tutelage.formats.hub import Source
+from tutelage.formats.tensors import open_tensors, write_tensors
 from tutelage.model.packed import hidden_at_targets
 from tutelage.model.projection import Exit
 from tutelage.model.transformer import Transformer
@@ -55,7 +55,6 @@ class Teacher:
         assert self._model
         examples = [replace(example, columns={"teacher": [number]}) for number, example in enumerate(examples)]
         self._parts = [folder / f"hidden-{part:05}.safetensors" for part in range(math.ceil(len(examples) / PART))]
-        folder.mkdir(exist_ok=True)
         with progress("Teacher", len(examples)) as show:
             for part, path in enumerate(self._parts):
                 states: dict[str, Tensor] = {}
