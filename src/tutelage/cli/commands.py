@@ -34,10 +34,16 @@ from tutelage.options import (
 if TYPE_CHECKING:
     from tutelage.recipes.job import Result
 
+
+def _shown_default(value: object) -> str | None:
+    """A switch that is off, or a setting that is empty, has none to show."""
+    return None if value is False or value in (None, (), "") else str(value)
+
+
 app = App(
     name="tutelage",
     help="Fine-tune a small language model on your own file, and serve it on the OpenAI API.",
-    default_parameter=Parameter(negative=()),
+    default_parameter=Parameter(negative=(), show_default=_shown_default),
     help_format="plaintext",
 )
 app.register_install_completion_command(help="Set up Tab completion in bash, zsh, fish or PowerShell.")
@@ -81,7 +87,7 @@ def inspect(*data: Path, options: Annotated[InspectOptions, FLAGS] = InspectOpti
     """Show how data files are understood, which tokens are trained, and each unusable row.
 
     Args:
-        data: JSONL, JSON, CSV, TSV, Excel, Parquet or text files.
+        data: JSONL, JSON, CSV, TSV, Excel, Parquet or text files, or hf://owner/name for a data set on the Hub.
         json: Print each row as a line of JSON. This needs no model.
     """
     if json:
@@ -111,7 +117,7 @@ def sft(*data: Path, options: Annotated[SftOptions, FLAGS]) -> None:
     """Fine-tune a model on example answers, and say how much better it got.
 
     Args:
-        data: JSONL, JSON, CSV, TSV, Excel, Parquet or text files.
+        data: JSONL, JSON, CSV, TSV, Excel, Parquet or text files, or hf://owner/name for a data set on the Hub.
     """
     _print_result(tutelage.sft(data, **asdict(options)))
 

@@ -138,8 +138,7 @@ class WorkspaceOptions(Options):
 @dataclass(frozen=True, kw_only=True)
 class RolloutOptions(Options):
     reward: Sequence[str] = ()
-    """What scores an answer: a reward model, file.py:function, or a check: exact, number, json or regex:PATTERN.
-    Repeat the flag to add several, and write 0.5*json to weigh one."""
+    """A reward model, file.py:function, exact, number, json or regex:PATTERN. Repeat to add; 0.5*json weighs one."""
     max_tokens: int | None = None
     """The most tokens in an answer. Default: 128, more for a model that thinks, or 32 for plain text."""
     temperature: float = 1.0

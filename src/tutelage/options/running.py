@@ -65,11 +65,19 @@ class EvalOptions(RolloutOptions, DataOptions, LoadOptions):
     judge_model: str | None = None
     """The judge's name at its endpoint, if that has several."""
     shots: int = 0
-    """Give the other model this many examples in its prompt, to see whether tuning beat prompting."""
+    """Give the --against model this many examples in its prompt, to see whether tuning beat prompting."""
     shots_from: str | Path | None = None
     """The file of those examples, such as the training data. Default: rows of the data, which are then not asked."""
     teacher: str | None = None
     """Also measure the KL divergence from this model."""
+    max_tokens: int | None = None
+    """The most tokens in an answer. Default: 256 for a number or a judge, 128 for --reward, and more to think."""
+    temperature: float = 1.0
+    """The temperature of the answers that --reward scores. All others are greedy."""
+    system: str | None = None
+    """A system prompt for rows that have none."""
+    thinking: Thinking | None = None
+    """Whether a model that can think does so before it answers. Default: as it was tuned."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -103,7 +111,7 @@ class CalibrationOptions(ReadOptions):
     calibration_tokens: int = 32_768
     """How much text INT4 is fitted to. Time and memory grow with it."""
     seed: int = 0
-    """Decides the text."""
+    """The seed for choosing and writing the calibration text."""
 
 
 @dataclass(frozen=True, kw_only=True)

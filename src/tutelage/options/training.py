@@ -30,7 +30,7 @@ class FitOptions(FolderOptions):
     seed: int = 0
     """Decides the sample, the held-out rows, the order and the starting adapter."""
     lora_rank: int | None = None
-    """The rank of the LoRA update. Default: 16."""
+    """The rank of the LoRA update: higher can learn more, and takes more memory. Default: 16."""
     full: bool = False
     """Train every weight, in place of LoRA."""
     quant: Literal["none", "int8", "int4"] = "none"
@@ -40,7 +40,7 @@ class FitOptions(FolderOptions):
     device: Device = "auto"
     """Where to train."""
     saver: Literal["auto", "none", "compress", "checkpoint"] = "auto"
-    """Saves memory by keeping activations in 8 bits, or by computing them twice. auto does the second if it must."""
+    """Saves memory: compress keeps activations in 8 bits; checkpoint computes them twice, as auto does if it must."""
     micro_batch: int | None = None
     """Tokens that are computed at once. Default: the fastest number that fits."""
     memory: float | None = None
@@ -48,13 +48,13 @@ class FitOptions(FolderOptions):
     compile: bool = False
     """Fuse the layers' norms and MLPs with torch.compile. It pays in a long run on a GPU."""
     dp: int | None = None
-    """Replicas, each with its share of a batch. Default: 1, or under torchrun all the ranks that are left."""
+    """Data parallelism: processes that each take a share of a batch. Default: 1, or under torchrun all those left."""
     zero: Literal[0, 1, 2, 3] = 0
-    """What the replicas share out: 1 the optimizer's state, 2 also the gradients, 3 also the weights."""
+    """What the --dp processes share out: 1 the optimizer's state, 2 also the gradients, 3 also the weights."""
     tp: int = 1
-    """Ranks that share each layer's heads and hidden units."""
+    """Tensor parallelism: processes that share each layer's heads and hidden units."""
     pp: int = 1
-    """Ranks that each take a run of the layers."""
+    """Pipeline parallelism: processes that each take a run of the layers."""
     dropout: float | None = 0.0
     """The dropout rate on the embedding and on each sublayer's output."""
     save_every: int | None = None
@@ -111,15 +111,19 @@ class PretrainOptions(TrainOptions):
     preset: Literal["classic", "gpt2", "llama", "deepseek"] | None = None
     """The new model's architecture. Default: llama."""
     depth: int | None = None
-    """Its layers. The width is 32 times this. Default: from 4 for 1 MB of text to 8 for 256 MB."""
+    """The new model's layers. Its width is 32 times this. Default: from 4 for 1 MB of text to 8 for 256 MB."""
     vocab_size: int | None = None
-    """Its tokens. Default: from 1,024 for 1 MB of text to 16,384."""
+    """The tokens in the new model's vocabulary. Default: from 1,024 for 1 MB of text to 16,384."""
     optimizer: Literal["muon", "adamw"] | None = None
-    """Default: muon for a new model, adamw for an existing one."""
+    """What updates the weights. Default: muon for a new model, adamw for an existing one."""
     max_length: int | None = None
-    """Tokens in a row, which is also a new model's context. Default: 64 times the depth, or 512."""
+    """Tokens in a row, which is also a new model's context. Default: 64 times the depth; 512 with --model."""
     dropout: float | None = None
     """The dropout rate on the embedding and on each sublayer's output. Default: 0, or 0.1 for classic."""
+    system: str | None = None
+    """Not for plain text: give it to `tutelage sft`."""
+    thinking: Thinking | None = None
+    """Not for plain text: give it to `tutelage sft`."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -181,6 +185,12 @@ class ImproveOptions(FitOptions, WorkspaceOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class RlOptions(RolloutOptions, TrainOptions):
+    epochs: int | None = None
+    """Passes over the prompts, in place of --steps."""
+    steps: int | None = None
+    """Rounds of answering and learning. Default: until held-out reward stops rising; at most 60 (ppo) or 100 (grpo)."""
+    dropout: float | None = 0.0
+    """Not for RL, where the model that learns must be the one that answers."""
     batch_size: int = 4
     """Prompts in a step."""
     group_size: int = 8
@@ -232,9 +242,9 @@ class PpoOptions(RlOptions):
     group_size: int = 1
     """Answers to each prompt."""
     kl: float = 0.2
-    """The first weight of the KL penalty, which holds the model to the starting one."""
+    """The starting weight of the KL penalty, which holds the model to the starting one."""
     target_kl: float = 12.0
-    """The weight adapts to keep the KL near this, in nats an answer; 0 keeps it fixed."""
+    """--kl adapts to keep the KL near this, in nats an answer; 0 keeps it fixed."""
     ppo_epochs: int = 2
     """Passes over each step's answers."""
     minibatches: int = 2
