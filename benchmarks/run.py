@@ -14,6 +14,7 @@ import load
 import loop
 import memory
 import pretraining
+import reading
 import scoring
 import torch
 import training
@@ -43,6 +44,7 @@ def _parts(data: Path, model: str, scratch: Path, precision: str) -> dict[str, C
         "dolly": partial(training.sft, data / "dolly/dolly_4000.jsonl", model, 160, scratch, precision),
         **{stage: partial(training.preferences, *timed, stage) for stage in ("reward", "dpo")},
         **{f"sft-{family}": partial(families.sft, *timed, family) for family in families.SHAPES},
+        "reading": partial(reading.measure, model, scratch),
         "savers": partial(memory.savers, data, scratch),
         "zero": partial(memory.zero, data),
         "grpo": partial(training.grpo, *timed),

@@ -1,5 +1,6 @@
 """Progress and warnings, which go to standard error so that standard output holds only results."""
 
+import json
 import os
 import re
 import sys
@@ -14,6 +15,11 @@ LOG_SECONDS = 15  # between lines of progress, where there is no terminal to dra
 def printable(text: str) -> str:
     """Text from a file or a model, with the characters that would command a terminal spelled out."""
     return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def printable_json(value: object) -> str:
+    """One line of JSON. Its own rules would leave some of those characters as they are."""
+    return _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", json.dumps(value, ensure_ascii=False))
 
 
 def is_heard() -> bool:
@@ -37,7 +43,7 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[int, s
     from rich.console import Console
 
     console = Console(stderr=True, quiet=not is_heard())
-    note_column = bars.TextColumn("{task.fields[note]}")
+    note_column = bars.TextColumn("{task.fields[note]}", markup=False)
     columns = title, bars.BarColumn(20), bars.MofNCompleteColumn(), note_column, bars.TimeRemainingColumn(True, True)
     began = logged = time.monotonic()
     with bars.Progress(*columns, console=console, refresh_per_second=2, disable=not console.is_terminal) as bar:

@@ -72,7 +72,7 @@ def test_titles_and_repeated_headers_are_counted(load, said):
     assert said(data) == [("Q", "A"), ("R", "B")]
     assert data.understood[1:] == [
         "a.csv: title rows skipped above the header: 2",
-        "a.csv: repeated headers skipped: 1",
+        "a.csv: repeated headers and ruled lines skipped: 1",
     ]
 
 

@@ -1,6 +1,5 @@
 """The commands: each passes its flags to the Python function of the same purpose, and prints the result."""
 
-import json as json_module
 import shlex
 import sys
 from dataclasses import asdict
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from cyclopts import App, Parameter
 
 import tutelage
-from tutelage.console import is_heard, printable, say
+from tutelage.console import is_heard, printable, printable_json, say
 from tutelage.options import (
     AnswerOptions,
     DistillOptions,
@@ -63,7 +62,7 @@ def _print_result(result: "Result") -> None:
 
 def _print_json(value: Any) -> None:
     """JSON is UTF-8, whatever the console's encoding."""
-    sys.stdout.buffer.write(json_module.dumps(value, ensure_ascii=False).encode() + b"\n")
+    sys.stdout.buffer.write(printable_json(value).encode() + b"\n")
 
 
 @app.command(sort_key=0)
@@ -107,7 +106,7 @@ def pretrain(*data: Path, options: Annotated[PretrainOptions, FLAGS]) -> None:
     """Train a new tokenizer and model on plain text, or go on training a model.
 
     Args:
-        data: Text files, JSONL files, tables with a text column, or folders of them.
+        data: Text files, JSONL files, tables with a text column, folders of them, or hf://owner/name.
     """
     _print_result(tutelage.pretrain(data, **asdict(options)))
 
@@ -127,7 +126,7 @@ def reward(*data: Path, options: Annotated[TrainOptions, FLAGS]) -> None:
     """Train a reward model, which scores answers as people would rank them.
 
     Args:
-        data: Files of chosen and rejected answers, or of ranked lists.
+        data: Files of chosen and rejected answers, or of ranked lists; or hf://owner/name.
     """
     _print_result(tutelage.reward(data, **asdict(options)))
 
@@ -137,7 +136,7 @@ def dpo(*data: Path, options: Annotated[PreferenceOptions, FLAGS]) -> None:
     """Tune a model towards the answers that people chose.
 
     Args:
-        data: Files of chosen and rejected answers, or of ranked lists.
+        data: Files of chosen and rejected answers, or of ranked lists; or hf://owner/name.
     """
     _print_result(tutelage.dpo(data, **asdict(options)))
 
@@ -147,7 +146,7 @@ def kto(*data: Path, options: Annotated[PreferenceOptions, FLAGS]) -> None:
     """Tune a model on thumbs up and down.
 
     Args:
-        data: Files of answers that are labelled good or bad.
+        data: Files of answers that are labelled good or bad; or hf://owner/name.
     """
     _print_result(tutelage.kto(data, **asdict(options)))
 
@@ -157,7 +156,7 @@ def ppo(*data: Path, options: Annotated[PpoOptions, FLAGS]) -> None:
     """Tune a model to earn a reward, with a critic. It suits a reward model.
 
     Args:
-        data: Files of prompts, with any other columns.
+        data: Files of prompts, with any other columns; or hf://owner/name.
     """
     _print_result(tutelage.ppo(data, **asdict(options)))
 
@@ -167,7 +166,7 @@ def grpo(*data: Path, options: Annotated[GrpoOptions, FLAGS]) -> None:
     """Tune a model to earn a reward, by comparing answers to each prompt. It suits a check.
 
     Args:
-        data: Files of prompts, with any other columns.
+        data: Files of prompts, with any other columns; or hf://owner/name.
     """
     _print_result(tutelage.grpo(data, **asdict(options)))
 
@@ -177,7 +176,7 @@ def distill(*data: Path, options: Annotated[DistillOptions, FLAGS]) -> None:
     """Train a small model to follow a larger one.
 
     Args:
-        data: Files of conversations, of plain text, or of prompts for the teacher to answer.
+        data: Files of conversations, of plain text, or of prompts for the teacher to answer; or hf://owner/name.
     """
     _print_result(tutelage.distill(data, **asdict(options)))
 
@@ -205,7 +204,7 @@ def evaluate(
 
     Args:
         model: A Hugging Face name or a folder.
-        data: Files of rows that the model was not trained on.
+        data: Files of rows that the model was not trained on; or hf://owner/name.
         json: Print the result as JSON.
     """
     verdict = tutelage.evaluate(model, data, **asdict(options))
@@ -218,7 +217,7 @@ def answer(model: str, /, *data: Path, options: Annotated[AnswerOptions, FLAGS])
 
     Args:
         model: A Hugging Face name or a folder.
-        data: Files of prompts, with any other columns.
+        data: Files of prompts, with any other columns; or hf://owner/name.
     """
     _print(f"Saved in {tutelage.answer(model, data, **asdict(options))}.")
 

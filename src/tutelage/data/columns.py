@@ -3,6 +3,7 @@
 import re
 import shlex
 from dataclasses import dataclass, fields
+from functools import cached_property
 
 from tutelage.data import names
 from tutelage.data.feedback import read_transcript
@@ -30,11 +31,12 @@ class Layout:
     ranked: tuple[str, ...] = ()
     label: tuple[str, ...] = ()
 
+    @cached_property
     def columns(self) -> set[str]:
-        return {column for columns in vars(self).values() for column in columns}
+        return {column for part in _PARTS for column in getattr(self, part)}
 
     def __str__(self) -> str:
-        return ", ".join(f"{part} = {' + '.join(columns)}" for part, columns in vars(self).items() if columns)
+        return ", ".join(f"{part} = {' + '.join(columns)}" for part in _PARTS if (columns := getattr(self, part)))
 
 
 _PARTS = [field.name for field in fields(Layout)]
@@ -70,7 +72,7 @@ def find_layout(columns: list[str], records: list[Record], choice: Choice, for_p
     if parts.keys() & {"text", "messages"} or parts.keys() >= {"prompt", "response"}:
         _check_paired(parts, columns)
         return Layout(**parts)
-    free = [column for column in columns if column not in Layout(**parts).columns()]
+    free = [column for column in columns if column not in Layout(**parts).columns]
 
     def find(part: str, *tiers: frozenset[str], needed: bool = True) -> bool:
         candidates = next((found for tier in tiers if (found := among(free, tier))), [])
@@ -106,7 +108,7 @@ def find_layout(columns: list[str], records: list[Record], choice: Choice, for_p
     find("system", names.SYSTEM)
     find("tools", names.TOOLS)
     if not compared and not among(parts.get("response", ()), names.LABEL):
-        free = [column for column in free if _holds_thumbs(records, column)]
+        free = [column for column in among(free, names.VERDICT) if _holds_thumbs(records, column)]
         find("label", names.VERDICT)
     return Layout(**parts)
 

@@ -14,8 +14,9 @@ from tutelage.data.columns import header_names, parse_choice
 from tutelage.data.files import decoding, detect_encoding, suffix_of
 from tutelage.data.hub import Split, fetch, on_hub
 from tutelage.data.json_files import read_json
-from tutelage.data.reader import read, rows_of
+from tutelage.data.reader import MAX_ROW, read, rows_of
 from tutelage.data.records import Source
+from tutelage.data.rows import Row
 from tutelage.errors import UserError
 from tutelage.options import ReadOptions
 
@@ -71,7 +72,7 @@ class Corpus:
             head = binary.read(HEAD)
             if suffix in _WHOLE or (suffix in _LINES and len(head) < HEAD):
                 dataset = read([file], "pretrain", **options.reading)
-                yield from (Piece(row.text or "", True) for row in (dataset if quiet else announce(dataset)).rows)
+                yield from _documents((dataset if quiet else announce(dataset)).rows)
                 return
             binary.seek(0)
             encoding = options.encoding or detect_encoding(file.name, head or b" ")
@@ -90,7 +91,7 @@ class Corpus:
     def _rows(self, parts: Iterator[Source], quiet: bool) -> Iterator[Piece]:
         choice, left_out, first = parse_choice(self._options.columns), 0, None
         for source in parts:
-            yield from (Piece(row.text or "", True) for row in rows_of(source, choice, "pretrain")[0])
+            yield from _documents(rows_of(source, choice, "pretrain")[0])
             left_out += len(source.unusable)
             first = first or next(iter(source.unusable), None)
         if first and not quiet:
@@ -116,7 +117,12 @@ def _files(name: str | Path, but: Path | None) -> Sequence[Path | Split]:
     return known
 
 
-def _blocks(text: io.TextIOWrapper) -> Iterator[Piece]:
+def _documents(rows: list[Row]) -> Iterator[Piece]:
+    for text in (row.text or "" for row in rows):
+        yield from _blocks(io.StringIO(text)) if len(text) > MAX_ROW else [Piece(text, True)]
+
+
+def _blocks(text: io.TextIOBase) -> Iterator[Piece]:
     """Each ends with a line, unless that is very long."""
     block = text.read(BLOCK).removeprefix("\ufeff")
     while block:

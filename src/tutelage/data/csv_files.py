@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection
 from itertools import islice
 
-from tutelage.data.records import Source
+from tutelage.data.records import Source, split_lines
 from tutelage.data.tables import HEADER_SEARCH, SURE_HEADER, Grid, add_records, find_header, split_header
 from tutelage.errors import UserError
 
@@ -15,7 +15,7 @@ _LONGEST_CELL = 2**31 - 1  # the csv module stops at 128 KiB unless told, and ta
 
 def read_csv(source: Source, text: str, known: Collection[str]) -> None:
     csv.field_size_limit(_LONGEST_CELL)
-    lines = [f"{line}\n" for line in text.split("\n")]
+    lines = [f"{line}\n" for line in split_lines(text)]
     delimiter = max(_FORMATS, key=lambda delimiter: _fit(lines, delimiter, known))
     source.format = _FORMATS[delimiter]
     header, body = split_header(source, _grid(source, lines, delimiter), known)

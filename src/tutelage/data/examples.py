@@ -1,6 +1,8 @@
 """Rows to token ids, with an account of each row that is cut or left out."""
 
+import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import groupby
 
@@ -12,6 +14,7 @@ from tutelage.errors import UserError
 from tutelage.text.chat import ChatEncoder, plain_text, spaced
 
 DEFAULT_MAX_LENGTH = 2048
+_PART, _THREADS = 64, 4  # rows at a time, and threads: templates are Python, so more would only wait for each other
 
 
 def choose_max_length(wanted: int | None, context: int) -> int:
@@ -86,7 +89,7 @@ def encode_rows(rows: list[Row], encoder: ChatEncoder, max_length: int, room: in
                 )
             return [Example(tokens, [])]
         if row.kind == "answer":
-            whole = encoder.examples(row.messages, row.tools, skips=skips)
+            whole = encoder.examples(row.messages, row.tools, skips=skips, limit=max_length)
         else:
             whole = [encoder.continuation(row.prompt, text, row.tools, row.thought(text)) for text in row.answers]
         if row.unfinished and (encoder.template or row.kind == "answer"):
@@ -95,6 +98,8 @@ def encode_rows(rows: list[Row], encoder: ChatEncoder, max_length: int, room: in
                     whole[at] = whole[at].cut(whole[at].targets[-1])
         if (start := (max if row.ranked else min)(example.targets[0] for example in whole)) >= max_length:
             raise UserError(f"its answer starts after {start:,} tokens, beyond --max-length {max_length}")
+        if all(len(example.tokens) <= max_length for example in whole) and not row.ranked:
+            return whole
         # A cut answer gets no end token, which would teach the model to stop in mid-sentence.
         cut = _counted(row, [example.cut(max_length) for example in whole], whole, encoded)
         return [example for example in cut if example.targets]
@@ -127,13 +132,30 @@ def _counted(row: Row, cut: list[Example], whole: list[Example], encoded: Encode
 
 
 def _encode(rows: list[Row], max_length: int, make: Callable[[Row, Encoded], list[Example]]) -> Encoded:
-    encoded = Encoded(max_length)
-    for row in rows:
-        try:
-            examples = make(row, encoded)
-        except UserError as error:
-            encoded.unusable.append(Unusable(row.place, str(error)))
-        else:
-            encoded.rows += [row] * len(examples)
-            encoded.examples += examples
-    return encoded
+    """On several threads, since the tokenizer lets others run. The result keeps the rows' order."""
+    numbers: dict[int, int] = {}
+
+    def shared(values: list[int]) -> list[int]:
+        """With one object for each number, a token takes 8 bytes and not 40."""
+        return list(map(numbers.setdefault, values, values))
+
+    def part(start: int) -> Encoded:
+        encoded = Encoded(max_length)
+        for row in rows[start : start + _PART]:
+            try:
+                examples = make(row, encoded)
+            except UserError as error:
+                encoded.unusable.append(Unusable(row.place, str(error)))
+            else:
+                encoded.rows += [row] * len(examples)
+                encoded.examples += [Example(shared(each.tokens), shared(each.targets)) for each in examples]
+        return encoded
+
+    whole = Encoded(max_length)
+    with ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as pool:
+        for encoded in pool.map(part, range(0, len(rows), _PART)):
+            whole.rows += encoded.rows
+            whole.examples += encoded.examples
+            whole.unusable += encoded.unusable
+            whole.cut += encoded.cut
+    return whole

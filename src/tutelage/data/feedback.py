@@ -8,7 +8,7 @@ from tutelage.data.records import Record, is_blank
 from tutelage.errors import UserError
 from tutelage.text.messages import Message
 
-_SPEAKER = re.compile(r"(?:\A\s*|\n+)(Human|Assistant): ?")
+_SPEAKER = re.compile(r"(?:\A\s*+|(?<!\n)\n++)(Human|Assistant): ?")
 
 
 def read_transcript(text: str) -> list[Message]:

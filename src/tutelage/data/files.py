@@ -16,6 +16,8 @@ from tutelage.errors import UserError
 _GZIP = b"\x1f\x8b"
 _PARQUET = b"PAR1"
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # .xlsx and .ods are zip archives; .xls is an OLE file
+# Hardly anyone saves in these, and one euro sign in a Western file is enough to suggest them.
+_RARE_DOS = [f"cp{page}" for page in (737, 775, 852, 855, 856, 857, 860, 861, 862, 863, 864, 865, 869)]
 
 
 def read_source(name: str, data: bytes, known: Collection[str], sheet: str | None, encoding: str | None) -> Source:
@@ -57,9 +59,11 @@ def suffix_of(name: str) -> str:
 
 
 def detect_encoding(name: str, data: bytes) -> str:
-    import chardet
+    from chardet import EncodingEra, detect
 
-    if encoding := chardet.detect(data, max_bytes=len(data) + 1, prefer_superset=False)["encoding"]:
+    eras = EncodingEra.ALL & ~(EncodingEra.LEGACY_REGIONAL | EncodingEra.MAINFRAME)
+    found = detect(data, encoding_era=eras, exclude_encodings=_RARE_DOS, max_bytes=len(data) + 1, prefer_superset=False)
+    if encoding := found["encoding"]:
         return encoding
     raise UserError(f"{name}: this does not look like text. If it is, name its encoding, as in --encoding utf-8.")
 

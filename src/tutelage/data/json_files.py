@@ -4,9 +4,10 @@ import json
 import re
 from collections.abc import Collection, Iterator
 from itertools import islice
+from typing import Any
 
-from tutelage.data.names import among
-from tutelage.data.records import Source
+from tutelage.data.names import RANKED, among
+from tutelage.data.records import Record, Source, split_lines
 from tutelage.errors import UserError
 from tutelage.text.messages import kind_of
 
@@ -24,17 +25,35 @@ def read_json(source: Source, text: str, known: Collection[str], by_line: bool =
     by_line = by_line or _has_a_row_a_line(text)
     source.format = "JSONL" if by_line else "JSON"
     values: list[tuple[int | str, object]] = list(_lines(source, text) if by_line else _document(source, text))
-    if len(values) == 1 and isinstance(wrapper := values[0][1], dict) and not among(wrapper, known):
-        lists = {name: value for name, value in wrapper.items() if value and isinstance(value, list)}
-        if len(lists) == 1:  # {"version": 2, "data": [...]}
-            name, items = lists.popitem()
-            source.format = f"JSON, the list under {name}"
-            values = [(f"item {number}", item) for number, item in enumerate(items, 1)]
+    if len(values) == 1 and isinstance(whole := values[0][1], dict) and (inside := _rows_inside(whole, known)):
+        source.format = f"JSON, {inside[0]}"
+        values = [(f"item {number}", item) for number, item in enumerate(inside[1], 1)]
     for position, value in values:
         if isinstance(value, dict | list):
             source.add(position, value if isinstance(value, dict) else {"messages": value})
         else:
             source.refuse(position, f"a row must be an object, not {kind_of(value)}")
+
+
+def _rows_inside(whole: Record, known: Collection[str]) -> tuple[str, list[Any]] | None:
+    """How a file's one object holds its rows, and those rows, unless it is a row itself."""
+    parts = list(whole.values())
+    objects = bool(parts) and all(part and isinstance(part, dict) for part in parts)
+    if objects and all(part.keys() == parts[0].keys() for part in parts) and all(map(str.isdecimal, parts[0])):
+        return "by column", [{name: part[index] for name, part in whole.items()} for index in parts[0]]  # from pandas
+    if len(parts) > 1 and not among(whole, RANKED) and all(_is_column(part, parts[0]) for part in parts):
+        return "by column", [dict(zip(whole, cells, strict=True)) for cells in zip(*parts, strict=True)]
+    if among(whole, known):
+        return None
+    lists = [name for name, part in whole.items() if part and isinstance(part, list)]
+    if len(lists) == 1:  # {"version": 2, "data": [...]}
+        return f"the list under {lists[0]}", whole[lists[0]]
+    return ("a row under each key", parts) if objects and all(among(part, known) for part in parts) else None
+
+
+def _is_column(part: object, first: Any) -> bool:
+    """A list of objects is a conversation, or the rows themselves."""
+    return isinstance(part, list) and len(part) == len(first) and not any(isinstance(cell, dict) for cell in part)
 
 
 def _has_a_row_a_line(text: str) -> bool:
@@ -52,8 +71,7 @@ def _has_a_row_a_line(text: str) -> bool:
 
 
 def _lines(source: Source, text: str) -> Iterator[tuple[int, object]]:
-    for number, line in enumerate(text.split("\n"), 1):
-        line = line.lstrip("\ufeff")  # files joined end to end keep each one's byte-order mark
+    for number, line in enumerate(split_lines(text), 1):
         if _GAP.fullmatch(line):
             continue
         try:

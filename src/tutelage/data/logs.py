@@ -1,10 +1,9 @@
 """A log of one message a row, gathered into conversations."""
 
-from collections import defaultdict
-from contextlib import suppress
-from datetime import datetime
+from collections import Counter, defaultdict
 
 from tutelage.data import names
+from tutelage.data.log_order import Clock
 from tutelage.data.names import among, key, listed
 from tutelage.data.records import Record, Source, is_blank
 from tutelage.data.rows import Unusable
@@ -37,30 +36,29 @@ def gather_log(source: Source) -> None:
             conversations[str(record[ids[0]])].append((place, record))
     source.notes[f"messages gathered into conversations by {ids[0]}"] = sum(map(len, conversations.values()))
     order = among(columns, names.LOG_TURN) + among(columns, names.LOG_TIME)
+    clocks = [Clock(column, (record for _, record in source.records)) for column in order]
     fields = {"role": roles[0], "content": contents[0]} | {key(c): c for c in among(columns, _MESSAGE_FIELDS)}
     source.records = []
     for conversation, entries in conversations.items():
-        as_filed = [record for _, record in entries]
-        records = _in_order(as_filed, order)
-        if records != as_filed:
-            source.notes[f"conversations put in order by {listed(order)}"] += 1
+        place, records = entries[0][0], [record for _, record in entries]
+        try:
+            records = _in_order(records, clocks, roles[0], source.notes)
+        except UserError as error:
+            source.unusable.append(Unusable(place, str(error)))
+            continue
         messages = [
-            {name: record[column] for name, column in fields.items() if not is_blank(record.get(column))}
+            {"content": ""} | {name: record[c] for name, c in fields.items() if not is_blank(record.get(c))}
             for record in records
         ]
-        source.records.append((entries[0][0], {"id": conversation, "messages": messages}))
+        source.records.append((place, {"id": conversation, "messages": messages}))
 
 
-def _in_order(records: list[Record], columns: list[str]) -> list[Record]:
-    """Sort by the first column that holds numbers or ISO times throughout, as exports often put the newest first."""
-    for column in columns:
-        with suppress(ValueError):
-            return sorted(records, key=lambda record: _moment(str(record.get(column))))
+def _in_order(records: list[Record], clocks: list[Clock], role: str, notes: Counter[str]) -> list[Record]:
+    """By the first column that can be read throughout."""
+    for clock in clocks:
+        if ordered := clock.in_order(records, role):
+            notes[f"conversations put in order by {clock.column}"] += ordered != records
+            return ordered
+    if clocks:
+        notes[f"conversations left in the file's order, since {clocks[0].column} is not a number or a time"] += 1
     return records
-
-
-def _moment(value: str) -> float:
-    try:
-        return float(value)
-    except ValueError:
-        return datetime.fromisoformat(value).timestamp()

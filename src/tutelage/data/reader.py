@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from tutelage.console import count
 from tutelage.data.columns import Choice, Layout, find_layout, header_names, parse_choice
 from tutelage.data.files import read_source
 from tutelage.data.hub import fetch, on_hub
@@ -17,6 +18,8 @@ from tutelage.data.rows import Dataset, Row, Unusable
 from tutelage.data.shapes import make_row
 from tutelage.data.stages import misfit, taken_by
 from tutelage.errors import UserError
+
+MAX_ROW = 2_000_000  # characters: twice a context of 256,000 tokens. Tokenizing takes hundreds of bytes for each.
 
 
 def read(
@@ -77,16 +80,44 @@ def rows_of(source: Source, choice: Choice, stage: str | None) -> tuple[list[Row
             source.unusable.append(Unusable(place, layout, record))
             continue
         try:
+            if stage != "pretrain":  # which tokenizes a block at a time
+                _check_length(record, layout)
             made.append((make_row(place, record, layout, source.notes, for_prompts), layout))
         except UserError as error:
             source.unusable.append(Unusable(place, str(error), record))
 
     if stage == "sft" and all(row.label is not False for row, _ in made):  # good answers alone are examples
-        made = [(replace(row, label=None), layout) for row, layout in made]
+        made = [(replace(row, label=None) if row.label else row, layout) for row, layout in made]
     kinds = taken_by(stage, {row.kind for row, _ in made})
     source.unusable += [Unusable(row.place, misfit(row), row.record) for row, _ in made if row.kind not in kinds]
     made = [(row, layout) for row, layout in made if row.kind in kinds]
+    if any(row.ranked and row.messages for row, _ in made):  # then a pair without a prompt has lost it
+        lost = [row for row, _ in made if row.ranked and not row.messages]
+        source.unusable += [Unusable(row.place, "it has no prompt, as other rows do", row.record) for row in lost]
+        made = [(row, layout) for row, layout in made if row.messages or not row.ranked]
     return [row for row, _ in made], Counter(layout for _, layout in made)
+
+
+def _check_length(record: Record, layout: Layout) -> None:
+    length = sum(_characters(record.get(column)) for column in layout.columns)
+    if length > MAX_ROW:
+        raise UserError(
+            f"it has {length:,} characters, and a row may have {MAX_ROW:,}. Split it, or save plain text as .txt"
+        )
+
+
+def _characters(value: object) -> int:
+    length, pending = 0, [value]
+    for item in pending:  # which grows, since JSON may nest more deeply than Python recurses
+        if isinstance(item, str):
+            length += len(item)
+        elif isinstance(item, dict):
+            pending += [*item, *item.values()]
+        elif isinstance(item, list):
+            pending += item
+        else:
+            length += 1
+    return length
 
 
 def _layouts(source: Source, choice: Choice, for_prompts: bool) -> dict[tuple[str, ...], Layout | str]:
@@ -126,16 +157,13 @@ def _nothing_usable(source: Source) -> UserError:
 
 
 def _describe(source: Source, layouts: Counter[Layout]) -> list[str]:
-    def counted(rows: int) -> str:
-        return f"{rows:,} row{'s' * (rows != 1)}"
-
-    parts = [f"{source.format}, {counted(layouts.total())}"]
+    parts = [f"{source.format}, {count(layouts.total(), 'row')}"]
     if len(layouts) > 1:
-        parts += [f"{layout} ({counted(rows)})" for layout, rows in layouts.items()]
+        parts += [f"{layout} ({count(rows, 'row')})" for layout, rows in layouts.items()]
     elif not source.format.startswith("plain text"):
         parts += map(str, layouts)
-    used = {column for layout in layouts for column in layout.columns()}
+    used = {column for layout in layouts for column in layout.columns}
     if unused := [column for column in source.columns() if column not in used]:
         parts.append(f"unused columns: {listed(unused)}")
-    notes = [f"{note}: {count:,}" for note, count in source.notes.items() if count]
+    notes = [f"{note}: {times:,}" for note, times in source.notes.items() if times]
     return [f"{source.name}: {line}" for line in ["; ".join(parts), *notes]]

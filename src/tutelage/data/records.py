@@ -37,5 +37,10 @@ def is_blank(value: object) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 
 
+def split_lines(text: str) -> list[str]:
+    """Files that were joined end to end keep each one's byte-order mark, which is no part of its line."""
+    return [line.lstrip("\ufeff") for line in text.split("\n")]
+
+
 def unix_lines(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")

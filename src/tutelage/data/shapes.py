@@ -1,7 +1,10 @@
 """One record, whose columns have their meanings, made into a row."""
 
+import ast
 import json
+import re
 from collections import Counter
+from contextlib import suppress
 
 from tutelage.data.columns import Layout
 from tutelage.data.feedback import as_ranking, as_thumb, read_transcript
@@ -10,6 +13,8 @@ from tutelage.data.rows import Row, cut_off, thoughts_of
 from tutelage.errors import UserError
 from tutelage.text.messages import Message, Tool, as_text, check_json, from_json, parse_messages, parse_tools
 from tutelage.text.thoughts import answer_of, with_thought
+
+_LISTED_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']""")
 
 
 def make_row(place: str, record: Record, layout: Layout, notes: Counter[str], for_prompts: bool) -> Row:
@@ -65,9 +70,9 @@ def make_row(place: str, record: Record, layout: Layout, notes: Counter[str], fo
 def _opening(record: Record, layout: Layout) -> tuple[list[Message], list[Tool] | None]:
     """The turns before the response column's, and the tools."""
     messages = [turn for column in layout.history for turn in _history(record.get(column), column)]
-    tools = [tool for column in layout.tools for tool in parse_tools(record.get(column)) or []]
+    tools = [tool for column in layout.tools for tool in parse_tools(_from_cell(record.get(column), column)) or []]
     for column in layout.messages:
-        given = from_json(record.get(column), column)
+        given = _from_cell(record.get(column), column)
         messages += [] if given == [] and (layout.chosen or layout.ranked) else parse_messages(given)
     if layout.prompt:
         request = record.get(layout.prompt[0])
@@ -84,7 +89,7 @@ def _candidates(record: Record, layout: Layout) -> list[list[Message]]:
     if len(layout.ranked) > 1:
         return [_turns(record, (column,), "assistant") for column in layout.ranked if not is_blank(record.get(column))]
     for column in layout.ranked or layout.response[:1]:
-        items = from_json(record.get(column), column) if layout.ranked else record.get(column)
+        items = _from_cell(record.get(column), column) if layout.ranked else record.get(column)
         kinds = str | list if layout.ranked else str  # a ranked answer may be a list of its turns
         if isinstance(items, list) and len(items) > 1 and all(isinstance(item, kinds) for item in items):
             return [_turns({column: item}, (column,), "assistant") for item in items]
@@ -114,6 +119,11 @@ def _check_trainable(messages: list[Message]) -> None:
 def _turns(record: Record, columns: tuple[str, ...], role: str, compared: bool = False) -> list[Message]:
     """Messages already, or the text of one turn. A prompt, or an answer that is compared, may be a transcript."""
     value = record.get(columns[0])
+    if len(columns) == 1 and isinstance(value, str) and _LISTED_MESSAGES.match(value):
+        with suppress(UserError):  # an answer that only writes a conversation out stays text
+            turns = parse_messages(_from_cell(value, columns[0]))
+            if turns[-1]["role"] == role and (role == "user" or compared or turns[0]["role"] == role):
+                return turns
     if len(columns) == 1 and isinstance(value, list | dict) and value:
         items = value if isinstance(value, list) else [value]
         if _is_message(items[0]):
@@ -127,7 +137,7 @@ def _turns(record: Record, columns: tuple[str, ...], role: str, compared: bool =
 
 def _history(value: object, column: str) -> list[Message]:
     """Alpaca's earlier turns: [prompt, response] pairs, or messages."""
-    history = from_json(value, column)
+    history = _from_cell(value, column)
     if not history:
         return []
     if isinstance(history, list) and _is_message(history[0]):
@@ -150,6 +160,17 @@ def _with_system(messages: list[Message], system: str) -> list[Message]:
     return [{"role": "system", "content": system}, *messages]
 
 
+def _from_cell(value: object, column: str) -> object:
+    """A list that a table holds as text: JSON, or Python's spelling, which is how dataframes save it."""
+    try:
+        return from_json(value, column)
+    except UserError as error:
+        try:
+            return json.loads(json.dumps(ast.literal_eval(str(value))))
+        except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+            raise error from None
+
+
 def _is_message(value: object) -> bool:
     keys = {name.strip().lower() for name in value} if isinstance(value, dict) else set()
     return keys >= {"from", "value"} or ("role" in keys and not keys.isdisjoint(("content", "tool_calls")))
@@ -162,6 +183,8 @@ def _filled(record: Record, columns: tuple[str, ...]) -> str:
 
 
 def _joined(record: Record, columns: tuple[str, ...]) -> str:
+    if not columns:  # as most parts of most layouts have
+        return ""
     return "\n\n".join([_text(record[column], column) for column in columns if not is_blank(record.get(column))])
 
 

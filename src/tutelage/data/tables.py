@@ -1,5 +1,6 @@
 """A grid of text cells, from a CSV file or a sheet, made into records under its header."""
 
+import re
 from collections.abc import Collection
 
 from tutelage.data.names import key
@@ -10,6 +11,7 @@ Grid = list[tuple[int, list[str]]]  # rows that are not empty: the line where ea
 HEADER_SEARCH = 30  # rows
 SURE_HEADER = 2  # known names; a title or a cell of data may be one by chance
 _LONGEST_NAME = 100
+_RULE = re.compile(r"(:?[-=]{3,}:?)?")  # a cell of the line that Markdown and databases draw under a header
 
 
 def find_header(grid: Grid, known: Collection[str]) -> tuple[int, int]:
@@ -29,9 +31,9 @@ def split_header(source: Source, grid: Grid, known: Collection[str]) -> tuple[li
         return [], []
     index, _ = find_header(grid, known)
     header = grid[index][1]
-    body = [row for row in grid[index + 1 :] if row[1] != header]
+    body = [row for row in grid[index + 1 :] if row[1] != header and not all(map(_RULE.fullmatch, row[1]))]
     source.notes["title rows skipped above the header"] += index
-    source.notes["repeated headers skipped"] += len(grid) - index - 1 - len(body)
+    source.notes["repeated headers and ruled lines skipped"] += len(grid) - index - 1 - len(body)
     return header, body
 
 

@@ -33,9 +33,9 @@ def read_workbook(source: Source, data: bytes, sheet: str | None, known: Collect
         sheets = (book.get_sheet_by_name(title, load_merged_cells=merges) for title in titles)
         grids = {each.name: grid for each in sheets if (grid := _grid(each))}
     except CalamineError as error:
-        raise UserError(
-            f"{source.name}: cannot be read as a workbook ({error}). Save it as .xlsx with no password, or as CSV."
-        ) from None
+        sparse = "limit exceeded" in str(error)
+        cure = "Delete the cells far from the table" if sparse else "Save it as .xlsx with no password, or as CSV"
+        raise UserError(f"{source.name}: cannot be read as a workbook ({error}). {cure}.") from None
     if not titles:
         raise UserError(f"{source.name}: no sheet is called {sheet!r}. The sheets are: {listed(book.sheet_names)}")
     if not grids:
@@ -107,12 +107,15 @@ def _named(value: Any, classes: list[str]) -> Any:
 
 
 def _grid(sheet: "CalamineSheet") -> Grid:
-    rows = [[_as_typed(value) for value in row] for row in sheet.to_python(skip_empty_area=False)]
+    """A stray cell may lie a million rows down, so empty rows are never kept."""
+    filled = ((index, row) for index, row in enumerate(sheet.iter_rows()) if row.count("") < len(row))
+    margin = [""] * (sheet.start or (0, 0))[1]  # which `iter_rows` leaves out, though not the empty rows above
+    rows = {index: margin + list(map(_as_typed, row)) for index, row in filled}
     for (top, column), (bottom, _) in sheet.merged_cell_ranges or []:  # one answer merged down beside its questions
-        for row in rows[top + 1 : bottom + 1]:
-            if column < len(row) and any(row):
+        for row in filter(None, map(rows.get, range(top + 1, bottom + 1))):
+            if top in rows and column < len(row) and any(row):
                 row[column] = rows[top][column]
-    return [(number, row) for number, row in enumerate(rows, 1) if any(row)]
+    return [(index + 1, row) for index, row in rows.items() if any(row)]
 
 
 def _as_typed(value: object) -> str:

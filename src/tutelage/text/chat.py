@@ -1,5 +1,6 @@
 """The one chat encoder. Training, evaluation and serving all get their ids here, so they cannot disagree."""
 
+import math
 import re
 from bisect import bisect_right
 from collections.abc import Collection, Iterable, Sequence
@@ -120,21 +121,24 @@ class ChatEncoder:
         return self._renderer.render(*self._renderer.prepare(messages, tools), ask=True)
 
     def examples(
-        self, messages: list[Message], tools: list[Tool] | None = None, *, skips: bool = True
+        self, messages: list[Message], tools: list[Tool] | None = None, *, skips: bool = True, limit: float = math.inf
     ) -> list[Example]:
         """A conversation. Its targets are each assistant turn's thought, text and end token, unless its weight is 0.
 
         A model that can think is shown its earlier turns otherwise than it wrote them. So each of its turns follows the
         prompt that serving gives it, and a new example starts wherever that prompt does not go on from the last turn.
         A turn with no thought teaches it to skip thinking, unless `skips` is false: then an empty thought is context.
+        Of its turns that start beyond `limit` tokens, only enough are encoded to show that there are some.
         """
         messages, tools = self._renderer.prepare(messages, tools)
         turns = [at for at, turn in enumerate(messages) if turn["role"] == "assistant" and turn.get("weight", 1)]
         if not self._renderer.by_turns:
             return [self._at_once(messages, tools, turns)]
         examples: list[Example] = []
+        asked = [at for at, message in enumerate(messages) if message["role"] == "user"]
+        beyond = None  # the round of the last turn that started beyond the limit
         for at in turns:
-            if all(message["role"] != "user" for message in messages[:at]):  # no prompt asks for a greeting
+            if (round_ := bisect_right(asked, at)) in (0, beyond):  # no prompt asks for a greeting
                 continue
             turn = self._renderer.turn(messages[:at], messages[at], tools)
             prompt = self.tokenizer.ids(turn.prompt)
@@ -144,6 +148,10 @@ class ChatEncoder:
             goes_on = examples and prompt[: len(examples[-1].tokens)] == examples[-1].tokens
             earlier = examples.pop().targets if goes_on else []
             examples.append(Example(tokens, [*earlier, *range(min(start, len(tokens) - 1), len(tokens))]))
+            if len(prompt) >= limit:  # the next round's prompt may be shorter, once this one's thoughts are dropped
+                if at - 1 == asked[round_ - 1]:
+                    break
+                beyond = round_
         if not examples:
             raise UserError("no assistant turn answers the user")
         return examples
@@ -155,11 +163,14 @@ class ChatEncoder:
     def _at_once(self, messages: list[Message], tools: list[Tool] | None, turns: list[int]) -> Example:
         text = self._renderer.render(messages, tools)
         encoding = self.tokenizer.encode(text)
-        ends = [end for _, end in encoding.offsets]
+
+        def token_at(character: int) -> int:
+            """An end token may reach past its spelling, if it swallows the space after it."""
+            return bisect_right(range(len(encoding)), character, key=lambda token: encoding.token_to_chars(token)[1])
+
         targets: list[int] = []
-        for turn in turns:  # an end token may reach past its spelling, if it swallows the space after it
-            start, stop = self._renderer.answer_span(text, messages, tools, turn)
-            targets += range(max(1, bisect_right(ends, start)), bisect_right(ends, stop - 1) + 1)
+        for start, stop in self._renderer.answer_spans(text, messages, tools, turns):
+            targets += range(max(1, token_at(start)), token_at(stop - 1) + 1)
         return Example(encoding.ids, targets)
 
     def _extended(self, prompt: list[int], text: str, more: str) -> list[int]:

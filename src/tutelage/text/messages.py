@@ -6,6 +6,7 @@ Whatever JSON comes in, the result is either safe to give to a chat template and
 import json
 import math
 import reprlib
+import unicodedata
 from typing import Any
 
 from tutelage.errors import UserError
@@ -56,6 +57,11 @@ def parse_tools(raw: object) -> list[Tool] | None:
     return [_tool(item) for item in tools]
 
 
+def role_of(speaker: str) -> str | None:
+    """The role that a name such as "Customer:" or "Function Call" stands for."""
+    return _ROLES.get(_alias(speaker))
+
+
 def as_text(value: object, what: str) -> str:
     """Return a string as it is and a number as JSON spells it."""
     if isinstance(value, str):
@@ -95,18 +101,22 @@ def kind_of(value: object) -> str:
     return "null" if value is None else _KINDS.get(type(value), type(value).__name__)
 
 
+def _alias(speaker: str) -> str:
+    if speaker in _ROLES:
+        return speaker
+    return "_".join(unicodedata.normalize("NFKC", speaker).lower().strip().rstrip(".:").split())
+
+
 def _message(raw: object) -> Message:
     if not isinstance(raw, dict):
         raise UserError(f"must be an object with a role and content, not {kind_of(raw)}")
     given = {str(key).strip().lower(): value for key, value in raw.items() if value is not None}
     speaker = as_text(given.get("role", given.get("from")), "role")
-    alias = speaker.strip().lower()
-    if alias not in _ROLES:
+    if not (role := role_of(speaker)):
         raise UserError(f"unknown role {reprlib.repr(speaker)}; use system, user, assistant or tool")
-    role = _ROLES[alias]
     content = given.get("content", given.get("value", given.get("text")))
     calls = given.get("tool_calls") or given.get("function_call")
-    if alias in _CALLING_ROLES:
+    if _alias(speaker) in _CALLING_ROLES:
         content, calls = None, content
     if calls and role != "assistant":
         raise UserError(f"a {role} message cannot have tool_calls")

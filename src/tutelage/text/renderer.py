@@ -1,8 +1,9 @@
 """A conversation as the text that one model's template makes of it, in which users' text cannot forge a marker."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from tutelage.batch import common_length
@@ -116,15 +117,35 @@ class Renderer:
     def _has_late_words(self, message: Message) -> bool:
         return bool(self.thought_format and self.tool_use.words_last and "tool_calls" in message and message["content"])
 
-    def answer_span(self, text: str, messages: list[Message], tools: list[Tool] | None, turn: int) -> tuple[int, int]:
-        """The characters of the whole conversation's text that the model writes in one turn."""
-        asked = self.render(messages[:turn], tools, ask=True) if turn else None
-        if asked is not None and text.startswith(asked):
-            start = len(asked)
-        else:  # the template writes earlier turns differently once later ones follow
-            probed = [*messages[:turn], without_calls(messages[turn]) | {"content": PROBE}, *messages[turn + 1 :]]
-            start = common_length(text, self.render(probed, tools))
-        return start, self._end(text, start)
+    def answer_spans(
+        self, text: str, messages: list[Message], tools: list[Tool] | None, turns: list[int]
+    ) -> Iterator[tuple[int, int]]:
+        """The characters of the whole conversation's text that the model writes in each of these turns.
+
+        Rendering every turn's prompt would cost the square of their number. So after the first prompt, only the latest
+        round is rendered behind it, which serves wherever the whole text goes on in the same words.
+        """
+        opening: list[Message] = []
+        first, start = "", 0
+        for before, turn in pairwise([0, *turns]):
+            latest = self._added([*opening, *messages[before:turn]], tools, first) if opening else ""
+            if latest and text.startswith(latest, start):
+                start += len(latest)
+            elif turn and text.startswith(asked := self.render(messages[:turn], tools, ask=True)):
+                start = len(asked)
+                opening, first = opening or messages[:turn], first or asked
+            else:  # the template writes earlier turns differently once later ones follow
+                probed = [*messages[:turn], without_calls(messages[turn]) | {"content": PROBE}, *messages[turn + 1 :]]
+                start = common_length(text, self.render(probed, tools))
+            yield start, self._end(text, start)
+
+    def _added(self, messages: list[Message], tools: list[Tool] | None, earlier: str) -> str:
+        """What their prompt adds to an earlier one. Nothing, if it does not go on from that or is refused."""
+        try:
+            asked = self.render(messages, tools, ask=True)
+        except UserError:
+            return ""
+        return asked[len(earlier) :] if asked.startswith(earlier) else ""
 
     def turn(self, before: list[Message], message: Message, tools: list[Tool] | None) -> Turn:
         """We write the thought, since not every template does."""

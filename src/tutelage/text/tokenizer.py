@@ -64,7 +64,7 @@ class Tokenizer:
     def guard(self, spellings: Iterable[str]) -> Callable[[str], str]:
         """A function that marks a text so that `encode` reads these spellings in it as ordinary characters."""
         starts = re.compile(f"(?={any_of(spellings)})(.)", re.DOTALL)
-        return lambda text: starts.sub(rf"\g<1>{self._word}", text)
+        return lambda text: starts.sub(lambda found: found[1] + self._word, text)
 
     @property
     def nothing(self) -> str:
@@ -73,7 +73,7 @@ class Tokenizer:
 
     def encode(self, text: str, *, with_start: bool = False) -> Encoding:
         """`with_start` adds what the model expects around a document, such as BOS. A chat template adds its own."""
-        return self._backend.encode(text, add_special_tokens=with_start)
+        return self._backend.encode_batch([text], add_special_tokens=with_start)[0]  # which lets other threads run
 
     def ids(self, text: str) -> list[int]:
         return self.all_ids([text])[0]
@@ -90,7 +90,7 @@ class Tokenizer:
         ]
 
     def all_ids(self, texts: list[str]) -> list[list[int]]:
-        """The ids of `encode`. Unlike it, this lets other threads run, so a huge prompt stalls no other request."""
+        """The ids of `encode`, sooner, since they have no offsets."""
         return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def spelling(self, token: int) -> str:

@@ -1,0 +1,58 @@
+"""Users' text stays text, wherever it is written."""
+
+import csv
+import json
+import unicodedata
+
+import openpyxl
+import pytest
+from tiny import write_rows
+
+from tutelage.cli import main
+from tutelage.console import progress
+from tutelage.data.output import writer_for
+
+COMMANDS = "\x1b]0;title\x07\x1b[2J\x9b31m\x08\x7f\r[/bold]"
+TEXTS = ["=1+1", "{=A1}", "+A1", "@SUM(A1)", "\t=1", "https://site.example", "<r><t>rich</t></r>", '","=1', "a & <b>"]
+
+
+def commands_in(text):
+    return {character for character in text if unicodedata.category(character) == "Cc"} - {"\n"}
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+def test_no_text_commands_the_terminal(tiny, tmp_path, capfd, as_json):
+    rows = [{"prompt": COMMANDS, "completion": COMMANDS, COMMANDS: 1}, {"messages": [{"role": COMMANDS}]}]
+    path, model = write_rows(tmp_path / "a.jsonl", rows), tiny()
+    capfd.readouterr()
+    main(["inspect", str(path), *(["--json"] if as_json else ["--model", str(model)])])
+    out, err = capfd.readouterr()
+    assert not commands_in(out + err)
+    assert json.loads(out)["messages"][0]["content"] == COMMANDS if as_json else r"\x1b[2J\x9b31m" in out
+
+
+def test_no_text_in_an_error_commands_the_terminal(tmp_path, capfd):
+    with pytest.raises(SystemExit):
+        main(["inspect", str(write_rows(tmp_path / "a.jsonl", [{COMMANDS: 1}])), "--json"])
+    assert r"\x1b[2J" in (err := capfd.readouterr().err) and not commands_in(err)
+
+
+def test_a_note_on_a_progress_bar_is_not_markup(monkeypatch, capfd):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    with progress("Training", 2) as show:
+        show(1, "[/bold]")
+    assert "[/bold]" in capfd.readouterr().err
+
+
+def test_a_workbook_holds_texts_as_they_are(tmp_path):
+    writer_for(path := tmp_path / "a.xlsx")(path, [{"text": text} for text in TEXTS])
+    cells = [cell for (cell,) in openpyxl.load_workbook(path).active][1:]
+    assert [(cell.value, cell.data_type, cell.hyperlink) for cell in cells] == [(text, "s", None) for text in TEXTS]
+
+
+def test_no_cell_of_a_csv_file_starts_a_formula(tmp_path):
+    writer_for(path := tmp_path / "a.csv")(path, [{"text": text} for text in TEXTS])
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        cells = [cell for (cell,) in csv.reader(file)][1:]
+    assert [cell.removeprefix("'") for cell in cells] == TEXTS
+    assert not any(cell.startswith(tuple("=+-@\t")) for cell in cells)
