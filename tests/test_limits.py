@@ -123,6 +123,12 @@ REFUSED = {
     "a gigabyte": (CHAT, lambda: iter([b" " * 2**20] * 1024), 413, "over 4 MB"),
     "a long prompt": (CHAT, lambda: request('"n": 128', "12 " * 1_390_000), 400, "context is 256 tokens"),
     "a long plain prompt": ("completions", lambda: json.dumps({"prompt": "12 " * 1_390_000}), 400, "context is 256"),
+    "a long turn that cannot be truncated": (
+        "responses",
+        lambda: json.dumps({"input": "12 " * 1_390_000, "truncation": "auto"}),
+        400,
+        "context is 256",
+    ),
     "a deep body": (CHAT, lambda: "[" * 1_000_000, 400, "not valid JSON"),
     "a deep schema": (CHAT, lambda: request(SCHEMA % nested(65)), 400, "more than 64 levels"),
     "a deep tool": (CHAT, lambda: request(TOOL % nested(500)), 400, "more than 64 levels"),

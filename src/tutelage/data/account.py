@@ -1,7 +1,25 @@
 """Tells the user how their files were read, and which rows were left out."""
 
+from collections import Counter
+
 from tutelage.console import count, say
+from tutelage.data.columns import Layout
+from tutelage.data.names import listed
+from tutelage.data.records import Source
 from tutelage.data.rows import Dataset, Unusable
+
+
+def describe(source: Source, layouts: Counter[Layout]) -> list[str]:
+    parts = [f"{source.format}, {count(layouts.total(), 'row')}"]
+    if len(layouts) > 1:
+        parts += [f"{layout} ({count(rows, 'row')})" for layout, rows in layouts.items()]
+    elif not source.format.startswith("plain text"):
+        parts += map(str, layouts)
+    used = {column for layout in layouts for column in layout.columns}
+    if unused := [column for column in source.columns() if column not in used]:
+        parts.append(f"unused columns: {listed(unused)}")
+    notes = [f"{note}: {times:,}" for note, times in source.notes.items() if times]
+    return [f"{source.name}: {line}" for line in ["; ".join(parts), *notes]]
 
 
 def list_unusable(unusable: list[Unusable], most: int | None = None) -> list[str]:

@@ -23,11 +23,8 @@ from tutelage.options import ReadOptions
 BLOCK = 2**16  # characters
 ROWS = 1024  # of a set on the Hub
 HEAD = 2**22  # bytes that decide a file's encoding
-_TEXT, _LINES, _WHOLE = (
-    (".txt", ".md", ".raw", ""),
-    (".jsonl", ".ndjson"),
-    (".json", ".csv", ".tsv", ".parquet", ".xlsx"),
-)
+_TEXT, _LINES = (".txt", ".md", ".raw", ""), (".jsonl", ".ndjson")
+_WHOLE = ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".xls", ".ods"
 
 
 class Piece(NamedTuple):

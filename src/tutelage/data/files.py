@@ -8,9 +8,10 @@ from pathlib import PurePath
 
 from tutelage.data.csv_files import read_csv, starts_with_header
 from tutelage.data.json_files import looks_like_json, read_json
+from tutelage.data.parquet_files import read_parquet
 from tutelage.data.records import Source, unix_lines
 from tutelage.data.text_files import read_text
-from tutelage.data.typed_files import read_parquet, read_workbook
+from tutelage.data.workbooks import read_workbook
 from tutelage.errors import UserError
 
 _GZIP = b"\x1f\x8b"

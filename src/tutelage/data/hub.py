@@ -12,8 +12,8 @@ from urllib.parse import unquote
 from tutelage.console import count, say
 from tutelage.data.hub_layout import Layout, parquet_among
 from tutelage.data.names import listed
+from tutelage.data.parquet_files import parquet_records, parquet_size
 from tutelage.data.records import Source
-from tutelage.data.typed_files import parquet_records, parquet_size
 from tutelage.errors import UserError, hub_errors
 
 CONVERSION = "refs/convert/parquet"  # the branch on which the Hub keeps a Parquet copy of a public set

@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from tutelage.console import count
+from tutelage.data.account import describe
 from tutelage.data.columns import Choice, Layout, find_layout, header_names, parse_choice
 from tutelage.data.files import read_source
 from tutelage.data.hub import fetch, on_hub
 from tutelage.data.logs import gather_log
-from tutelage.data.names import listed
 from tutelage.data.records import Record, Source
 from tutelage.data.rows import Dataset, Row, Unusable
 from tutelage.data.shapes import make_row
@@ -57,7 +56,7 @@ def read(
             raise _nothing_usable(source)
         dataset.rows.extend(rows)
         dataset.unusable.extend(source.unusable)
-        dataset.understood.extend(_describe(source, layouts))
+        dataset.understood.extend(describe(source, layouts))
     return dataset
 
 
@@ -154,16 +153,3 @@ def _nothing_usable(source: Source) -> UserError:
         return UserError(f"{source.name} has no rows of data. A table needs a header with rows below it.")
     first = source.unusable[0]
     return UserError(f"{source.name} has no usable row ({len(source.unusable):,} read).\n{first.place}: {first.reason}")
-
-
-def _describe(source: Source, layouts: Counter[Layout]) -> list[str]:
-    parts = [f"{source.format}, {count(layouts.total(), 'row')}"]
-    if len(layouts) > 1:
-        parts += [f"{layout} ({count(rows, 'row')})" for layout, rows in layouts.items()]
-    elif not source.format.startswith("plain text"):
-        parts += map(str, layouts)
-    used = {column for layout in layouts for column in layout.columns}
-    if unused := [column for column in source.columns() if column not in used]:
-        parts.append(f"unused columns: {listed(unused)}")
-    notes = [f"{note}: {times:,}" for note, times in source.notes.items() if times]
-    return [f"{source.name}: {line}" for line in ["; ".join(parts), *notes]]

@@ -2,6 +2,8 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from datetime import datetime, time, timedelta
+from decimal import Decimal
 from typing import Any
 
 from tutelage.data.rows import Unusable
@@ -44,3 +46,22 @@ def split_lines(text: str) -> list[str]:
 
 def unix_lines(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def as_typed(value: object) -> str:
+    """A cell as a person would have typed it: 42 rather than 42.0, a date without its midnight."""
+    match value:
+        case str():
+            return unix_lines(value).strip()
+        case bool():
+            return str(value).upper()
+        case float():
+            return format(Decimal(f"{value:.15g}"), "f")  # Excel shows 15 digits, which hides binary rounding
+        case datetime() if value.time() == time():
+            return value.date().isoformat()
+        case datetime() | time():
+            return str(value).removesuffix(":00") if value.tzinfo is None else str(value)
+        case timedelta():
+            minutes, seconds = divmod(round(value.total_seconds()), 60)
+            return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+    return str(value)

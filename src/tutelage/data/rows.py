@@ -1,11 +1,10 @@
 """What the reader makes of a user's files."""
 
-import json
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from tutelage.errors import UserError
-from tutelage.text.messages import Message, Tool
+from tutelage.text.messages import Message, Tool, to_json
 from tutelage.text.thoughts import with_thought
 
 Kind = Literal["text", "answer", "ranking", "thumb", "prompt"]
@@ -116,6 +115,6 @@ def _with_encoded_arguments(message: Message) -> Message:
         return message
     calls = []
     for call in message["tool_calls"]:
-        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        arguments = to_json(call["function"]["arguments"])
         calls.append({**call, "function": {**call["function"], "arguments": arguments}})
     return {**message, "tool_calls": calls}

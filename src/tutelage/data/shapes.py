@@ -11,7 +11,7 @@ from tutelage.data.feedback import as_ranking, as_thumb, read_transcript
 from tutelage.data.records import Record, is_blank
 from tutelage.data.rows import Row, cut_off, thoughts_of
 from tutelage.errors import UserError
-from tutelage.text.messages import Message, Tool, as_text, check_json, from_json, parse_messages, parse_tools
+from tutelage.text.messages import Message, Tool, as_text, check_json, from_json, parse_messages, parse_tools, to_json
 from tutelage.text.thoughts import answer_of, with_thought
 
 _LISTED_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']""")
@@ -192,5 +192,5 @@ def _text(value: object, column: str) -> str:
     """A structured value is trained as its JSON, which is what someone who extracts fields wants back."""
     if isinstance(value, dict | list | bool):
         check_json(value, column)
-        return json.dumps(value, ensure_ascii=False)
+        return to_json(value)
     return as_text(value, column)

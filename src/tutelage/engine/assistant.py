@@ -159,6 +159,14 @@ class Assistant:
         request = self._request(prompt, sampler, max_tokens, top_logprobs, score_from)
         return Reply(request, StreamDecoder(self.encoder.tokenizer, _listed(stop)))
 
+    def check_size(self, text: str) -> None:
+        """Refuse a vast prompt before it is tokenized, which takes hundreds of bytes for each character."""
+        if not self.engine.slides and self.encoder.tokenizer.far_exceeds(text, self.engine.context):
+            raise ContextOverflow(
+                f"The model's context is {self.engine.context:,} tokens, but the prompt takes over twice that. "
+                "Shorten it."
+            )
+
     def _request(
         self, prompt: list[int], sampler: Sampler, limit: int | None, top: int | None, score_from: int | None = None
     ) -> Request:

@@ -133,6 +133,7 @@ def _listed(prompt: object) -> list[object]:
 def _encoded(assistant: Assistant, prompt: object) -> _Prompt:
     size = assistant.engine.vocab_size
     if isinstance(prompt, str):
+        assistant.check_size(prompt)
         start, tokens = assistant.encoder.raw(prompt)
         return _Prompt(prompt, start + tokens, len(start))
     if isinstance(prompt, list) and prompt and all(type(token) is int and 0 <= token < size for token in prompt):

@@ -79,8 +79,12 @@ class ResponseRequest(TurnRequest):
         def starting_at(index: int) -> list[Message]:
             return messages[: rounds[0]] + messages[index:]
 
+        def fits(at: int) -> bool:
+            text = encoder.prompt_text(starting_at(at), tools)
+            return not encoder.tokenizer.far_exceeds(text, room) and len(encoder.tokenizer.ids(text)) <= room
+
         encoder = self.encoder(assistant)
-        first = bisect_left(rounds, True, key=lambda at: len(encoder.prompt(starting_at(at), tools)) <= room)
+        first = bisect_left(rounds, True, key=fits)
         return starting_at(rounds[min(first, len(rounds) - 1)])
 
 

@@ -69,7 +69,8 @@ class TurnRequest(Generation):
         """`params` name the fields that hold the conversation and the answer's format."""
         encoder, tools = self.encoder(assistant), self.offered()
         with naming(params[0]):
-            prompt = encoder.prompt(messages, tools)
+            assistant.check_size(text := encoder.prompt_text(messages, tools))
+            prompt = encoder.tokenizer.ids(text)
             thought = encoder.thought_after(messages, prompt)
         with naming("tool_choice"):
             shape = replace(self._calls(), thought=thought)

@@ -9,10 +9,10 @@ A reader relies on the grammar that the text was written under.
 
 import json
 from collections.abc import Generator
-from functools import partial
 from typing import Literal
 
 from tutelage.text.holdback import Holdback
+from tutelage.text.messages import to_json
 from tutelage.text.schemas import Members, Schema, Schemas, fits, is_text
 
 Syntax = Literal["json", "tagged", "quoted"]
@@ -21,14 +21,13 @@ QUOTE = '<|"|>'
 KEY_OPENS, KEY_CLOSES, VALUE_CLOSES, TAGS_END = "<parameter=", ">\n", "\n</parameter>\n", "</function>"
 PYTHONS = {"True": "true", "False": "false", "None": "null"}  # as templates write these, and so as models learn them
 
-_dump = partial(json.dumps, ensure_ascii=False)
 _Reading = Generator[None, None, str]  # yields whenever it needs more text
 
 
 def samples(key: str, text: str) -> dict[Syntax, str]:
     """One argument, in each syntax."""
     return {
-        "json": _dump({key: text}),
+        "json": to_json({key: text}),
         "tagged": KEY_OPENS + key + KEY_CLOSES + text + VALUE_CLOSES + TAGS_END,
         "quoted": f"{key}:{QUOTE}{text}{QUOTE}}}",
     }
@@ -67,7 +66,7 @@ class ArgumentReader:
         finder = Holdback(marks)
         while True:
             text, self._unread = finder.push(self._unread), ""
-            self._json += _dump(text)[1:-1] if escaped else text
+            self._json += to_json(text)[1:-1] if escaped else text
             if finder.found:
                 self._unread = finder.held
                 return finder.found
@@ -95,7 +94,7 @@ class _Tagged(ArgumentReader):
         self._json, comma = "{", ""
         while (yield from self._whole(KEY_OPENS, TAGS_END))[1] == KEY_OPENS:
             key, _ = yield from self._whole(KEY_CLOSES)
-            self._json, comma = f"{self._json}{comma}{_dump(key)}: ", ", "
+            self._json, comma = f"{self._json}{comma}{to_json(key)}: ", ", "
             branches = [b for own in objects for b in self._schemas.branches(own.listed.get(key, own.others))]
             if all(map(is_text, branches)):
                 yield from self._string(VALUE_CLOSES)
@@ -112,11 +111,11 @@ def _typed(text: str, branches: list[Schema]) -> str:
         return spelled
     try:
         value = json.loads(spelled)
-        _dump(value, allow_nan=False).encode()
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     except (ValueError, RecursionError):
-        return _dump(text)
+        return to_json(text)
     other = {"const": text} not in branches and any(fits(value, b) for b in branches if not is_text(b))
-    return spelled if other else _dump(text)
+    return spelled if other else to_json(text)
 
 
 class _Quoted(ArgumentReader):
@@ -126,7 +125,7 @@ class _Quoted(ArgumentReader):
         self._json, inside, keyed = "{", ["{"], True
         while inside:
             word, mark = yield from self._whole(QUOTE, *(":}" if keyed else ",{}[]"))
-            self._json += _dump(word) if keyed and word else PYTHONS.get(word, word)
+            self._json += to_json(word) if keyed and word else PYTHONS.get(word, word)
             if mark == QUOTE:
                 yield from self._string(QUOTE)
                 continue

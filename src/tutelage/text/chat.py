@@ -134,6 +134,15 @@ class ChatEncoder:
         turns = [at for at, turn in enumerate(messages) if turn["role"] == "assistant" and turn.get("weight", 1)]
         if not self._renderer.by_turns:
             return [self._at_once(messages, tools, turns)]
+        return self._by_turns(messages, tools, turns, skips, limit)
+
+    def example(self, messages: list[Message], tools: list[Tool] | None = None) -> Example:
+        """The one of `examples` that holds the last turn."""
+        return self.examples(messages, tools)[-1]
+
+    def _by_turns(
+        self, messages: list[Message], tools: list[Tool] | None, turns: list[int], skips: bool, limit: float
+    ) -> list[Example]:
         examples: list[Example] = []
         asked = [at for at, message in enumerate(messages) if message["role"] == "user"]
         beyond = None  # the round of the last turn that started beyond the limit
@@ -156,21 +165,18 @@ class ChatEncoder:
             raise UserError("no assistant turn answers the user")
         return examples
 
-    def example(self, messages: list[Message], tools: list[Tool] | None = None) -> Example:
-        """The one of `examples` that holds the last turn."""
-        return self.examples(messages, tools)[-1]
-
     def _at_once(self, messages: list[Message], tools: list[Tool] | None, turns: list[int]) -> Example:
         text = self._renderer.render(messages, tools)
         encoding = self.tokenizer.encode(text)
 
-        def token_at(character: int) -> int:
+        def end_of(token: int) -> int:
             """An end token may reach past its spelling, if it swallows the space after it."""
-            return bisect_right(range(len(encoding)), character, key=lambda token: encoding.token_to_chars(token)[1])
+            return (encoding.token_to_chars(token) or (0, 0))[1]
 
         targets: list[int] = []
         for start, stop in self._renderer.answer_spans(text, messages, tools, turns):
-            targets += range(max(1, token_at(start)), token_at(stop - 1) + 1)
+            first, last = (bisect_right(range(len(encoding)), at, key=end_of) for at in (start, stop - 1))
+            targets += range(max(1, first), last + 1)
         return Example(encoding.ids, targets)
 
     def _extended(self, prompt: list[int], text: str, more: str) -> list[int]:

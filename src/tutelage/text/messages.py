@@ -85,6 +85,11 @@ def from_json(value: object, what: str) -> object:
         raise UserError(f"{what} is not valid JSON: {reprlib.repr(value)}") from None
 
 
+def to_json(value: object) -> str:
+    """As a model reads and writes it: with no escapes for what is not ASCII."""
+    return json.dumps(value, ensure_ascii=False)
+
+
 def check_json(value: object, what: str, depth: int = 0) -> None:
     """Refuse a value that a template could not write as JSON, or a tokenizer could not take."""
     if depth > MAX_NESTING:
@@ -155,7 +160,7 @@ def _content(content: object, role: str) -> str:
         return "\n".join(map(_part, content))
     if isinstance(content, dict) and role == "tool":
         check_json(content, "content")
-        return json.dumps(content, ensure_ascii=False)
+        return to_json(content)
     return as_text(content, "content")
 
 

@@ -4,14 +4,13 @@ import json
 import re
 from dataclasses import dataclass
 from datetime import datetime
-from functools import partial
 from typing import Any, ClassVar, NoReturn
 
 import jinja2.ext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tutelage.errors import UserError
-from tutelage.text.messages import Message, Tool
+from tutelage.text.messages import Message, Tool, to_json
 
 CHATML_MARKERS = "<|im_start|>", "<|im_end|>"
 CHATML = (
@@ -67,15 +66,14 @@ class Tuned:
 
     def source(self, *, firm: bool = False) -> str:
         """With `firm`, a template that was tuned not to think does not, whatever it is told."""
-        quoted = partial(json.dumps, ensure_ascii=False)
-        system = "" if self.system is None else _SYSTEM_OPENS + quoted(self.system) + _SYSTEM_CLOSES
-        thinking = "" if self.thinking is None else _THINKING.replace("VALUE", quoted(self.thinking))
+        system = "" if self.system is None else _SYSTEM_OPENS + to_json(self.system) + _SYSTEM_CLOSES
+        thinking = "" if self.thinking is None else _THINKING.replace("VALUE", to_json(self.thinking))
         if firm and self.thinking is False:
             thinking = "{%- set enable_thinking = false %}{{- '' }}"
         if not self.switch:
             return system + thinking + self.published
         published = self.published.removesuffix("\n")  # which Jinja drops only at the very end
-        return system + thinking + published + _SWITCH.replace("VALUE", quoted(self.switch))
+        return system + thinking + published + _SWITCH.replace("VALUE", to_json(self.switch))
 
 
 class Template:

@@ -4,10 +4,13 @@ import re
 import uuid
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import tokenizers
 from tokenizers import AddedToken, Encoding, decoders, normalizers
+
+_BLOCK = 2**16  # characters
 
 
 class Tokenizer:
@@ -92,6 +95,11 @@ class Tokenizer:
     def all_ids(self, texts: list[str]) -> list[list[int]]:
         """The ids of `encode`, sooner, since they have no offsets."""
         return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def far_exceeds(self, text: str, tokens: int) -> bool:
+        """Whether a text has twice this many tokens, found without the time and memory that all of it would take."""
+        blocks = (len(self.ids(text[start : start + _BLOCK])) for start in range(0, len(text), _BLOCK))
+        return len(text) > _BLOCK and any(seen > 2 * tokens for seen in accumulate(blocks))
 
     def spelling(self, token: int) -> str:
         """A token as the vocabulary writes it. A model may have more rows than its tokenizer has tokens."""

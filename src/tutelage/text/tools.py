@@ -1,16 +1,13 @@
 """Tools and calls, put as a template takes them. What it has no place for, and would drop unseen, becomes text."""
 
-import json
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
 from tutelage.text.calls import CallFormat
-from tutelage.text.messages import Message, Tool
+from tutelage.text.messages import Message, Tool, to_json
 
 CALL_ID = 9  # Mistral's templates refuse a tool call's id of any other length
-
-_dump = partial(json.dumps, ensure_ascii=False)
 
 _OFFER = """You can call these tools:
 {}
@@ -43,7 +40,7 @@ def spell_out(messages: list[Message], tools: list[Tool] | None, alternate: bool
 
     If roles must `alternate`, results share one user turn with each other, and with the user's words after them.
     """
-    offer = _OFFER.format("\n".join(_dump(tool["function"]) for tool in tools)) if tools else ""
+    offer = _OFFER.format("\n".join(to_json(tool["function"]) for tool in tools)) if tools else ""
     spelled: list[Message] = []
     for before, message in zip([{}, *messages], map(partial(with_calls_as_text, SPELLED_OUT), messages), strict=False):
         role, content = message["role"], message["content"]
@@ -59,7 +56,8 @@ def spell_out(messages: list[Message], tools: list[Tool] | None, alternate: bool
 
 def with_calls_as_text(form: CallFormat, message: Message) -> Message:
     calls = [
-        (_dump(c["function"]["name"])[1:-1], _dump(c["function"]["arguments"])) for c in message.get("tool_calls", [])
+        (to_json(c["function"]["name"])[1:-1], to_json(c["function"]["arguments"]))
+        for c in message.get("tool_calls", [])
     ]
     content = "\n".join(filter(None, [message["content"], form.written(calls) if calls else ""]))
     return without_calls(message) | {"content": content}
@@ -72,7 +70,7 @@ def without_calls(message: Message) -> Message:
 def offered_by_system(messages: list[Message], tools: list[Tool], default: str | None) -> list[Message]:
     if messages[0]["role"] != "system":
         messages = [{"role": "system", "content": default or "You are a helpful assistant."}, *messages]
-    return [messages[0] | {"tools": _dump([tool["function"] for tool in tools])}, *messages[1:]]
+    return [messages[0] | {"tools": to_json([tool["function"] for tool in tools])}, *messages[1:]]
 
 
 def with_short_ids(messages: list[Message]) -> list[Message]:
