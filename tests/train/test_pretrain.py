@@ -143,7 +143,8 @@ def test_memory_does_not_grow_with_the_corpus(tiny, tmp_path, monkeypatch):
         )
         tracemalloc.start()
         Shards(tmp_path, str(lines), Corpus([path], ReadOptions()), encoder)
-        peaks.append(tracemalloc.get_traced_memory()[1])
+        kept, peak = tracemalloc.get_traced_memory()  # Python may enlarge its table of interned names meanwhile
+        peaks.append(peak - kept)
         tracemalloc.stop()
     assert peaks[2] < 1.5 * peaks[1]
 
