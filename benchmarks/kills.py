@@ -3,6 +3,7 @@
 A save is over in milliseconds, so a moment is drawn in two parts: a phase of the run, and then a time within it.
 """
 
+import math
 import random
 import shutil
 import subprocess
@@ -15,6 +16,7 @@ from typing import NamedTuple
 from common import ENVIRONMENT, TUTELAGE, print_table, run
 
 KILLS = 20
+POLL_SECONDS = 0.0005
 STAGES = "pretrain", "sft", "ppo"  # each starts from the model of the one before
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 
@@ -56,6 +58,13 @@ def _start(scratch: Path, stage: str, out: Path) -> subprocess.Popen:
     return subprocess.Popen(_command(scratch, stage, out), env=ENVIRONMENT | ONE_THREAD, stdout=quiet, stderr=quiet)
 
 
+def _wait(process: subprocess.Popen, seconds: float, *for_any: Path) -> float:
+    began = time.monotonic()
+    while time.monotonic() - began < seconds and process.poll() is None and not any(map(Path.exists, for_any)):
+        time.sleep(POLL_SECONDS)
+    return time.monotonic() - began
+
+
 def unbroken(scratch: Path, stage: str) -> dict[str, float]:
     """Runs a stage to its end, and gives the seconds that each phase took."""
     seen: dict[str, float] = {}
@@ -63,7 +72,7 @@ def unbroken(scratch: Path, stage: str) -> dict[str, float]:
     with _start(scratch, stage, scratch / stage) as process:
         while process.poll() is None:
             seen |= {name: time.monotonic() for name in names - seen.keys() if (scratch / stage / name).exists()}
-            time.sleep(0.0005)
+            time.sleep(POLL_SECONDS)
     if process.returncode:
         raise SystemExit(f"{' '.join(process.args)} failed.")
     ends = {name: seen[phase.ends.format(6)] for name, phase in PHASES.items()}
@@ -71,19 +80,19 @@ def unbroken(scratch: Path, stage: str) -> dict[str, float]:
 
 
 def kill(scratch: Path, number: int, seconds: dict[str, dict[str, float]]) -> Kill:
-    """A kill that comes after its phase has ended is drawn again, from a shorter time."""
-    chance, out = random.Random(number), scratch / "killed"
+    """A kill that comes after its phase has ended is drawn again, from the time that the phase then took."""
+    chance, out = random.Random(number), scratch / f"killed-{number}"
     stage, phase = STAGES[number % len(STAGES)], list(PHASES)[number % len(PHASES)]
     step, longest = chance.choice([3, 6, 9, 12]), seconds[stage][phase]
     begins, ends = (out / name.format(step) for name in PHASES[phase])
-    for attempt in range(10):
+    for _ in range(10):
         with _start(scratch, stage, out) as process:
-            while not (begins.exists() or ends.exists()) and process.poll() is None:
-                time.sleep(0.0005)
-            time.sleep(chance.uniform(0, longest / 2**attempt))
+            _wait(process, math.inf, begins, ends)
+            waited = _wait(process, chance.uniform(0, longest), ends)
             process.kill()
         if begins.exists() and not ends.exists():
             break
+        longest = waited
     else:
         raise SystemExit(f"No kill of {stage} fell within {phase}.")
     run([*_command(scratch, stage, out), "--resume"], ONE_THREAD)

@@ -240,7 +240,8 @@ def export(model: str, /, *, options: Annotated[ExportOptions, FLAGS]) -> None:
         model: A Hugging Face name or a folder.
     """
     path = tutelage.export(model, **asdict(options))
-    _print(f"Saved in {path}. For Ollama: ollama create NAME -f {shlex.quote(str(path.with_suffix('.Modelfile')))}")
+    modelfile = shlex.quote(path.with_suffix(".Modelfile").as_posix())  # backslashes would need quotes that cmd lacks
+    _print(f"Saved in {path}. For Ollama: ollama create NAME -f {modelfile}")
 
 
 @app.command(sort_key=15)
