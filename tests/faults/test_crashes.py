@@ -92,6 +92,15 @@ def test_a_run_that_a_guard_stopped_stays_stopped(train, stage, contents, tmp_pa
     assert (resumed.stopped, contents(resumed.out)) == (whole.stopped, contents(whole.out))
 
 
+def test_a_killed_quantize_is_run_again_with_no_flag(tiny, contents, monkeypatch, tmp_path):
+    monkeypatch.setattr("tutelage.recipes.quantize_texts.CHECK_TOKENS", 16)
+    with crashes(tmp_path / "out") as left:
+        tutelage.quantize(tiny(), out=tmp_path / "out")
+    for moment in "replace model.quantized.safetensors", "replace config.json":
+        tutelage.quantize(tiny(), out=dict(left)[moment])
+        assert contents(dict(left)[moment]) == contents(tmp_path / "out")
+
+
 def test_a_real_kill_frees_the_folder_and_resumes(tiny, colours, tmp_path):
     options = {"model": tiny(), "steps": 12, "save_every": 1, "eval_rows": 0, "precision": "fp32", "batch_size": 2}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]

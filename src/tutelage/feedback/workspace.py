@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tutelage.errors import UserError
+from tutelage.formats.files import check_version
 
 FORMAT_VERSION = 1
 _APPLICATION_ID = 0x54555445  # "TUTE"
@@ -79,5 +80,4 @@ class Workspace:
             connection.executescript(_SCHEMA)
         elif owner != _APPLICATION_ID:
             raise UserError(f"{self.path} is another program's database. Choose another --workspace.")
-        elif version > FORMAT_VERSION:
-            raise UserError(f"{self.path} has format version {version}, from a newer Tutelage. Upgrade to use it.")
+        check_version(self.path, version, FORMAT_VERSION)
