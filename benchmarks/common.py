@@ -26,6 +26,24 @@ class Finished:
         return json.loads(self.output.splitlines()[-1])
 
 
+@dataclass(frozen=True)
+class Comparison:
+    """One piece of work, with each side's runs."""
+
+    work: str
+    model: str
+    unit: str
+    peer: str
+    ours: list[float]
+    theirs: list[float]
+    quant: str = ""
+
+    @property
+    def ratio(self) -> float:
+        """Of our median to the peer's."""
+        return statistics.median(self.ours) / statistics.median(self.theirs)
+
+
 def run(command: Sequence[object], environment: dict[str, str] | None = None) -> Finished:
     """Run a program in a process of its own, so that its peak memory is its own."""
     with tempfile.TemporaryFile("w+") as errors:

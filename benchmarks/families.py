@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import training
-from common import TUTELAGE, run
+from common import TUTELAGE, Comparison, run
 
 from tutelage.formats.hf_text import load_encoder, save_encoder
 from tutelage.formats.hub import locate
@@ -47,12 +47,12 @@ def sft(data: Path, tokenizer_of: str, scratch: Path, precision: str, family: st
         training.epoch(data / name, _model(family, tokenizer_of, scratch), rows, scratch, precision)
 
 
-def serve(tokenizer_of: str, scratch: Path, family: str) -> None:
+def serve(tokenizer_of: str, scratch: Path, family: str) -> list[Comparison]:
     import serving
 
     model, gguf = _model(family, tokenizer_of, scratch), scratch / f"{family}.gguf"
     run([*TUTELAGE, "export", model, "--gguf", gguf, "--quant", "none", "--overwrite"])
-    serving.compare(model, gguf, rounds=3, brief=True)
+    return serving.compare(model, gguf, rounds=3, brief=True)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,8 @@ import llama_cpp as llama
 import numpy as np
 from common import THREADS
 
+BATCH = 2048  # llama.cpp's own default
+
 _silence = llama.llama_log_callback(lambda *_: None)
 llama.llama_log_set(_silence, None)
 
@@ -25,14 +27,15 @@ def quantize(source: Path, kind: str) -> Path:
 
 
 class Llama:
-    def __init__(self, path: Path, streams: int, flash_attention: bool) -> None:
+    def __init__(self, path: Path, streams: int, flash_attention: bool, context: int = 1024) -> None:
         self._model = llama.llama_model_load_from_file(bytes(path), llama.llama_model_default_params())
         settings = llama.llama_context_default_params()
-        settings.n_ctx, settings.n_seq_max, settings.flash_attn_type = 1024 * streams, streams, int(flash_attention)
+        settings.n_ctx, settings.n_seq_max, settings.flash_attn_type = context * streams, streams, int(flash_attention)
         settings.n_threads = settings.n_threads_batch = THREADS
         self._context = llama.llama_init_from_model(self._model, settings)
-        self._batch = llama.llama_batch_init(2048, 0, 1)
+        self._batch = llama.llama_batch_init(BATCH, 0, 1)
         self._streams = streams
+        self._prompt: list[int] = []  # that the cache starts with
 
     def _decode(self, entries: Sequence[tuple[int, int, int, bool]]) -> None:
         """Each entry is a token, its position, its sequence and whether its logits are wanted."""
@@ -49,11 +52,20 @@ class Llama:
         first_wanted %= len(prompt)
         entries = [(t, i, s, i >= first_wanted) for s in range(self._streams) for i, t in enumerate(prompt)]
         start = time.perf_counter()
-        self._decode(entries)
+        for first in range(0, len(entries), BATCH):
+            self._decode(entries[first : first + BATCH])
+        self._prompt = prompt
         return len(entries) / (time.perf_counter() - start)
 
     def decode_speed(self, prompt: list[int], tokens: int) -> float:
-        self.prefill_speed(prompt)
+        """The last prompt is not computed again, unless a recurrent or window layer cannot go back to it."""
+        memory = llama.llama_get_memory(self._context)
+        if not (
+            prompt == self._prompt
+            and llama.llama_memory_seq_pos_min(memory, 0) == 0
+            and all(llama.llama_memory_seq_rm(memory, s, len(prompt), -1) for s in range(self._streams))
+        ):
+            self.prefill_speed(prompt)
         start = time.perf_counter()
         for step in range(tokens):
             self._decode([(1000 + step + s, len(prompt) + step, s, True) for s in range(self._streams)])

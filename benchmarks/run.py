@@ -36,6 +36,11 @@ def _parts(data: Path, model: str, scratch: Path, precision: str) -> dict[str, C
         else:
             quality.compare(model, data / "wikitext2/wiki.test.raw", gguf)
 
+    def starting() -> None:
+        import startup
+
+        startup.compare(model)
+
     banking, timed = data / "banking77", (data, model, scratch, precision)
     return {
         "banking77": partial(
@@ -51,6 +56,7 @@ def _parts(data: Path, model: str, scratch: Path, precision: str) -> dict[str, C
         "ppo": partial(training.ppo, *timed),
         **{part: partial(beside_llama_cpp, part) for part in ("serving", "quality")},
         **{f"serving-{family}": partial(families.serve, model, scratch, family) for family in families.SHAPES},
+        "startup": starting,
         "pretrain": partial(pretraining.presets, data, scratch),
         "scoring": partial(scoring.compare, data, model, scratch),
         **{f"distill-{kind}": partial(distillation.compare, data, scratch, kind) for kind in distillation.PAIRS},

@@ -1,115 +1,128 @@
-"""`tutelage serve`, over HTTP with the default sampler, beside llama.cpp and `transformers`."""
+"""`tutelage serve`, over HTTP with the default sampler, beside llama.cpp."""
 
 import http.client
 import json
 import random
-import statistics
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-import torch
-from common import print_table, server, spread
+import quoting
+from common import Comparison, print_table, server, spread
 from llama_cpp_peer import Llama, quantize
 
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import locate
 from tutelage.text.chat import ChatEncoder
 
-NEW_TOKENS, STREAMS, PREFILL, ROUNDS = 128, 16, 512, 7
+NEW_TOKENS, STREAMS, PREFILL, LONG, ROUNDS = 128, 16, 512, 4000, 5
+QUOTED_TOKENS = 256  # at most, in an answer that ends when the model ends it
+PEER_TOKENS = 64  # its speed does not depend on the tokens, and is at its best on the first of them
 QUESTION = [{"role": "user", "content": "Write a long story about a cat."}]
+QUANTS = {"int8": "Q8_0", "int4": "Q4_0"}
+
+ONE, MANY, PROMPT = "Decode, 1 stream, no speculation", f"Decode, {STREAMS} streams", f"Prefill, {PREFILL} tokens"
+FAR, QUOTES = f"Decode at {LONG:,} tokens of context, no speculation", "Answers that quote their prompt"
+ORDINARY = "Decode, 1 stream"
 
 
-def _stream(port: int, messages: list[dict], tokens: int, encoder: ChatEncoder) -> tuple[float, float, float]:
-    """When a streamed request was sent, began to arrive, and ended. It may not stop early."""
-    body = {"messages": messages, "max_tokens": tokens, "logit_bias": dict.fromkeys(encoder.stop_ids, -100)}
-    body |= {"stream": True, "stream_options": {"include_usage": True}}
+class Timing(NamedTuple):
+    sent: float
+    first: float
+    end: float
+    tokens: int
+
+
+def timed_request(port: int, messages: list[dict], **fields: object) -> Timing:
+    body = {"messages": messages, "stream": True, "stream_options": {"include_usage": True}} | fields
     connection, sent = http.client.HTTPConnection("127.0.0.1", port), time.perf_counter()
     connection.request("POST", "/v1/chat/completions", json.dumps(body))
-    events = [
-        (time.perf_counter(), json.loads(line[6:])) for line in connection.getresponse() if line[:7] == b"data: {"
-    ]
-    assert events[-1][1]["usage"]["completion_tokens"] == tokens
-    return sent, events[0][0], events[-1][0]
+    events = [(time.perf_counter(), line) for line in connection.getresponse() if line[:7] == b"data: {"]
+    return Timing(sent, events[0][0], events[-1][0], json.loads(events[-1][1][6:])["usage"]["completion_tokens"])
 
 
-def _decode_speed(port: int, streams: int, encoder: ChatEncoder) -> float:
+def _decode_speed(port: int, messages: list[dict], streams: int, encoder: ChatEncoder) -> float:
+    """No answer may stop early."""
+    fields = {"max_tokens": NEW_TOKENS, "logit_bias": dict.fromkeys(encoder.stop_ids, -100)}
     with ThreadPoolExecutor(streams) as pool:
-        _, firsts, ends = zip(
-            *pool.map(lambda _: _stream(port, QUESTION, NEW_TOKENS, encoder), range(streams)), strict=True
+        _, firsts, ends, tokens = zip(
+            *pool.map(lambda _: timed_request(port, messages, **fields), range(streams)), strict=True
         )
+    assert set(tokens) == {NEW_TOKENS}
     return streams * (NEW_TOKENS - 1) / (max(ends) - min(firsts))
 
 
-def _fresh_prompt(encoder: ChatEncoder) -> list[dict]:
-    """PREFILL tokens that no cache has seen, from the first page on."""
+def _prefill_speed(port: int, encoder: ChatEncoder) -> float:
+    timing = timed_request(port, _fresh_prompt(encoder, PREFILL), max_tokens=1)
+    return PREFILL / (timing.first - timing.sent)
+
+
+def _quoting_speed(port: int, chats: list[list[dict]]) -> float:
+    """Over all the answers, whether or not the model did as it was asked."""
+    timings = [timed_request(port, chat, max_tokens=QUOTED_TOKENS) for chat in chats]
+    return sum(timing.tokens - 1 for timing in timings) / sum(timing.end - timing.first for timing in timings)
+
+
+def _fresh_prompt(encoder: ChatEncoder, tokens: int) -> list[dict]:
+    """Tokens that no cache has seen, from the first page on."""
 
     def chat(words: int) -> list[dict]:
         text = " ".join(random.choices(["the", "cat", "sat", "on", "a", "red", "mat", "and", "ran", "home"], k=words))
         return [{"role": "system", "content": "a " + text}, *QUESTION]
 
-    return chat(PREFILL + 1 - len(encoder.prompt(chat(1))))
+    return chat(tokens + 1 - len(encoder.prompt(chat(1))))
 
 
-def _prefill_speed(port: int, encoder: ChatEncoder) -> float:
-    sent, first, _ = _stream(port, _fresh_prompt(encoder), 1, encoder)
-    return PREFILL / (first - sent)
+def _at_its_best(path: Path, streams: int, context: int, measure: Callable[[Llama], float]) -> Callable[[], float]:
+    """With flash attention on or off, whichever is faster in two trials."""
+    peers = [partial(measure, Llama(path, streams, flash, context)) for flash in (False, True)]
+    trials = [(peer(), index) for _ in range(2) for index, peer in enumerate(peers)]
+    return peers[max(trials)[1]]
 
 
-def _transformers_speeds(name: str, prompt: list[int], long_prompt: list[int]) -> list[float]:
-    from transformers import AutoModelForCausalLM
-
-    model = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
-
-    def seconds(tokens: list[int], streams: int, new: int) -> float:
-        ids, start = torch.tensor([tokens] * streams), time.perf_counter()
-        model.generate(
-            ids, attention_mask=torch.ones_like(ids), min_new_tokens=new, max_new_tokens=new, do_sample=False
-        )
-        return time.perf_counter() - start
-
-    seconds(prompt, 1, 2)
-    decodes = [n * (NEW_TOKENS - 1) / (seconds(prompt, n, NEW_TOKENS) - seconds(prompt, n, 1)) for n in (1, STREAMS)]
-    return [*decodes, PREFILL / seconds(long_prompt, 1, 1)]
-
-
-def compare(model: str, fp32_gguf: Path, rounds: int = ROUNDS, brief: bool = False) -> None:
-    """`brief` leaves out INT4 and transformers."""
+def _beside(model: str, quant: str, path: Path, works: list[str], rounds: int) -> list[Comparison]:
     encoder = load_encoder(locate(model))
-    prompt, long_prompt = encoder.prompt(QUESTION), encoder.prompt(_fresh_prompt(encoder))
-    table = [["Tokens/s", "Decode, 1 stream", f"Decode, {STREAMS} streams", f"Prefill, {PREFILL} tokens"]]
-    for quant, kind in [("int8", "Q8_0"), ("int4", "Q4_0")][: 2 - brief]:
-        path = quantize(fp32_gguf, kind)
-        peers = [(Llama(path, 1, flash), Llama(path, STREAMS, flash)) for flash in (False, True)]
-        ours, theirs = [], [[] for _ in peers]
-        with server(model, quant) as port:
+    far, chats = _fresh_prompt(encoder, LONG), [[{"role": "user", "content": text}] for text in quoting.REQUESTS]
+    prompt, long_prompt = encoder.prompt(QUESTION), encoder.prompt(_fresh_prompt(encoder, PREFILL))
+    shortest = min(map(encoder.prompt, chats), key=len)
+
+    def decoding(tokens: list[int]) -> Callable[[Llama], float]:
+        return lambda peer: peer.decode_speed(tokens, PEER_TOKENS)
+
+    with server(model, quant) as usual, server(model, quant, "--speculation", "off") as plain:
+        sides = {
+            ONE: (partial(_decode_speed, plain, QUESTION, 1, encoder), 1, 1024, decoding(prompt)),
+            ORDINARY: (partial(_decode_speed, usual, QUESTION, 1, encoder), 1, 1024, decoding(prompt)),
+            MANY: (partial(_decode_speed, usual, QUESTION, STREAMS, encoder), STREAMS, 256, decoding(prompt)),
+            PROMPT: (partial(_prefill_speed, usual, encoder), 1, 1024, lambda peer: peer.prefill_speed(long_prompt)),
+            FAR: (partial(_decode_speed, plain, far, 1, encoder), 1, 4096, decoding(encoder.prompt(far))),
+            QUOTES: (partial(_quoting_speed, usual, chats), 1, 1024, decoding(shortest)),
+        }
+        found = []
+        for work in works:
+            ours, theirs = sides[work][0], _at_its_best(path, *sides[work][1:])
+            found.append(row := Comparison(work, model, "tokens/s", f"llama.cpp {QUANTS[quant]}", [], [], quant))
             for _ in range(rounds):  # interleaved, so that a slow spell of the machine falls on both
-                ours.append(
-                    [
-                        _decode_speed(port, 1, encoder),
-                        _decode_speed(port, STREAMS, encoder),
-                        _prefill_speed(port, encoder),
-                    ]
-                )
-                for runs, (one, many) in zip(theirs, peers, strict=True):
+                for runs, measure in (row.ours, ours), (row.theirs, theirs):
                     time.sleep(0.1)  # for the other side's threads to stop spinning
-                    runs.append(
-                        [
-                            one.decode_speed(prompt, NEW_TOKENS),
-                            many.decode_speed(prompt, NEW_TOKENS),
-                            one.prefill_speed(long_prompt),
-                        ]
-                    )
-                time.sleep(0.1)
-        columns = list(zip(*ours, strict=True))
-        best = [max(([run[i] for run in runs] for runs in theirs), key=statistics.median) for i in range(3)]
-        ratios = [f"{statistics.median(a) / statistics.median(b):.2f}x" for a, b in zip(columns, best, strict=True)]
-        table += [
-            [f"Tutelage {quant.upper()}", *map(spread, columns)],
-            [f"llama.cpp {kind}", *map(spread, best)],
-            ["Ratio", *ratios],
-        ]
-    if not brief:
-        speeds = _transformers_speeds(model, prompt, long_prompt)
-        table.append(["transformers fp32", *(f"{speed:,.0f}" for speed in speeds)])
-    print_table(f"Serving {model}", table)
+                    runs.append(measure())
+        return found
+
+
+def compare(model: str, fp32_gguf: Path, rounds: int = ROUNDS, brief: bool = False) -> list[Comparison]:
+    """`brief` leaves out INT4, and the work that needs a long prompt or a trained model."""
+    works = [ONE, MANY, PROMPT] if brief else [ONE, ORDINARY, MANY, PROMPT, FAR, QUOTES]
+    found = [
+        row
+        for quant in (["int8"] if brief else QUANTS)
+        for row in _beside(model, quant, quantize(fp32_gguf, QUANTS[quant]), works, rounds)
+    ]
+    table = [
+        [row.work, f"{row.quant.upper()}, {row.peer}", spread(row.ours), spread(row.theirs), f"{row.ratio:.2f}x"]
+        for row in found
+    ]
+    print_table(f"Serving {model}", [["Tokens/s", "Weights", "Tutelage", "llama.cpp", "Ratio"], *table])
+    return found
