@@ -1,12 +1,16 @@
 import os
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from tiny import GPT2, INSTRUCT
+import torch
+from tiny import GPT2, INSTRUCT, until
 
 import tutelage
+from tutelage.kernels.cpu import arena
+from tutelage.kernels.cpu.arena import CHUNK, expecting, for_streaming
 
 QUESTIONS = ["Hi", "Where is my bike?", "猫"]
 
@@ -49,3 +53,14 @@ def test_the_kernels_leave_torchs_threads_as_the_user_set_them(tiny):
         subprocess.check_output([sys.executable, "-c", script], env=os.environ | {"OMP_NUM_THREADS": "1"}).strip()
         == b"1"
     )
+
+
+def test_the_weights_memory_goes_with_the_model():
+    with expecting(2 * CHUNK):
+        first, second = (for_streaming((CHUNK - 1,), torch.int8).fill_(value) for value in (1, 2))
+        chunk = weakref.ref(arena._arena.chunk)
+    assert second.data_ptr() == first.data_ptr() + CHUNK and first.eq(1).all() and second.eq(2).all()
+    later = for_streaming((8,), torch.int8)
+    del first, second
+    until(lambda: chunk() is None)
+    assert not later.any()

@@ -9,16 +9,19 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from llvmlite import ir
 
 from tutelage.batch import Segment
 from tutelage.kernels import reference as ops
+from tutelage.kernels.cpu.dot import emit_product
 from tutelage.kernels.cpu.instruction import STEP
 from tutelage.kernels.cpu.record import Recorder
 from tutelage.kernels.cpu.replay import replay
+from tutelage.kernels.cpu.simd import FLOATS, Emitter
 from tutelage.model.norm import FixedNorm
 from tutelage.model.projection import Dense
 from tutelage.model.recurrence import Forest
-from tutelage.quant.rounding import rounded
+from tutelage.quant.rounding import round_in_torch, rounded
 
 
 def compiled(function, x, threads=2, slots=None):
@@ -57,6 +60,18 @@ def test_a_rounded_weight_stays_within_its_step(bits, steps):
     weight = random(45, 192)
     error = (rounded(Dense(weight), bits).dense() - weight).abs()
     assert (error.view(-1, 32).amax(1) <= 1.15 * weight.view(-1, 32).abs().amax(1) / steps).all()
+
+
+@pytest.mark.parametrize(("bits", "peak"), [(8, 127), (8, 120), (4, -8)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_the_kernel_rounds_as_torch_does_and_keeps_damage(bits, peak, dtype):
+    weight = random(1100, 70).to(dtype)
+    weight[3], weight[4, 40], weight[7, :2] = 0, 900, torch.tensor([-9, 9])
+    ours = rounded(Dense(weight), bits, {bits: peak})
+    round_in_torch(weight, peak, values := torch.empty_like(ours.values), scales := torch.empty_like(ours.scales))
+    assert torch.equal(ours.values, values) and torch.equal(ours.scales, scales)
+    weight[5, 0], weight[6, 69] = torch.nan, torch.inf
+    assert (~rounded(Dense(weight), bits).dense().isfinite()).any(1).nonzero().flatten().tolist() == [5, 6]
 
 
 def test_a_row_does_not_depend_on_its_neighbours_or_the_threads():
@@ -102,6 +117,28 @@ def test_the_recurrent_kernels_match_the_chunked_form_across_steps():
     )
     for rows in [*range(30), *range(50, 60)], [30, 60], [*range(31, 50), *range(61, 88)]:
         torch.testing.assert_close(compiled(kernels, x[rows], slots=slots[rows]), expected[rows], atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize(
+    ("triple", "cpu", "features", "instruction", "count"),
+    [
+        ("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon,+dotprod", "sdot", 32),
+        ("arm64-apple-darwin", "apple-m1", "", "sdot", 32),
+        ("aarch64-unknown-linux-gnu", "cortex-a72", "+neon", "sdot", 0),
+        ("x86_64-unknown-linux-gnu", "x86-64", "+avx2,+avxvnni", "vpdpbusd", 16),
+        ("x86_64-unknown-linux-gnu", "x86-64", "+avx512f,+avx512bw,+avx512vnni", "vpdpbusd", 8),
+    ],
+)
+def test_the_product_compiles_for_other_processors(bits, triple, cpu, features, instruction, count):
+    llvmlite.binding.initialize_all_targets()
+    llvmlite.binding.initialize_all_asmprinters()
+    module, pointer = ir.Module(), ir.IntType(8).as_pointer()
+    function = ir.Function(module, ir.FunctionType(FLOATS, [pointer, pointer]), "product")
+    builder = ir.IRBuilder(function.append_basic_block())
+    builder.ret(emit_product(bits, Emitter(builder, triple, cpu, features), *function.args))
+    machine = llvmlite.binding.Target.from_triple(triple).create_target_machine(cpu, features)
+    assert machine.emit_assembly(llvmlite.binding.parse_assembly(str(module))).count(instruction) == count
 
 
 @pytest.mark.parametrize("features", ["", "avx avx2 fma f16c", "avx avx2 fma f16c avxvnni"], ids=str)

@@ -3,7 +3,7 @@ import pytest
 import torch
 from transformers import TopPLogitsWarper
 
-from tutelage.engine.sampling import Sampler, Sampling
+from tutelage.engine.sampling import Sampler, Sampling, log_probabilities
 from tutelage.errors import UserError
 
 
@@ -28,3 +28,22 @@ def test_penalties_count_what_was_written():
 def test_logits_that_are_not_finite_give_no_token():
     with pytest.raises(UserError, match="not finite"):
         Sampler(Sampling())(np.array([0, np.nan], np.float32))
+
+
+@pytest.mark.parametrize(("size", "count"), [(700, 0), (700, 5), (5003, 1), (5003, 20), (3, 5)])
+def test_log_probabilities_and_alternatives_match_torch(size, count):
+    logits = np.random.default_rng(size).normal(-80, 4, size).astype(np.float32)
+    logits[-1] += 15
+    expected = torch.tensor(logits).log_softmax(0)
+    own, alternatives = log_probabilities(logits, 1, count)
+    values, tokens = expected.topk(min(count, size))
+    assert [token for token, _ in alternatives] == tokens.tolist()
+    assert [own, *(value for _, value in alternatives)] == pytest.approx(
+        [expected[1].item(), *values.tolist()], abs=1e-4
+    )
+
+
+def test_a_drawn_token_has_its_log_probability_under_the_temperature():
+    logits, sampler = np.random.default_rng(0).normal(size=1001).astype(np.float32), Sampler(Sampling(0.7, seed=0))
+    tokens = [sampler(logits) for _ in range(50)]
+    assert sampler.logprobs == pytest.approx((torch.tensor(logits) / 0.7).log_softmax(0)[tokens].tolist(), abs=1e-4)

@@ -1,5 +1,7 @@
 """The commands: each passes its flags to the Python function of the same purpose, and prints the result."""
 
+import gc
+import importlib
 import shlex
 import sys
 from dataclasses import asdict
@@ -47,6 +49,16 @@ app = App(
 )
 app.register_install_completion_command(help="Set up Tab completion in bash, zsh, fish or PowerShell.")
 FLAGS = Parameter(name="*")  # a dataclass's fields are the flags
+
+
+def _preload(module: str) -> None:
+    """Imports make many objects and no garbage, and the collector would spend half a second walking them."""
+    if "torch" not in sys.modules:
+        gc.disable()
+        for name in "torch", module:  # torch first, as it inspects every module that is already there
+            importlib.import_module(name)
+        gc.freeze()
+        gc.enable()
 
 
 def _print(result: object) -> None:
@@ -266,6 +278,7 @@ def chat(
         max_tokens: The most tokens in an answer. Default: 1,024 and 2,048 to think, if the context has room.
         seed: Makes sampled answers repeatable.
     """
+    _preload("tutelage.engine.assistant")
     from tutelage.cli.terminal import converse
 
     converse(tutelage.load(model, **asdict(options)), prompt, system, max_tokens, temperature=temperature, seed=seed)
@@ -278,6 +291,7 @@ def serve(model: str, /, *, options: Annotated[ServeOptions, FLAGS] = ServeOptio
     Args:
         model: A Hugging Face name or a folder.
     """
+    _preload("tutelage.server.launch")
     tutelage.serve(model, **asdict(options))
 
 

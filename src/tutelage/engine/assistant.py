@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
+from tutelage.config import DeltaConfig
 from tutelage.console import say
 from tutelage.engine.engine import Engine, Request
 from tutelage.engine.grammar import Grammars, Shape
@@ -16,9 +17,10 @@ from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import Model, Source, locate
 from tutelage.formats.quantized import load_quantized, stored_bits
 from tutelage.hardware import DTYPES, HAS_TRITON, choose_device, choose_precision
+from tutelage.kernels.cpu.arena import expecting
 from tutelage.model.transformer import Transformer
 from tutelage.options import LoadOptions, Thinking, is_on
-from tutelage.quant.rounding import BITS, SERVING_PEAK, in_layers, quantize_vocabulary
+from tutelage.quant.rounding import BITS, SERVING_PEAK, in_layers, quantize_vocabulary, rounded_bytes
 from tutelage.text.calls import CallReader
 from tutelage.text.chat import ChatEncoder
 from tutelage.text.messages import Message, parse_messages
@@ -39,7 +41,8 @@ def load_for_serving(source: Source, quant: str, precision: str = "fp32") -> Tra
     if quant in BITS and stored_bits(source):
         model = load_quantized(source, load_config(source))
     elif quant in BITS:
-        model = quantize_vocabulary(load_model(source, in_layers(BITS[quant], SERVING_PEAK)))
+        with expecting(rounded_bytes(load_config(source), BITS[quant])):
+            model = quantize_vocabulary(load_model(source, in_layers(BITS[quant], SERVING_PEAK)))
     else:
         model = load_model(source)
     model.requires_grad_(False).compute_in(DTYPES[precision])
@@ -67,13 +70,31 @@ class Assistant:
                 )
             self.device = "cpu"
         precision = "fp32" if self.device == "cpu" or options.quant == "none" else choose_precision("auto", self.device)
-        exact = self.device != "cpu" and options.quant == "auto" and not (stored_bits(source) and HAS_TRITON)
-        self.quant = "none" if exact else choose_quant(source, options.quant)
-        weights = load_for_serving(source, self.quant, precision).to(self.device)
-        self.quant = precision if exact and precision != "fp32" else self.quant
-        self.engine = Engine(weights, options.cache_mb * 2**20, window=options.window)
+        draft = self._draft(locate(options.draft), options.quant, precision) if options.draft else None
+        weights, self.quant = self._weights(source, options.quant, precision)
+        self.engine = Engine(
+            weights, options.cache_mb * 2**20, window=options.window, speculate=options.speculation == "on", draft=draft
+        )
         self._live: dict[Request, Reply] = {}
         self._lock = threading.RLock()
+
+    def _weights(self, source: Source, wanted: str, precision: str) -> tuple[Transformer, str]:
+        """With how they are kept."""
+        exact = self.device != "cpu" and wanted == "auto" and not (stored_bits(source) and HAS_TRITON)
+        quant = "none" if exact else choose_quant(source, wanted)
+        weights = load_for_serving(source, quant, precision).to(self.device)
+        return weights, precision if exact and precision != "fp32" else quant
+
+    def _draft(self, source: Source, quant: str, precision: str) -> Transformer:
+        check_head(source, scalar=False)
+        for each in self.source, source:
+            if any(isinstance(layer.mixer, DeltaConfig) for layer in load_config(each).layers):
+                raise UserError(f"{each.name} has recurrent layers, which cannot undo a guess. Leave out --draft.")
+        own = self.encoder.tokenizer.vocabulary()
+        shared = own.items() & load_encoder(source).tokenizer.vocabulary().items()
+        if len(shared) < 0.9 * len(own):  # either may have had markers added
+            raise UserError(f"--draft {source.name} has another tokenizer than {self.name}. Take one of its family.")
+        return self._weights(source, "auto" if stored_bits(source) else quant, precision)[0]
 
     @property
     def description(self) -> str:
@@ -198,11 +219,13 @@ class Assistant:
             self._live.pop(reply.request, None)
 
     def step(self) -> list[Reply]:
-        """Move the started replies on, and return those that have a new piece."""
+        """Move the started replies on, and return each once for each new piece."""
         with self._lock:
             replies = []
             for output in self.engine.step() if self.engine.busy else []:
-                (reply := self._live[output.request]).take(output)
+                if not (reply := self._live.get(output.request)):  # a stop string came earlier in this step
+                    continue
+                reply.take(output)
                 replies += [reply] * bool(reply.tokens)  # not for a prompt's token that was only scored
                 if reply.finish:
                     self.cancel(reply)

@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
 import numpy as np
 
 from tutelage.batch import Example
+from tutelage.engine.guesses import CROWD, MOST_GUESSES, Draft, Guesser
 from tutelage.engine.replay_runner import ReplayRunner
 from tutelage.engine.room import plan_room
 from tutelage.engine.runner import HEAD_ROWS, Runner, copy_states, move_pages
-from tutelage.engine.sampling import Sampler, likeliest, log_softmax
-from tutelage.engine.scheduler import Scheduler, Sequence
+from tutelage.engine.sampling import Sampler, log_probabilities
+from tutelage.engine.scheduler import Scheduler, Sequence, Span
 from tutelage.engine.torch_runner import TorchRunner
 from tutelage.errors import UserError
 from tutelage.hardware import HAS_TRITON
@@ -57,10 +59,13 @@ class Engine:
         slots: int = SLOTS,
         step_tokens: int = 256,
         window: int | None = None,
+        speculate: bool = True,
+        draft: Transformer | None = None,
     ) -> None:
         """Up to `slots` requests run together. A step takes at most `step_tokens`, so a long prompt stalls no one.
 
-        With a `window`, that is the context, and a request that outgrows it slides.
+        With a `window`, that is the context, and a request that outgrows it slides. A model with recurrent layers
+        does not `speculate`, since a state cannot forget a wrong guess.
         """
         runner = _runner_for(model)
         itemsize = 2 if runner is ReplayRunner else model.norm.dtype.itemsize
@@ -82,6 +87,10 @@ class Engine:
         self._runner: Runner = runner(model, self.scheduler)
         self._sequences: dict[Request, Sequence] = {}
         self._requests: dict[Sequence, Request] = {}
+        self._guessers: dict[Sequence, Guesser] = {}
+        self._speculates = speculate and not room.states
+        self._draft = Draft(draft, _runner_for(draft), model, self.context) if draft and self._speculates else None
+        self.guessed = self.guessed_right = 0  # tokens
 
     @property
     def busy(self) -> bool:
@@ -109,31 +118,54 @@ class Engine:
         """Free a request's slot and pages. It does no harm to abort one that has finished."""
         if sequence := self._sequences.pop(request, None):
             del self._requests[sequence]
+            self._guessers.pop(sequence, None)
             self.scheduler.remove(sequence)
 
     def step(self) -> list[Output]:
+        """A request's outputs are in order. It has several where its prompt is scored, or guesses came true."""
         return [self._advance(sequence, logits) for sequence, logits in self._run()]
 
+    def _guess(self, rows: int, sequence: Sequence, most: int) -> list[int]:
+        if sequence not in self._guessers:
+            return []
+        request = self._requests[sequence]
+        left = len(request.prompt) + request.max_tokens - sequence.lost - len(sequence.tokens)
+        return self._guessers[sequence].guess(sequence.tokens, min(most, left - 1, MOST_GUESSES), rows)
+
     def _run(self) -> Iterator[tuple[Sequence, np.ndarray]]:
-        """Compute a step, and yield the logits that are wanted."""
+        """Compute a step, and yield the logits that are wanted: those after a guess only if it has been drawn."""
         spans = self.scheduler.plan()
+        if self._guessers and (size := sum(span.stop - span.start for span in spans)) < CROWD:
+            spans = self.scheduler.extend(spans, partial(self._guess, size))
         if moves := self.scheduler.moves:
             move_pages(self.model, self._runner, moves, self.scheduler.stride, self.context)
         if self.scheduler.copies:
             copy_states(self._runner, self.scheduler.copies)
         self._runner.run(spans)
         rows: list[int] = []
-        owners: list[Sequence] = []
+        places: list[tuple[Span, int]] = []
         end = 0
         for span in spans:
-            self.scheduler.commit(span)
+            self.scheduler.commit(Span(span.sequence, span.start, span.stop - len(span.guesses)))
+            self.guessed += len(span.guesses)
             end += span.stop - span.start
-            count = max(0, span.stop - max(span.start, span.sequence.wanted))
-            rows += range(end - count, end)
-            owners += [span.sequence] * count
+            wanted = range(max(span.start, span.sequence.wanted), span.stop)
+            rows += range(end - len(wanted), end)
+            places += [(span, position) for position in wanted]
         for first in range(0, len(rows), HEAD_ROWS):
             logits = self._runner.logits(rows[first : first + HEAD_ROWS])
-            yield from zip(owners[first : first + HEAD_ROWS], logits, strict=True)
+            for (span, position), own in zip(places[first : first + HEAD_ROWS], logits, strict=True):
+                if position < span.stop - len(span.guesses) or self._came_true(span, position):
+                    yield span.sequence, own
+
+    def _came_true(self, span: Span, position: int) -> bool:
+        """Whether the sequence has drawn all the guesses up to this position, which then counts as computed."""
+        sequence = span.sequence
+        if sequence.computed != position or sequence.tokens[position] != span.guesses[position - span.stop]:
+            return False
+        self.scheduler.commit(Span(sequence, position, position + 1))
+        self.guessed_right += 1
+        return True
 
     def _advance(self, sequence: Sequence, logits: np.ndarray) -> Output:
         request = self._requests[sequence]
@@ -152,12 +184,13 @@ class Engine:
             sequence.tokens.append(token)
             if token in request.stop_ids:
                 finish = "stop"
+            if self._speculates and sequence not in self._guessers:
+                self._guessers[sequence] = Guesser(self._draft)
         if finish:
             self.abort(request)
         if request.top_logprobs is None:
             return Output(request, token, finish)
-        logprobs = log_softmax(logits)
-        return Output(request, token, finish, float(logprobs[token]), likeliest(logprobs, request.top_logprobs))
+        return Output(request, token, finish, *log_probabilities(logits, token, request.top_logprobs))
 
     def complete(self, requests: Iterable[Request]) -> list[list[Output]]:
         """Run requests to their ends on an idle engine, and return each one's outputs."""

@@ -34,9 +34,9 @@ class GraphRunner(TorchRunner):
     @torch.inference_mode()
     def run(self, spans: list[Span]) -> None:
         rows = [
-            (span.sequence.tokens[at], at, at + LONG * span.sequence.long, span.sequence.slot)
+            (token, at, at + LONG * span.sequence.long, span.sequence.slot)
             for span in spans
-            for at in range(span.start, span.stop)
+            for at, token in enumerate(span.tokens, span.start)
         ]
         size, self._forest = len(rows) if self.states else 1 << (len(rows) - 1).bit_length(), self._recurrence(spans)
         self._inputs[:, :size] = torch.from_numpy(np.array(rows + [(0, 0, 0, self._spare_slot)] * (size - len(rows))).T)

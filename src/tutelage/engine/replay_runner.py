@@ -71,7 +71,7 @@ class ReplayRunner:
         row = 0
         for span in spans:
             rows = slice(row, row := row + span.stop - span.start)
-            self._tokens[rows] = span.sequence.tokens[span.start : span.stop]
+            self._tokens[rows] = span.tokens
             self._positions[rows] = np.arange(span.start, span.stop)
             self._turns[rows] = self._positions[rows] + LONG * span.sequence.long
             self._slots[rows] = span.sequence.slot

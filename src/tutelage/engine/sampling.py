@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tutelage.errors import UserError
+from tutelage.kernels.cpu.softmax import RUN, by_runs
 
 if TYPE_CHECKING:
     from tutelage.engine.grammar import Constraint
@@ -45,6 +46,7 @@ class Sampler:
         if sampling.logit_bias or sampling.frequency_penalty or sampling.presence_penalty:
             logits = logits.copy()
             logits[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
+        if sampling.frequency_penalty or sampling.presence_penalty:
             counts = np.fromiter(self._counts.values(), np.float32)
             logits[list(self._counts)] -= counts * sampling.frequency_penalty + sampling.presence_penalty
         if self._constraint:
@@ -53,27 +55,26 @@ class Sampler:
         if not np.isfinite(logits[token]):
             raise UserError(BROKEN)
         if sampling.temperature > 1e-6:
-            weights = logits - logits[token]
-            weights *= 1 / sampling.temperature
-            token = self._draw(np.exp(weights, out=weights))
+            token = self._draw(logits, float(logits[token]))
         self._counts[token] += 1
         if self._constraint:
             self._constraint.take(token)
         return token
 
-    def _draw(self, weights: np.ndarray) -> int:
-        if self._sampling.top_p < 1:
+    def _draw(self, logits: np.ndarray, peak: float) -> int:
+        scale, top_p = 1 / self._sampling.temperature, self._sampling.top_p
+        runs = by_runs(logits, peak, scale)[0]
+        total = runs.sum()
+        if top_p < 1:
             # No sort of the whole vocabulary: tokens under this floor cannot add up to the share that is cut.
-            total = weights.sum()
-            tokens = np.flatnonzero(weights >= min(1, total * (1 - self._sampling.top_p) / len(weights)))
-            tokens = tokens[np.argsort(-weights[tokens])]
-            tokens = tokens[: np.searchsorted(weights[tokens].cumsum(), self._sampling.top_p * total) + 1]
-            return int(tokens[self._pick(weights[tokens])])
+            tokens = np.flatnonzero(logits >= peak + min(0, math.log(total * (1 - top_p) / len(logits))) / scale)
+            tokens = tokens[np.argsort(-logits[tokens])]
+            weights = np.exp((logits[tokens] - peak) * scale)
+            return int(tokens[self._pick(weights[: np.searchsorted(weights.cumsum(), top_p * total) + 1])])
         # A running sum is slow, so pick a run of tokens by its total, then one token of the run.
-        runs = np.add.reduceat(weights, np.arange(0, len(weights), _RUN))
-        start = _RUN * self._pick(runs)
-        token = start + self._pick(weights[start : start + _RUN])
-        self.logprobs.append(math.log(weights[token]) - math.log(runs.sum()))
+        start = RUN * self._pick(runs)
+        token = start + self._pick(np.exp((logits[start : start + RUN] - peak) * scale, dtype=np.float64))
+        self.logprobs.append((float(logits[token]) - peak) * scale - math.log(total))
         return token
 
     def _pick(self, weights: np.ndarray) -> int:
@@ -81,21 +82,13 @@ class Sampler:
         return int(sums.searchsorted(self._random.random() * sums[-1], side="right"))
 
 
-_RUN = 256
-
-
-def log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits - logits.max()
-    return shifted - np.log(np.exp(shifted).sum())
-
-
-def likeliest(logprobs: np.ndarray, count: int) -> list[tuple[int, float]]:
-    """The `count` likeliest tokens with their log-probabilities, in order."""
+def log_probabilities(logits: np.ndarray, token: int, count: int) -> tuple[float, list[tuple[int, float]]]:
+    """That of a token, and the `count` likeliest tokens with theirs, in order."""
+    runs, peaks = by_runs(logits, peak := float(logits.max()))
+    offset = peak + math.log(runs.sum())
     if not count:
-        return []
-    tokens = (
-        logprobs.argmax(0, keepdims=True)
-        if count == 1
-        else np.argpartition(-logprobs, min(count, len(logprobs) - 1))[:count]
-    )
-    return [(int(token), float(logprobs[token])) for token in tokens[np.argsort(-logprobs[tokens])]]
+        return float(logits[token]) - offset, []
+    floor = np.sort(peaks)[-count] if count <= len(peaks) else -np.inf  # which at least `count` tokens reach
+    tokens = np.flatnonzero(~(logits < floor))
+    tokens = tokens[np.argsort(-logits[tokens], kind="stable")[:count]]
+    return float(logits[token]) - offset, [(int(each), float(logits[each]) - offset) for each in tokens]

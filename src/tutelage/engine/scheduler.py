@@ -9,6 +9,7 @@ those that follow them, and has the rest moved up.
 """
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import takewhile
 
@@ -43,11 +44,16 @@ class Sequence:
 
 @dataclass(frozen=True)
 class Span:
-    """Positions `start:stop` of a sequence, to be computed in one step."""
+    """Positions `start:stop` of a sequence, to be computed in one step. Any past its last token hold `guesses`."""
 
     sequence: Sequence
     start: int
     stop: int
+    guesses: tuple[int, ...] = ()
+
+    @property
+    def tokens(self) -> list[int]:
+        return [*self.sequence.tokens[self.start : self.stop - len(self.guesses)], *self.guesses]
 
 
 class Scheduler:
@@ -97,8 +103,23 @@ class Scheduler:
                     break
         return spans
 
+    def extend(self, spans: list[Span], guess: Callable[[Sequence, int], list[int]]) -> list[Span]:
+        """Lengthen the spans that end their sequences by `guess(sequence, most)`, as far as there is room to spare.
+
+        A wrong guess needs no undoing: its keys lie past `computed`, where the next step writes over them.
+        """
+        budget, extended = self.step_tokens - sum(span.stop - span.start for span in spans), []
+        for span in spans:
+            sequence, stop = span.sequence, span.stop
+            end = self._context if sequence.long else min(self._context, self._long_after)
+            most = min(budget, end - stop) if stop == len(sequence.tokens) else 0
+            if most > 0 and (guesses := guess(sequence, most)) and self._reserve(sequence, stop + len(guesses)):
+                span, budget = Span(sequence, span.start, stop + len(guesses), tuple(guesses)), budget - len(guesses)
+            extended.append(span)
+        return extended
+
     def commit(self, span: Span) -> None:
-        """Note that a span has been computed."""
+        """Note that a span with no guesses has been computed."""
         sequence = span.sequence
         sequence.computed = span.stop
         while not sequence.slid and len(sequence.keys) * PAGE <= span.stop:

@@ -67,7 +67,7 @@ class TorchRunner:
                 ]
             )
 
-        tokens = [token for span in spans for token in span.sequence.tokens[span.start : span.stop]]
+        tokens = [token for span in spans for token in span.tokens]
         turns = torch.cat([own + LONG * span.sequence.long for span, own in zip(spans, new, strict=True)])
         self._hidden = self._model(torch.tensor(tokens, device=device), turns, Cached(attend, self._recurrence(spans)))
 

@@ -10,7 +10,6 @@ from tutelage.batch import Example, pack
 from tutelage.console import count
 from tutelage.engine.engine import Engine
 from tutelage.engine.runner import HEAD_ROWS
-from tutelage.engine.sampling import log_softmax
 from tutelage.evals.intervals import Estimate, ratio
 from tutelage.model.packed import hidden_at_targets
 from tutelage.model.transformer import Transformer
@@ -48,7 +47,8 @@ def fidelity(exact: Transformer, small: Transformer, texts: list[list[int]], qua
     for tokens in texts:
         hidden = hidden_at_targets(exact, pack([Example(tokens, list(range(1, len(tokens))))]))
         truths = (row for rows in hidden.split(HEAD_ROWS) for row in exact.logits(rows).log_softmax(-1).numpy())
-        pairs = zip(map(log_softmax, engine.logits(tokens[:-1])), truths, strict=True)
+        guesses = (torch.from_numpy(logits).log_softmax(-1).numpy() for logits in engine.logits(tokens[:-1]))
+        pairs = zip(guesses, truths, strict=True)
         each = [((np.exp(p) * (p - q)).sum(dtype=np.float64), p.argmax() == q.argmax()) for q, p in pairs]
         divergences.append(float(sum(kl for kl, _ in each)))
         agreements.append(int(sum(same for _, same in each)))

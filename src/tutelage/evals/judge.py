@@ -57,7 +57,7 @@ def judge_by_model(model: Model, rows: list[Row], shots: list[Row], options: Eva
     leanings = (
         _asked(judge, cases)
         if isinstance(judge, Endpoint)
-        else _scored(Assistant(judge, replace(options, thinking=None)), cases)
+        else _scored(Assistant(judge, replace(options, thinking=None, draft=None)), cases)
     )
     results, split = dict.fromkeys(range(len(rows)), 0.5), 0
     for i in differing:

@@ -46,6 +46,15 @@ class LoadOptions(Options):
     """Let a conversation outgrow the context: the model sees only this many tokens, the first and the latest."""
     thinking: Thinking | None = None
     """Whether a model that can think does so before it answers. Default: as it was tuned."""
+    speculation: Literal["on", "off"] = "on"
+    """Guess the next tokens from the text so far, and check them all in one step. It changes speed, not answers."""
+    draft: str | None = None
+    """A much smaller model with the same tokenizer, which guesses too."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.draft and self.speculation == "off":
+            raise UserError("--draft makes guesses for speculation. Leave out --draft or --speculation off.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,12 +1,15 @@
 """INT8 and INT4 weights, by rounding each group of inputs to its own scale."""
 
 from copy import deepcopy
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tutelage.config import ModelConfig
 from tutelage.kernels import reference as ops
+from tutelage.kernels.cpu.arena import for_streaming
 from tutelage.kernels.packing import GROUP, LANES, Packed, pack, unpack
 from tutelage.model.delta import GATES
 from tutelage.model.projection import Convert, Dense, Projection, has_flat_columns, projections, swap
@@ -52,18 +55,40 @@ class Quantized(Projection):
 
 
 def rounded(source: Projection, bits: int = 8, peaks: dict[int, int] = SERVING_PEAK) -> Quantized:
-    slabs = [_round(slab, bits, peaks[bits]) for slab in source.dense().detach().split(SLAB)]
-    values, scales = torch.cat([slab.values for slab in slabs]), torch.cat([slab.scales for slab in slabs])
+    weight, shape = source.dense().detach(), (-(-source.outputs // LANES), -(-source.inputs // GROUP))
+    empty = for_streaming if weight.is_cpu else partial(torch.empty, device=weight.device)
+    scales, values = empty((*shape, LANES), dtype=torch.float16), empty((*shape, bits, LANES, 4), dtype=torch.int8)
+    for slab, *parts in zip(weight.split(SLAB), values.split(SLAB // LANES), scales.split(SLAB // LANES), strict=True):
+        (_round_by_kernel if weight.is_cpu else round_in_torch)(slab, peaks[bits], *parts)
     return Quantized(Packed(values, scales, source.outputs, source.inputs), source.offset)
 
 
-def _round(weight: Tensor, bits: int, peak: int) -> Packed:
+def _round_by_kernel(weight: Tensor, peak: int, values: Tensor, scales: Tensor) -> None:
+    from tutelage.kernels.cpu.rounding import round_into
+
+    padding = 0, -weight.shape[1] % GROUP, 0, -len(weight) % LANES
+    whole = F.pad(weight, padding) if any(padding) else weight
+    whole = (whole if whole.dtype == torch.bfloat16 else whole.float()).contiguous()
+    round_into(whole.data_ptr(), whole.itemsize, peak, values.numpy(), scales.view(torch.int16).numpy())
+
+
+def round_in_torch(weight: Tensor, peak: int, values: Tensor, scales: Tensor) -> None:
+    """Fill the values and scales of a `Packed`."""
+    bits = values.shape[2]
     groups = F.pad(weight.float(), (0, -weight.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
     low, high = groups.amin(-1), groups.amax(-1)
-    scales = (torch.where(high >= -low, high, low) / peak).half().float()
-    integers = groups.div_(scales.masked_fill(scales == 0, 1).unsqueeze(-1)).round_()
+    steps = (torch.where(high >= -low, high, low) / peak).half().float()
+    integers = groups.div_(steps.masked_fill(steps == 0, 1).unsqueeze(-1)).round_()
     top = 2 ** (bits - 1) - 1
-    return pack(integers.clamp_(-max(top, abs(peak)), top), scales, bits, weight.shape[1])
+    values[:], scales[:] = pack(integers.clamp_(-max(top, abs(peak)), top), steps, bits, weight.shape[1])[:2]
+
+
+def rounded_bytes(config: ModelConfig, bits: int) -> int:
+    """About what a model's matrices take when it is served."""
+    return sum(
+        int(matrix.outputs * matrix.inputs * ((bits if name.startswith("layers.") else 8) / 8 + 2 / GROUP))
+        for name, matrix in projections(Transformer(config))
+    )
 
 
 def in_layers(bits: int, peaks: dict[int, int]) -> Convert:

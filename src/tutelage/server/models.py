@@ -1,7 +1,9 @@
 """The models in service. A promotion or a rollback in the workspace replaces the current one while it serves."""
 
 import threading
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from tutelage.console import say
 from tutelage.engine.assistant import Assistant
@@ -26,8 +28,9 @@ class Models:
         self.rival: Assistant | None = None
         self.current = self._load(self._switches.in_place_of(source.name))
         if options.compare:
-            self.rival = self._load(options.compare)
+            self.rival = self._load(options.compare, draft=None)
             self._tell_apart(self.current)
+        return_free_memory()
 
     def all(self) -> list[Assistant]:
         return [self.current, self.rival] if self.rival else [self.current]
@@ -43,8 +46,8 @@ class Models:
     def __exit__(self, *_: object) -> None:
         self._closing.set()
 
-    def _load(self, model: str) -> Assistant:
-        assistant = Assistant(model, self._options)
+    def _load(self, model: str, **changes: Any) -> Assistant:
+        assistant = Assistant(model, replace(self._options, **changes))
         assistant.chat("Hi", max_tokens=1)  # compiles the kernels, or loads them, before anyone waits on it
         return assistant
 

@@ -21,6 +21,7 @@ from tutelage.kernels.cpu.simd import (
     largest,
     load,
     maximum,
+    prefetch,
     splat,
     store,
     store_some,
@@ -108,8 +109,10 @@ def _score(
     for near in range(start // PAGE, final + 1, 2):  # two pages at a time keep eight sums in flight
         far = min(near + 1, final)
         near_keys, far_keys = _keys(op, pages[near], head), _keys(op, pages[far], head)
+        next_near, next_far = _keys(op, pages[min(near + 2, final)], head), _keys(op, pages[min(near + 3, final)], head)
         a = b = c = d = e = f = g = h = splat(0)
         for i in range(op.width):
+            prefetch(next_far if i & 1 else next_near, i * PAGE)  # no hardware can foresee the next page
             one, two = load(near_keys, i * PAGE), load(far_keys, i * PAGE)
             a, e = _accumulate(q[places[0] + i], one, two, a, e)
             b, f = _accumulate(q[places[1] + i], one, two, b, f)
@@ -163,13 +166,15 @@ def _mix(
         a = b = c = d = e = f = g = h = splat(0)
         for page in range(start // PAGE, (stop - 1) // PAGE + 1):
             values = advance(_values(op, pages[page], head, 0), first)
+            coming = advance(_values(op, pages[min(page + 3, (stop - 1) // PAGE)], head, 0), first)
             for token in range(page * PAGE, min(stop, (page + 1) * PAGE)):
+                prefetch(coming, 0)
                 one, two = load(values, 0), load(values, LANES)
                 a, e = _accumulate(weights[token], one, two, a, e)
                 b, f = _accumulate(weights[length + token], one, two, b, f)
                 c, g = _accumulate(weights[2 * length + token], one, two, c, g)
                 d, h = _accumulate(weights[3 * length + token], one, two, d, h)
-                values = advance(values, width + -width % GROUP)
+                values, coming = advance(values, width + -width % GROUP), advance(coming, width + -width % GROUP)
         for i, (one, two) in enumerate(((a, e), (b, f), (c, g), (d, h))):
             if i < count:
                 store_some(out, places[i] + first, one, width - first)

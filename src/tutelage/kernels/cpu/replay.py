@@ -4,16 +4,15 @@ Threads claim an instruction's tasks from a counter, and only once its inputs ar
 put aside therefore holds nothing up between tasks, and the result is the same for any number of threads.
 """
 
-import hashlib
 import threading
 from collections.abc import Callable
-from pathlib import Path
 
 import numba
 import numpy as np
 import torch
 
 from tutelage.kernels.cpu import attention, experts, linear, recurrent, rowwise
+from tutelage.kernels.cpu.entry import SOURCES
 from tutelage.kernels.cpu.instruction import CHANNELS, Instruction, Kind, Step
 from tutelage.kernels.cpu.simd import increment, ints_at, kernel, observe, pause
 
@@ -105,7 +104,6 @@ def _work(program: np.ndarray, step: Step, address: int, thread: int, threads: i
 
 
 def _compile(sources: str) -> Callable[[np.ndarray, np.ndarray, int, int], None]:
-    # Numba's disk cache watches this file alone, but its key includes what a function closes over.
     @numba.njit(parallel=True, nogil=True, cache=True)
     def run_threads(program: np.ndarray, step: np.ndarray, counters: int, threads: int) -> None:
         if len(sources):
@@ -115,8 +113,7 @@ def _compile(sources: str) -> Callable[[np.ndarray, np.ndarray, int, int], None]
     return run_threads
 
 
-_SOURCES = sorted(Path(__file__).parents[1].rglob("*.py"))
-_run_threads = _compile(hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest())
+_run_threads = _compile(SOURCES)
 _one_at_a_time = threading.Lock()  # Numba's fallback thread pool aborts the process if two threads enter it
 
 

@@ -48,11 +48,12 @@ vector = _VectorType()
 class Emitter:
     """An LLVM builder with the few helpers that primitives share. `features` are those of the target processor."""
 
-    def __init__(self, context: Any, builder: Any) -> None:
+    def __init__(self, builder: Any, triple: str, cpu: str, features: str) -> None:
         self.b = builder
-        triple, _, features = context.codegen().magic_tuple()
         self.x86 = triple.startswith("x86_64")
         self.features = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
+        if cpu.startswith("apple-m"):  # all have these, though LLVM may list none
+            self.features |= {"neon", "dotprod"}
 
     def call(self, name: str, result: Any, *operands: Any) -> Any:
         kind = ir.FunctionType(result, [operand.type for operand in operands])
@@ -79,7 +80,7 @@ def primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], A
                 context.cast(builder, value, given, wanted or given)
                 for value, given, wanted in zip(values, signature.args[0], parameters, strict=True)
             ]
-            value = emit(Emitter(context, builder), *values)
+            value = emit(Emitter(builder, *context.codegen().magic_tuple()), *values)
             return context.get_dummy_value() if signature.return_type is types.void else value
 
         def typed(_: Any, *given: Any) -> Any:
@@ -159,13 +160,20 @@ def load(e: Emitter, pointer: Any, index: Any) -> Any:
     return e.b.fmul(e.b.bitcast(e.b.and_(bits, _filled(INTS, 0x8FFFE000)), FLOATS), _filled(FLOATS, 2.0**112))
 
 
+@primitive(vector, None, types.int64)
+def load_bfloat16(e: Emitter, pointer: Any, index: Any) -> Any:
+    bits = e.b.zext(e.load(pointer, index, ir.VectorType(I16, LANES)), INTS)
+    return e.b.bitcast(e.b.shl(bits, _filled(INTS, 16)), FLOATS)
+
+
 @primitive(types.uint16, types.float32)
 def to_half(e: Emitter, value: Any) -> Any:
     """The bits of the nearest finite float16."""
     value = e.call("llvm.maxnum.f32", F32, e.call("llvm.minnum.f32", F32, value, F32(65504)), F32(-65504))
     if _converts_halves(e):
         return e.b.bitcast(e.b.fptrunc(value, ir.HalfType()), I16)
-    bits = e.b.add(e.b.bitcast(e.b.fmul(value, F32(2.0**-112)), I32), I32(0x1000))
+    bits = e.b.bitcast(e.b.fmul(value, F32(2.0**-112)), I32)
+    bits = e.b.add(e.b.add(bits, I32(0xFFF)), e.b.and_(e.b.lshr(bits, I32(13)), I32(1)))  # a tie goes to even
     sign = e.b.and_(e.b.lshr(bits, I32(16)), I32(0x8000))
     return e.b.trunc(e.b.or_(sign, e.b.lshr(bits, I32(13))), I16)
 
@@ -217,6 +225,15 @@ def _reduction(combine: Callable[[Any, Any, Any], Any]) -> Any:
 
 total = _reduction(lambda b, x, y: b.fadd(x, y))
 largest = _reduction(lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y))
+
+
+@primitive(types.float32, vector, vector)
+def extreme(e: Emitter, *vectors: Any) -> Any:
+    """The value furthest from 0: a NaN before all, and of two the positive one. So the sign goes last in the key."""
+    bits = [e.b.bitcast(each, INTS) for each in vectors]
+    keys = (e.b.xor(e.call("llvm.fshl.v16i32", INTS, x, x, _filled(INTS, 1)), _filled(INTS, 1)) for x in bits)
+    key = e.b.xor(e.call("llvm.vector.reduce.umax.v16i32", I32, e.call("llvm.umax.v16i32", INTS, *keys)), I32(1))
+    return e.b.bitcast(e.call("llvm.fshr.i32", I32, key, key, I32(1)), F32)
 
 
 @primitive(vector, vector)
