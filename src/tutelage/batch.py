@@ -45,7 +45,7 @@ def members(item: Item) -> tuple[Example, ...]:
 
 @dataclass(frozen=True)
 class Segment:
-    """Tokens `start:stop` of a batch. They continue from the last token of the `parent` segment, which comes first."""
+    """Tokens `start:stop` of a batch. They continue from the last token of `parent`. Segments lie depth first."""
 
     start: int
     stop: int

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tutelage.kernels import reference as ops
+from tutelage.kernels.fused.ops import multiply
 from tutelage.model.projection import Dense, Projection, swap
 from tutelage.model.transformer import Transformer
 
@@ -50,26 +51,23 @@ class _AddUpdates(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
         count = len(tensors) // 3
-        ys, a, bs = (
-            tensors[:count],
-            torch.cat(tensors[count:-count]).to(x.dtype),
-            [b.to(x.dtype) for b in tensors[-count:]],
-        )
+        ys, a, bs = tensors[:count], torch.cat(tensors[count:-count]), tensors[-count:]
         ctx.ranks = [b.shape[1] for b in bs]
-        lows = [low.contiguous() for low in (x @ a.T).mul_(SCALE).split(ctx.ranks, 1)]
-        ctx.save_for_backward(x, a, *bs, *lows)
+        lows = [low.contiguous() for low in multiply(x, a.T, scale=SCALE).split(ctx.ranks, 1)]
+        ctx.save_for_backward(x, *tensors[count:], *lows)
         ctx.mark_dirty(*ys)
-        return tuple(y.addmm_(low, b.T) for y, low, b in zip(ys, lows, bs, strict=True))
+        return tuple(multiply(low, b.T, onto=y) for y, low, b in zip(ys, lows, bs, strict=True))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        x, a, *rest = ctx.saved_tensors
-        bs, lows = rest[: len(grads)], rest[len(grads) :]
-        grad_low = torch.cat([grad @ b for grad, b in zip(grads, bs, strict=True)], 1).mul_(SCALE)
+        (x, *rest), count = ctx.saved_tensors, len(grads)
+        a, bs, lows = torch.cat(rest[:count]), rest[count:-count], rest[-count:]
+        grad_low = torch.cat([multiply(grad, b, scale=SCALE) for grad, b in zip(grads, bs, strict=True)], 1)
+        grad_x = multiply(grad_low, a) if ctx.needs_input_grad[0] else None
         if not ctx.needs_input_grad[-1]:  # a frozen adapter, as a reward model's under its critic
-            return grad_low @ a, *grads, *[None] * len(rest)
-        grad_bs = (grad.T @ low for grad, low in zip(grads, lows, strict=True))
-        return grad_low @ a, *grads, *(grad_low.T @ x).split(ctx.ranks), *grad_bs
+            return grad_x, *grads, *[None] * (2 * count)
+        grad_bs = (multiply(grad.T, low, dtype=a.dtype) for grad, low in zip(grads, lows, strict=True))
+        return grad_x, *grads, *multiply(grad_low.T, x, dtype=a.dtype).split(ctx.ranks), *grad_bs
 
 
 class TunedRows(Projection):

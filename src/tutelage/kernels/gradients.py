@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tutelage.hardware import HAS_TRITON
+from tutelage.kernels.fused.ops import multiply
 from tutelage.kernels.packing import Packed, unpack
 
 FEW_ROWS = 256  # past these, a product repays unpacking its weight
@@ -22,11 +23,11 @@ class PackedProduct(torch.autograd.Function):
             from tutelage.kernels.cuda.linear import packed_product
 
             return packed_product(x, weight)
-        return F.linear(x, unpack(weight, x.dtype))
+        return multiply(x, unpack(weight, x.dtype).T)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad @ unpack(ctx.weight, grad.dtype), None
+        return multiply(grad, unpack(ctx.weight, grad.dtype)), None
 
 
 class RmsNorm(torch.autograd.Function):

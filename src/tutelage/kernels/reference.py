@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tutelage.config import Activation, Growth, MixtureConfig
+from tutelage.kernels.fused import ops as fused
+from tutelage.kernels.fused.call import fits
 from tutelage.kernels.gradients import PackedProduct, RmsNorm, Rotation, SwiGlu
 from tutelage.kernels.packing import Packed, unpack_rows
 
@@ -53,19 +55,24 @@ def lookup(ids: Tensor, table: Tensor | Packed) -> Tensor:
 @operation
 def linear(x: Tensor, weight: Tensor | Packed, bias: Tensor | None) -> Tensor:
     """x [T, inputs] -> [T, outputs]."""
-    if isinstance(weight, Tensor):
+    if isinstance(weight, Tensor) and fused.multiplies(x, weight.T):
+        y = fused.Linear.apply(x, weight)
+    elif isinstance(weight, Tensor):
         weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
         learns = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
         if _WIDE and x.is_cpu and x.dtype == torch.float32 and weight.numel() >= 2**16 and len(x) and not learns:
             return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
         return F.linear(x, weight, bias)
-    y = PackedProduct.apply(x, weight)
+    else:
+        y = PackedProduct.apply(x, weight)
     return y if bias is None else y + bias.to(x.dtype)
 
 
 @operation
 def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, dtype: torch.dtype) -> Tensor:
     """LayerNorm over the last axis when there is a bias, else RMSNorm. Computed in fp32 and returned as `dtype`."""
+    if bias is None and dtype != torch.float16 and fits(x, weight):
+        return fused.RmsNorm.apply(x, weight, eps, dtype)
     if bias is None:
         return RmsNorm.apply(x.float(), weight, eps, dtype)
     return F.layer_norm(x.float(), weight.shape, weight, bias, eps).to(dtype)
@@ -83,6 +90,8 @@ def waves(positions: Tensor, frequencies: Tensor, amplitude: float, growth: Grow
 @operation
 def rotate(x: Tensor, waves: Tensor) -> Tensor:
     """Rotary positions: turn each pair (x[i], x[i + d/2]) of x [T, H, d or more] by the angles of waves [T, d]."""
+    if fits(x, waves[:, ::2]):
+        return fused.Rotation.apply(x, waves)
     if rest := x.shape[2] - waves.shape[1]:
         first, last = x.split([waves.shape[1], rest], 2)
         return torch.cat([rotate(first, waves), last], 2)
@@ -92,6 +101,8 @@ def rotate(x: Tensor, waves: Tensor) -> Tensor:
 @operation
 def activate(x: Tensor, activation: Activation, gated: Tensor | None) -> Tensor:
     """activation(x), times `gated` where there is one."""
+    if activation in ("silu", "gelu_tanh") and gated is not None and fits(x, gated):
+        return fused.Gate.apply(x, gated, activation != "silu")
     if activation == "silu" and gated is not None:
         return SwiGlu.apply(x, gated)
     y = ACTIVATIONS[activation](x)

@@ -1,6 +1,7 @@
 """Differentiable attention over a packed batch: a token sees its segment's earlier tokens and its ancestors."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from tutelage.batch import Batch, Segment, lineage, pack
 from tutelage.config import ModelConfig
+from tutelage.kernels.fused.call import fits
+from tutelage.kernels.fused.ops import ForestAttention
 from tutelage.kernels.reference import LONG
 from tutelage.model.attention import Attend, Uncached
 from tutelage.model.flash import FlashAttention, fits_flash, has_flash
@@ -80,10 +83,23 @@ class _Block:
 class PackedAttention(Uncached):
     def __init__(self, config: ModelConfig, batch: Batch) -> None:
         super().__init__(config, batch)
-        self.blocks = [_block(batch, members, set(self.windows)) for members in _neighbours(batch.segments)]
-        self.keys = torch.cat([block.keys for block in self.blocks])
+        self._batch = batch
+
+    @cached_property
+    def _forest(self) -> Tensor:
+        return forest_of(self._batch)
+
+    @cached_property
+    def blocks(self) -> list[_Block]:
+        return [_block(self._batch, members, set(self.windows)) for members in _neighbours(self._batch.segments)]
+
+    @cached_property
+    def keys(self) -> Tensor:
+        return torch.cat([block.keys for block in self.blocks])
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        if fits(q, k, v):
+            return ForestAttention.apply(q, k, v, self._forest, scale, self.windows[layer])
         dtype = q.dtype
         if q.is_cpu:  # where the backward pass of short blocks takes twice as long in bf16
             q, k, v = q.float(), k.float(), v.float()
@@ -99,6 +115,16 @@ class PackedAttention(Uncached):
             else:
                 outputs.append(attention(q, k, v, scale, mask))
         return torch.cat(outputs).to(dtype)
+
+
+def forest_of(batch: Batch) -> Tensor:
+    """Where each token's descendants end, and its position: [2, T]."""
+    ends = [segment.stop for segment in batch.segments]
+    for index, segment in reversed(list(enumerate(batch.segments))):
+        if segment.parent is not None:
+            ends[segment.parent] = max(ends[segment.parent], ends[index])
+    until = torch.tensor(ends).repeat_interleave(torch.tensor([each.stop - each.start for each in batch.segments]))
+    return torch.stack([until, batch.positions % LONG]).int()
 
 
 def _neighbours(segments: list[Segment]) -> list[list[int]]:

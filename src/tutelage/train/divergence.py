@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tutelage.kernels.fused.ops import multiply
 from tutelage.model.projection import Exit
 from tutelage.train.logprobs import most_logits
 
@@ -77,9 +78,9 @@ class _Chunked(torch.autograd.Function):
             part, slope = loss.of_logits(logits, teacher_hidden[rows], targets[rows])
             total, slope = total + part, Exit(head, cap).before_cap(slope, logits)
             if by_hidden is not None:
-                by_hidden[rows] = slope @ head
+                by_hidden[rows] = multiply(slope, head)
             if by_head is not None:
-                by_head.addmm_(slope.T, hidden[rows])
+                multiply(slope.T, hidden[rows], onto=by_head)
         ctx.slopes = by_hidden, by_head
         return total
 

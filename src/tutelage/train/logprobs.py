@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tutelage.batch import Batch
+from tutelage.kernels.fused.ops import multiply
 from tutelage.model.packed import hidden_at_targets
 from tutelage.model.projection import Exit
 from tutelage.model.transformer import Transformer
@@ -47,7 +48,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
             weights, fading, peak = weights.sub_(higher.to(weights.dtype)).exp_(), (peak - higher).exp(), higher
             total.mul_(fading).add_(weights.sum(1, keepdim=True, dtype=torch.float32))
             if ctx.needs_input_grad[0]:
-                pull.mul_(fading).add_(block.before_cap(weights, logits) @ block.matrix)
+                multiply(block.before_cap(weights, logits), block.matrix, onto=pull.mul_(fading))
         rows = head[targets].float()
         own = torch.linalg.vecdot(hidden.float(), rows)[:, None]
         own, through = (cap * (own / cap).tanh(), 1 - (own / cap).tanh().square()) if cap else (own, 1)
@@ -61,10 +62,10 @@ class _ChunkedLogprobs(torch.autograd.Function):
         hidden, head, targets, peak, to_others, to_target, pull = ctx.saved_tensors
         to_others, to_target, grad_head = -grad[:, None] * to_others, grad[:, None] * to_target, None
         if ctx.needs_input_grad[1]:
-            grad_head, scaled = torch.empty_like(head), (hidden * to_others).to(head.dtype)
+            grad_head, scaled = torch.zeros_like(head), (hidden * to_others).to(head.dtype)
             for tokens, block, logits, weights in _blocks(hidden, Exit(head, ctx.cap), targets):
                 weights = weights.sub_(peak.to(weights.dtype)).exp_()
-                torch.mm(block.before_cap(weights, logits).T, scaled, out=grad_head[tokens])
+                multiply(block.before_cap(weights, logits).T, scaled, onto=grad_head[tokens])
             grad_head.index_add_(0, targets, (hidden * to_target).to(head.dtype))
         return to_target * head[targets] + to_others * pull, grad_head, None, None
 
