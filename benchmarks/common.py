@@ -77,7 +77,8 @@ def server(model: object, quant: str, *flags: object) -> Iterator[int]:
 def spread(values: Iterable[float]) -> str:
     """The median, and the range where there are several."""
     values = sorted(values)
-    return f"{statistics.median(values):,.0f}" + (f" ({values[0]:,.0f}-{values[-1]:,.0f})" if len(values) > 1 else "")
+    median, least, most = (f"{x:,.{int(values[0] < 100)}f}" for x in (statistics.median(values), values[0], values[-1]))
+    return f"{median} ({least}-{most})" if least != most else median
 
 
 def print_table(title: str, rows: list[list[str]]) -> None:

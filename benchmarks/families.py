@@ -15,7 +15,7 @@ _QWEN |= {"num_hidden_layers": 24, "num_attention_heads": 8, "num_key_value_head
 _GEMMA = {"model_type": "gemma3_text", "vocab_size": 262_144, "hidden_size": 640, "intermediate_size": 2048}
 _GEMMA |= {"num_hidden_layers": 18, "num_attention_heads": 4, "num_key_value_heads": 1, "sliding_window": 512}
 SHAPES = {"qwen3.5": _QWEN, "gemma3": _GEMMA}
-ROWS = {"banking77/train.csv": 128, "dolly/dolly_4000.jsonl": 32}
+ROWS = {"banking77/train.csv": 64, "dolly/dolly_4000.jsonl": 16}
 
 
 def _make(folder: Path, family: str, tokenizer_of: str) -> None:
@@ -42,9 +42,9 @@ def _model(family: str, tokenizer_of: str, scratch: Path) -> str:
     return str(folder)
 
 
-def sft(data: Path, tokenizer_of: str, scratch: Path, precision: str, family: str) -> None:
-    for name, rows in ROWS.items():
-        training.epoch(data / name, _model(family, tokenizer_of, scratch), rows, scratch, precision)
+def sft(data: Path, tokenizer_of: str, scratch: Path, precision: str, family: str) -> list[Comparison]:
+    model = _model(family, tokenizer_of, scratch)
+    return [row for name, rows in ROWS.items() for row in training.sft(data / name, model, rows, scratch, precision)]
 
 
 def serve(tokenizer_of: str, scratch: Path, family: str) -> list[Comparison]:

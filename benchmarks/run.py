@@ -13,40 +13,41 @@ import learning
 import load
 import loop
 import memory
+import peak
 import pretraining
 import reading
+import scoreboard
 import scoring
 import torch
 import training
-from common import THREADS
+from common import THREADS, Comparison
 
 import tutelage
 
 
-def _parts(data: Path, model: str, scratch: Path, precision: str) -> dict[str, Callable[[], None]]:
+def _parts(data: Path, model: str, scratch: Path, precision: str) -> dict[str, Callable[[], list[Comparison] | None]]:
     """Timed training comes first: a process's peak memory starts from that of the one that launched it."""
 
-    def beside_llama_cpp(part: str) -> None:
+    def beside_llama_cpp(part: str) -> list[Comparison] | None:
         import quality
         import serving
 
         gguf = tutelage.export(model, gguf=scratch / "model.gguf", quant="none", overwrite=True)
         if part == "serving":
-            serving.compare(model, gguf)
-        else:
-            quality.compare(model, data / "wikitext2/wiki.test.raw", gguf)
+            return serving.compare(model, gguf)
+        return quality.compare(model, data / "wikitext2/wiki.test.raw", gguf)
 
-    def starting() -> None:
+    def starting() -> list[Comparison]:
         import startup
 
-        startup.compare(model)
+        return startup.compare(model)
 
-    banking, timed = data / "banking77", (data, model, scratch, precision)
+    timed, dolly = (data, model, scratch, precision), data / "dolly/dolly_4000.jsonl"
     return {
-        "banking77": partial(
-            training.sft, banking / "train.csv", model, 1000, scratch, precision, banking / "test.csv"
-        ),
-        "dolly": partial(training.sft, data / "dolly/dolly_4000.jsonl", model, 160, scratch, precision),
+        "banking77": partial(training.sft, data / "banking77/train.csv", model, 256, scratch, precision),
+        "dolly": partial(training.sft, dolly, model, 64, scratch, precision),
+        "full": partial(training.sft, dolly, model, 48, scratch, precision, full=True),
+        "pretraining": partial(training.pretrain, data, scratch, precision),
         **{stage: partial(training.preferences, *timed, stage) for stage in ("reward", "dpo")},
         **{f"sft-{family}": partial(families.sft, *timed, family) for family in families.SHAPES},
         "reading": partial(reading.measure, model, scratch),
@@ -57,11 +58,13 @@ def _parts(data: Path, model: str, scratch: Path, precision: str) -> dict[str, C
         **{part: partial(beside_llama_cpp, part) for part in ("serving", "quality")},
         **{f"serving-{family}": partial(families.serve, model, scratch, family) for family in families.SHAPES},
         "startup": starting,
-        "pretrain": partial(pretraining.presets, data, scratch),
+        "peak": partial(peak.compare, data, model, scratch),
+        "presets": partial(pretraining.presets, data, scratch),
         "scoring": partial(scoring.compare, data, model, scratch),
         **{f"distill-{kind}": partial(distillation.compare, data, scratch, kind) for kind in distillation.PAIRS},
         "kills": partial(kills.compare, scratch),
         "load": partial(load.load, data, model, scratch),
+        "learn-banking77": partial(learning.banking, data, model, scratch),
         "learn-sentiment": partial(learning.sentiment, data, scratch),
         "learn-rule": partial(learning.rule, data, model, scratch, "int8"),
         "learn-rule-exact": partial(learning.rule, data, model, scratch, "exact"),
@@ -80,14 +83,16 @@ def main() -> None:
     parser.add_argument(
         "--precision", choices=["auto", "fp32", "bf16"], default="auto", help="of timed training, on both sides"
     )
-    parser.add_argument("--keep", type=Path, help="a new folder in which to leave the tuned models and their reports")
+    parser.add_argument("--keep", type=Path, help="a folder for tuned models and figures; later runs add to them")
+    parser.add_argument("--chart", type=Path, help="an SVG file in which to draw the table")
     arguments = parser.parse_args()
     torch.set_num_threads(THREADS)
     with tempfile.TemporaryDirectory() as folder:
         (scratch := arguments.keep or Path(folder)).mkdir(exist_ok=True)
         for name, part in _parts(arguments.data, arguments.model, scratch, arguments.precision).items():
             if name in arguments.only:
-                part()
+                scoreboard.add(scratch, part() or [])
+        scoreboard.show(scratch, arguments.chart)
 
 
 if __name__ == "__main__":

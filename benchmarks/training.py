@@ -1,24 +1,23 @@
-"""Each training stage beside TRL's: the same rows, and LoRA of rank 16 on every linear layer."""
+"""Each training stage beside TRL's: the same rows and, unless all is trained, LoRA of rank 16 on every matrix."""
 
 import json
 import random
-import statistics
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import pairwise
+from functools import partial
 from pathlib import Path
 
 import public_data
-from common import TUTELAGE, print_table, run, server
+from common import TUTELAGE, Comparison, run
 from public_data import write
 
 from tutelage.data.reader import read
 from tutelage.data.rows import Row
+from tutelage.formats.hf_model import load_config
+from tutelage.formats.hf_text import load_encoder
+from tutelage.formats.hub import locate
 from tutelage.hardware import choose_precision
-from tutelage.options import SftOptions
-from tutelage.train.plan import choose_rows
-from tutelage.train.run import read_metrics
 
 BATCH, ACCUMULATE, BY_LENGTH = (
     "per_device_train_batch_size",
@@ -27,6 +26,7 @@ BATCH, ACCUMULATE, BY_LENGTH = (
 )
 _PAIRS = [{BATCH: 2, ACCUMULATE: 4}, {BATCH: 1, ACCUMULATE: 8}]  # larger batches lose more to padding than they gain
 _ROLLOUTS = [{BATCH: 16}, {BATCH: 4, ACCUMULATE: 4}]
+PRETRAINING_ROWS, PRETRAINING_STEPS = 8, 24
 TRL_SETTINGS = {
     "sft": [
         {BATCH: 8, "padding_free": True},
@@ -34,6 +34,7 @@ TRL_SETTINGS = {
         {BATCH: 1, ACCUMULATE: 8},
         {BATCH: 1, "packing": True, "max_length": 512},
     ],
+    "pretrain": [{BATCH: PRETRAINING_ROWS}, {BATCH: 2, ACCUMULATE: PRETRAINING_ROWS // 2}],
     "dpo": _PAIRS,
     "reward": _PAIRS,
     "grpo": _ROLLOUTS,
@@ -42,7 +43,7 @@ TRL_SETTINGS = {
 # With these, glibc stops handing pages back and faulting them in again on each step.
 KEEP_PAGES = {"MALLOC_MMAP_THRESHOLD_": str(2**32 - 1), "MALLOC_TRIM_THRESHOLD_": str(2**32 - 1)}
 LAST_TRL_WITH_PPO = "trl==1.12.0"
-PAIRS, TRIAL_SHARE = 64, 8
+PAIRS, TRIAL_SHARE = 32, 8
 
 
 @dataclass(frozen=True)
@@ -52,71 +53,75 @@ class Timing:
     settings: dict
 
 
-def _time(script: str, stage: str, rows: Path, model: str, settings: dict, environment: dict | None = None) -> Timing:
-    finished = run(
-        [sys.executable, Path(__file__).with_name(script), stage, rows, model, json.dumps(settings)], environment
-    )
-    timing = Timing(finished.json()["seconds"], finished.peak_mb, settings)
-    print(script, stage, timing, file=sys.stderr, flush=True)
-    return timing
+def _time(script: str, stage: str, rows: Path, model: str, trials: list[dict], environment: dict) -> Timing:
+    """The fastest of some settings, which one process tries in turn."""
+    command = [sys.executable, Path(__file__).with_name(script), stage, rows, model, *map(json.dumps, trials)]
+    finished = run(command, environment)
+    timings = [Timing(s, finished.peak_mb, each) for s, each in zip(finished.json()["seconds"], trials, strict=True)]
+    print(*(f"{script} {stage} {timing}" for timing in timings), sep="\n", file=sys.stderr, flush=True)
+    return min(timings, key=lambda timing: timing.seconds)
 
 
-def _tuned_trl(stage: str, rows: Path, model: str, precision: str, fixed: dict, environment: dict) -> Timing:
-    """TRL's fastest settings, found on a part of the rows where there are many, with its faster allocator setting."""
+def ours(stage: str, rows: Path, model: str, settings: dict) -> Timing:
+    return _time("our_side.py", stage, rows, model, [settings], {})
+
+
+def _tuned_trl(stage: str, rows: Path, model: str, precision: str, fixed: dict, path: dict) -> Callable[[], Timing]:
+    """TRL with its fastest batch shape and allocator setting, as found on a part of the work."""
     bf16, lines = choose_precision(precision, "cpu") == "bf16", public_data.read(rows)
     fixed = fixed | {"dtype": "bfloat16" if bf16 else "float32", "bf16": bf16}
-    part = (
-        rows
-        if stage in ("grpo", "ppo")
-        else write(rows.with_name("part.jsonl"), lines[: max(16, len(lines) // TRIAL_SHARE)])
+    online = stage in ("grpo", "ppo")
+    part = rows if online else write(rows.with_name("part.jsonl"), lines[: max(8, len(lines) // TRIAL_SHARE)])
+    brief = {"rl_steps": 1} if online else {}
+
+    def trl(rows: Path, trials: list[dict], allocator: dict) -> Timing:
+        return _time("trl_peer.py", stage, rows, model, [fixed | each for each in trials], allocator | path)
+
+    best = trl(part, [each | brief for each in TRL_SETTINGS[stage]], KEEP_PAGES)
+    allocator = KEEP_PAGES if best.seconds < trl(part, [best.settings], {}).seconds else {}
+    return lambda: trl(rows, [{key: value for key, value in best.settings.items() if key not in brief}], allocator)
+
+
+def _compare(
+    work: str, model: str, amount: tuple[float, str], us: Callable[[], Timing], them: Callable[[], Timing]
+) -> list[Comparison]:
+    """We run before and after TRL, so that a slow spell of the machine falls on both."""
+    first, theirs, second = us(), them(), us()
+    sides, (size, unit), name = ([first, second], [theirs]), amount, Path(model).name
+    return [
+        Comparison(work, name, unit, "TRL", *([size / timing.seconds for timing in side] for side in sides)),
+        Comparison(work, name, "MB", "TRL", *([timing.peak_mb for timing in side] for side in sides)),
+    ]
+
+
+def sft(data: Path, model: str, rows: int, scratch: Path, precision: str, full: bool = False) -> list[Comparison]:
+    """One epoch with no evaluation on either side. Tokens are the rows' own, template included."""
+    chosen, encoder = random.Random(0).sample(read([data]).rows, rows), load_encoder(locate(model))
+    path = write(scratch / "sft.jsonl", map(Row.as_json, chosen))
+    return _compare(
+        f"{'Full fine-tuning' if full else 'SFT with LoRA'}, {rows} rows of {data.parent.name.capitalize()}",
+        model,
+        (sum(len(encoder.example(row.messages).tokens) for row in chosen), "tokens/s"),
+        partial(ours, "sft", path, model, {"epochs": 1, "precision": precision, "full": full}),
+        _tuned_trl("sft", path, model, precision, {"full": full}, {}),
     )
 
-    def trl(path: Path, settings: dict, allocator: dict) -> Timing:
-        return _time("trl_peer.py", stage, path, model, settings, allocator | environment)
 
-    best = min((trl(part, fixed | settings, KEEP_PAGES) for settings in TRL_SETTINGS[stage]), key=lambda t: t.seconds)
-    plain = trl(part, best.settings, {})
-    faster, allocator = (best, KEEP_PAGES) if best.seconds < plain.seconds else (plain, {})
-    return faster if part is rows else trl(rows, best.settings, allocator)
-
-
-def _print(title: str, ours: dict[str, Timing], theirs: Timing) -> None:
-    table = [["", "Seconds", "Peak memory", "Speed over TRL's", "Memory over TRL's"]]
-    for name, timing in (ours | {"TRL": theirs}).items():
-        ratios = f"{theirs.seconds / timing.seconds:.2f}x", f"{timing.peak_mb / theirs.peak_mb:.2f}x"
-        table.append([name, f"{timing.seconds:.1f}", f"{timing.peak_mb:,.0f} MB", *ratios])
-    print_table(title, table)
-    print(f"\nTRL's settings: {json.dumps(theirs.settings)}", flush=True)
-
-
-def sft(data: Path, model: str, rows: int, scratch: Path, precision: str, test: Path | None = None) -> None:
-    """We run the whole command with no tuning flags, so our memory includes the verdict.
-
-    TRL evaluates nothing, so our speed is that of the steps that end with no evaluation.
-    """
-    out = scratch / data.stem
-    ours = run([*TUTELAGE, "sft", data, "--model", model, "--max-rows", rows, "--precision", precision, "--out", out])
-    metrics = read_metrics(out)
-    seconds, epochs = metrics[-1]["seconds"], len(metrics) * SftOptions.batch_size / rows
-    plain = [(now, before) for before, now in pairwise([{"seconds": 0}, *metrics]) if "eval_loss" not in now]
-    speed = sum(now["tokens"] for now, _ in plain) / sum(now["seconds"] - before["seconds"] for now, before in plain)
-    timing = Timing(sum(step["tokens"] for step in metrics) / epochs / speed, ours.peak_mb, {})
-    chosen, _ = choose_rows(read([data]).rows, None, SftOptions(out=out, max_rows=rows))
-    theirs = _tuned_trl("sft", write(scratch / "sft.jsonl", map(Row.as_json, chosen)), model, precision, {}, {})
-    _print(f"An epoch of SFT on {rows:,} rows of {data.parent.name}", {"Tutelage": timing}, theirs)
-    print(f"Tutelage trains {speed:,.0f} tokens/s, and took {seconds:.0f} s for {epochs:g} epochs with evaluations.")
-    if test:
-        verdict = run([*TUTELAGE, "eval", out, test, "--json"]).json()
-        print(f"Exact match on all {verdict['rows']:,} test rows, in INT8: {verdict['exact']['model']['value']:.1%}")
-        print(f"The same through `tutelage serve` and the openai client: {_served_accuracy(out, test):.1%}")
-
-
-def epoch(data: Path, model: str, rows: int, scratch: Path, precision: str) -> None:
-    """One epoch of SFT with no evaluation on either side."""
-    path = write(scratch / "sft.jsonl", map(Row.as_json, random.Random(0).sample(read([data]).rows, rows)))
-    ours = _time("our_side.py", "sft", path, model, {"epochs": 1, "precision": precision})
-    title = f"An epoch of SFT of {Path(model).name} on {rows} rows of {data.parent.name}"
-    _print(title, {"Tutelage": ours}, _tuned_trl("sft", path, model, precision, {}, {}))
+def pretrain(data: Path, scratch: Path, precision: str) -> list[Comparison]:
+    """The `llama` preset at the largest depth that is chosen unasked. We use Muon, and TRL the cheaper AdamW."""
+    text, start = data / "tinyshakespeare/input.txt", scratch / "llama preset"
+    run([*TUTELAGE, "pretrain", text, "--depth", 8, "--steps", 1, "--eval-rows", 0, "--out", start, "--overwrite"])
+    ids, length = load_encoder(locate(start)).tokenizer.ids(text.read_text()), load_config(locate(start)).context
+    count = PRETRAINING_ROWS * PRETRAINING_STEPS
+    rows = write(scratch / "ids.jsonl", ({"input_ids": ids[row * length :][:length]} for row in range(count)))
+    settings = {"depth": 8, "steps": PRETRAINING_STEPS, "batch_size": PRETRAINING_ROWS, "precision": precision}
+    return _compare(
+        f"Pretraining, rows of {length} tokens",
+        str(start),
+        (count * length, "tokens/s"),
+        partial(ours, "pretrain", text, "", settings),
+        _tuned_trl("pretrain", rows, str(start), precision, {"full": True}, {}),
+    )
 
 
 def _pairs(data: Path, scratch: Path, count: int) -> Path:
@@ -129,42 +134,29 @@ def _gsm8k_prompts(data: Path, scratch: Path, count: int) -> Path:
     return write(scratch / "prompts.jsonl", map(Row.as_json, rows))
 
 
-def preferences(data: Path, model: str, scratch: Path, precision: str, stage: str) -> None:
+def preferences(data: Path, model: str, scratch: Path, precision: str, stage: str) -> list[Comparison]:
     rows = _pairs(data, scratch, PAIRS)
-    ours = _time("our_side.py", stage, rows, model, {"epochs": 1, "precision": precision})
-    _print(
-        f"An epoch of {stage} on {PAIRS} pairs", {"Tutelage": ours}, _tuned_trl(stage, rows, model, precision, {}, {})
+    return _compare(
+        f"{'DPO' if stage == 'dpo' else 'Reward model'}, {PAIRS} pairs of qa_feedback",
+        model,
+        (60 * PAIRS, "pairs/min"),
+        partial(ours, stage, rows, model, {"epochs": 1, "precision": precision}),
+        _tuned_trl(stage, rows, model, precision, {}, {}),
     )
 
 
-def grpo(data: Path, model: str, scratch: Path, precision: str) -> None:
+def grpo(data: Path, model: str, scratch: Path, precision: str) -> list[Comparison]:
     rows = _gsm8k_prompts(data, scratch, 2)
-    ours = _time("our_side.py", "grpo", rows, model, {"precision": precision})
-    _print("A step of GRPO", {"Tutelage": ours}, _tuned_trl("grpo", rows, model, precision, {}, {}))
+    us = partial(ours, "grpo", rows, model, {"precision": precision})
+    them = _tuned_trl("grpo", rows, model, precision, {}, {})
+    return _compare("GRPO, 2 GSM8K prompts x 8 answers", model, (60, "steps/min"), us, them)
 
 
-def ppo(data: Path, model: str, scratch: Path, precision: str) -> None:
-    """Both sides use one briefly trained reward model. TRL's critic is always fully trained."""
+def ppo(data: Path, model: str, scratch: Path, precision: str) -> list[Comparison]:
+    """Both sides use one briefly trained reward model. Our critic is a LoRA; TRL's is always fully trained."""
     scorer, old_trl, rows = scratch / "scorer", scratch / "old-trl", _gsm8k_prompts(data, scratch, 16)
-    run([*TUTELAGE, "reward", _pairs(data, scratch, 8), "--model", model, "--steps", 2, "--out", scorer])
+    run([*TUTELAGE, "reward", _pairs(data, scratch, 8), "--model", model, "--steps", 2, "--out", scorer, "--overwrite"])
     run([sys.executable, "-m", "pip", "install", "--no-deps", "--target", old_trl, LAST_TRL_WITH_PPO])
-    settings = {"precision": precision, "reward": str(scorer)}
-    ours = {
-        name: _time("our_side.py", "ppo", rows, model, settings | {"full_critic": full})
-        for name, full in [("Tutelage", False), ("Tutelage, full critic", True)]
-    }
-    path = {"PYTHONPATH": str(old_trl)}
-    _print("A step of PPO", ours, _tuned_trl("ppo", rows, model, precision, {"reward": str(scorer)}, path))
-
-
-def _served_accuracy(model: Path, test: Path) -> float:
-    from openai import OpenAI
-
-    def correct(row: Row) -> bool:
-        *asked, expected = row.messages
-        reply = client.chat.completions.create(model="gpt-4", messages=asked, temperature=0, max_tokens=32)
-        return reply.choices[0].message.content.strip() == expected["content"]
-
-    with server(model, "auto") as port, ThreadPoolExecutor(16) as pool:
-        client = OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="unused")
-        return statistics.mean(pool.map(correct, read([test]).rows))
+    us = partial(ours, "ppo", rows, model, {"precision": precision, "reward": str(scorer)})
+    them = _tuned_trl("ppo", rows, model, precision, {"reward": str(scorer)}, {"PYTHONPATH": str(old_trl)})
+    return _compare("PPO, 16 GSM8K prompts", model, (60, "steps/min"), us, them)

@@ -1,8 +1,9 @@
-"""The peer for training: TRL with LoRA. Prints its time as JSON: an epoch's, or in RL that of a step after the first.
+"""The peer for training: TRL. For each group of settings, prints an epoch's time or, in RL, a step's after the first.
 
-python benchmarks/trl_peer.py STAGE ROWS.jsonl MODEL '{"dtype": "bfloat16", "per_device_train_batch_size": 8}'
+python benchmarks/trl_peer.py STAGE ROWS.jsonl MODEL '{"dtype": "bfloat16", "per_device_train_batch_size": 8}' ...
 """
 
+import gc
 import json
 import sys
 import tempfile
@@ -23,9 +24,12 @@ def _lora(task: str = "CAUSAL_LM") -> LoraConfig:
     return LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type=task)
 
 
-def _trainer(stage: str, rows: list[dict], name: str, dtype: str, settings: dict) -> object:
+def _trainer(stage: str, rows: list[dict], name: str, dtype: str, steps: int, settings: dict) -> object:
+    full = settings.pop("full", False)
+
     def writer() -> object:
-        return AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        """Weights that are trained stay in fp32 under bf16, as ours do: small updates would round away."""
+        return AutoModelForCausalLM.from_pretrained(name, dtype="float32" if full else dtype)
 
     def scorer(path: str = name) -> object:
         return AutoModelForSequenceClassification.from_pretrained(path, dtype=dtype, num_labels=1)
@@ -36,7 +40,7 @@ def _trainer(stage: str, rows: list[dict], name: str, dtype: str, settings: dict
         tokenizer, reward = AutoTokenizer.from_pretrained(name, padding_side="left"), settings.pop("reward")
         tokenizer.pad_token = "<|endoftext|>"  # its own is also the end of a turn, which TRL would mask
         ids = [tokenizer.apply_chat_template(row["messages"], add_generation_prompt=True)["input_ids"] for row in rows]
-        settings |= {"total_episodes": RL_STEPS * len(rows), "num_ppo_epochs": 1, "num_sample_generations": 0}
+        settings |= {"total_episodes": steps * len(rows), "num_ppo_epochs": 1, "num_sample_generations": 0}
         config = PPOConfig(
             response_length=ANSWER_TOKENS, temperature=1.0, **settings
         )  # no stop token, so none ends early
@@ -47,13 +51,15 @@ def _trainer(stage: str, rows: list[dict], name: str, dtype: str, settings: dict
 
     parts = {
         "model": scorer() if stage == "reward" else writer(),
-        "peft_config": _lora("SEQ_CLS" if stage == "reward" else "CAUSAL_LM"),
+        "peft_config": None if full else _lora("SEQ_CLS" if stage == "reward" else "CAUSAL_LM"),
     }
     if stage == "grpo":
         records = [{"prompt": row["messages"]} for row in rows]
         parts["reward_funcs"] = lambda completions, **_: [float(len(turn["content"])) for [turn] in completions]
-        settings |= {"num_generations": GROUP, "max_completion_length": ANSWER_TOKENS, "max_steps": RL_STEPS}
+        settings |= {"num_generations": GROUP, "max_completion_length": ANSWER_TOKENS, "max_steps": steps}
         settings |= {"generation_kwargs": {"min_new_tokens": ANSWER_TOKENS}}
+    elif stage == "pretrain":
+        records = rows
     elif stage == "sft":
         records = [{"prompt": row["messages"][:-1], "completion": row["messages"][-1:]} for row in rows]
     else:
@@ -62,13 +68,13 @@ def _trainer(stage: str, rows: list[dict], name: str, dtype: str, settings: dict
             | {side: [{"role": "assistant", "content": row[side]}] for side in ("chosen", "rejected")}
             for row in rows
         ]
-    title = "Reward" if stage == "reward" else stage.upper()
+    title = {"reward": "Reward", "pretrain": "SFT"}.get(stage, stage.upper())
     config = getattr(trl, f"{title}Config")(**({} if stage == "grpo" else {"max_length": 2048}) | settings)
     return getattr(trl, f"{title}Trainer")(args=config, train_dataset=Dataset.from_list(records), **parts)
 
 
-def main(stage: str, rows: str, model: str, settings: dict) -> None:
-    ends = []
+def seconds(stage: str, rows: list[dict], model: str, settings: dict) -> float:
+    ends, steps = [], settings.pop("rl_steps", RL_STEPS)
 
     class Clock(TrainerCallback):
         def on_step_end(self, *_: object, **__: object) -> None:
@@ -77,13 +83,21 @@ def main(stage: str, rows: str, model: str, settings: dict) -> None:
     with tempfile.TemporaryDirectory() as out:
         usual = {"output_dir": out, "use_cpu": True, "gradient_checkpointing": False, "num_train_epochs": 1}
         usual |= {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "learning_rate": 1e-4}
-        trainer = _trainer(stage, read(Path(rows)), model, settings.pop("dtype"), usual | settings)
+        trainer = _trainer(stage, rows, model, settings.pop("dtype"), steps, usual | settings)
         trainer.add_callback(Clock)
         start = time.perf_counter()
         trainer.train()
-    seconds = (ends[-1] - ends[0]) / (RL_STEPS - 1) if stage in ("ppo", "grpo") else ends[-1] - start
-    print(json.dumps({"seconds": seconds}))
+    del trainer
+    gc.collect()  # so that one trial's model is no part of the next one's memory
+    return (ends[-1] - ends[0]) / (steps - 1) if stage in ("ppo", "grpo") and steps > 1 else ends[-1] - start
+
+
+def main(stage: str, path: str, model: str, *trials: str) -> None:
+    rows = read(Path(path))
+    if stage not in ("ppo", "grpo"):
+        seconds(stage, rows[:1], model, json.loads(trials[0]))  # warms the libraries up
+    print(json.dumps({"seconds": [seconds(stage, rows, model, json.loads(each)) for each in trials]}))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:4], json.loads(sys.argv[4]))
+    main(*sys.argv[1:])

@@ -18,7 +18,7 @@ from tutelage.parallel import world
 from tutelage.train.divergence import MIN_ROWS
 from tutelage.train.logprobs import CHUNK_LOGITS, GPU_FACTOR
 
-MICRO_BATCH_TOKENS = {"cpu": 384, "mps": 1024, "cuda": 4096}  # past these, memory grows and speed does not
+MICRO_BATCH_TOKENS = {"cpu": 512, "mps": 1024, "cuda": 4096}  # past these, memory grows and speed does not
 FEWEST_TOKENS = 128  # under these, running each layer twice costs less than reading its weights for so few
 FIXED = {"cpu": 0.45e9, "mps": 0.45e9, "cuda": 0.8e9}  # the libraries themselves
 SLACK = 1.3  # what the allocator holds, for each byte of activations
@@ -69,7 +69,8 @@ def plan_memory(config: ModelConfig, options: TrainOptions, longest: int, others
 
 def _ways(config: ModelConfig, options: TrainOptions) -> Iterator[tuple[int, str]]:
     for saver in ["none", "checkpoint"] if options.saver == "auto" else [options.saver]:
-        tokens = options.micro_batch or usual_tokens(config, options.device)
+        # Each micro-batch adds to the gradient of every trained weight, so fewer are faster when all are trained.
+        tokens = options.micro_batch or usual_tokens(config, options.device) * (1 + options.full)
         yield tokens, saver
         while not options.micro_batch and (tokens := tokens // 2) >= FEWEST_TOKENS:
             yield tokens, saver
@@ -144,7 +145,7 @@ def counts(config: ModelConfig) -> tuple[int, int, int]:
 
 
 def _kept(layer: LayerConfig, width: int, size: int, options: TrainOptions) -> tuple[float, float]:
-    """Bytes that a layer keeps of a token: in the products' type, and in attention's, which is fp32 on a CPU."""
+    """Bytes that a layer keeps of a token: in the products' type, and in fp32."""
     mixer, mlp = layer.mixer, layer.mlp
     if isinstance(mixer, DeltaConfig):  # its chunks' products and states come to about what this much attention keeps
         queries = keys = 2 * mixer.heads * (mixer.key_dim + mixer.value_dim)
@@ -158,4 +159,4 @@ def _kept(layer: LayerConfig, width: int, size: int, options: TrainOptions) -> t
         hidden = mlp.active * (3 * mlp.expert.width + 2 * width) + 3 * (mlp.shared.width if mlp.shared else 0)
     attention = 2 * (queries + keys)
     narrow = size * (4 * width + queries + hidden)
-    return (narrow, 4 * attention) if options.device == "cpu" else (narrow + size * attention, 0)
+    return (narrow, 4 * attention) if isinstance(mixer, DeltaConfig) else (narrow + size * attention, 0)

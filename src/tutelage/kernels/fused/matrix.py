@@ -63,7 +63,9 @@ def emit_write(e: Emitter, address: Any, value: Any, narrow: bool) -> None:
 
 
 _read_narrow = primitive(vector, types.int64)(lambda e, address: emit_read(e, address, True))
-_write_narrow = primitive(types.void, types.int64, vector)(lambda e, address, value: emit_write(e, address, value, True))
+_write_narrow = primitive(types.void, types.int64, vector)(
+    lambda e, address, value: emit_write(e, address, value, True)
+)
 _rounded = primitive(vector, vector)(lambda e, value: e.b.bitcast(_rounded_bits(e, value), FLOATS))
 
 

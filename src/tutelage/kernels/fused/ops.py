@@ -9,7 +9,7 @@ from tutelage.kernels.fused.call import Kind, call, fits
 from tutelage.kernels.packing import LANES
 
 _PANEL, _ROWS = 2 * LANES, 8
-_BAND = 512  # rows that meet a panel each time that it is packed
+_BAND = 1024  # rows that meet a panel each time that it is packed
 _DEPTH = 4096  # past this a panel outgrows the cache
 # AMD's processors since Zen 4: MKL leaves their AVX-512 unused, and oneDNN is slow to start a product. AMX would win.
 _CAPABILITIES = torch.cpu.get_capabilities()

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tutelage.kernels.cpu.simd import bytes_at, kernel, prefetch
-from tutelage.kernels.fused.matrix import PANEL, PANEL_ROW, Matrix, aligned, pack_columns, pack_rows, part
+from tutelage.kernels.fused.matrix import PANEL, PANEL_ROW, Matrix, aligned, at, pack_columns, pack_rows, part
 from tutelage.kernels.fused.tile import ROWS, paired_tiles, tiles
 from tutelage.kernels.packing import LANES
 
@@ -38,6 +38,9 @@ def multiply(out: Matrix, a: Matrix, b: Matrix, sizes: np.ndarray, scale: float,
             for run in range(runs * (row - top) // (bottom - top), runs * (stop - top) // (bottom - top)):
                 for line in range(0, length, 64):  # the next panel arrives from memory meanwhile
                     prefetch(bytes_at(following.address), run * b.stride + line)
+            for later in range(stop, stop + ROWS):
+                for line in range(0, PANEL * out.size, 64):
+                    prefetch(bytes_at(at(out, later, first)), line)
             if a_turned:
                 left = Matrix(a.address + row // PANEL * a.stride + row % PANEL * 4, 4, PANEL_ROW)
             else:

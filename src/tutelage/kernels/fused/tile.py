@@ -86,9 +86,13 @@ def _tiles(paired: bool) -> Callable[..., None]:
             for row in range(0, rows, ROWS):
                 to, left = out.address + row * out.stride + column * out.size, a.address + row * a.stride
                 if columns - column > LANES:
-                    wide(to, out.stride, out.size, left, a.stride, a.size, right, b.stride, rows - row, depth, scale, add)
+                    wide(
+                        to, out.stride, out.size, left, a.stride, a.size, right, b.stride, rows - row, depth, scale, add
+                    )
                 else:
-                    narrow(to, out.stride, out.size, left, a.stride, a.size, right, b.stride, rows - row, depth, scale, add)
+                    narrow(
+                        to, out.stride, out.size, left, a.stride, a.size, right, b.stride, rows - row, depth, scale, add
+                    )
 
     return tiles
 

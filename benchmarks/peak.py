@@ -1,0 +1,54 @@
+"""How much of the machine's best fp32 matrix product a whole training step in fp32 reaches."""
+
+import time
+from pathlib import Path
+
+import torch
+import training
+from common import Comparison
+
+from tutelage.config import ModelConfig
+from tutelage.formats.hf_config import parse_config
+from tutelage.formats.hf_model import load_config
+from tutelage.formats.hub import locate
+from tutelage.formats.presets import preset_config
+from tutelage.kernels.fused.ops import multiply
+from tutelage.train.memory import counts
+
+STEPS, ROWS, LENGTH, VOCABULARY = 4, 4, 512, 1024
+
+
+def _peak() -> float:
+    """GFLOP/s of the best try of MKL, oneDNN and our own kernel, on square matrices of two sizes."""
+
+    def one_dnn(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        return torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], "")
+
+    speeds = []
+    for x in [torch.randn(size, size) for size in (768, 2048)] * 8:
+        for product in [torch.mm, multiply, *[one_dnn] * torch.backends.mkldnn.is_available()]:
+            start = time.perf_counter()
+            product(x, x)
+            speeds.append(2e-9 * len(x) ** 3 / (time.perf_counter() - start))
+    return max(speeds)
+
+
+def _gflop(config: ModelConfig) -> float:
+    """For a token: 6 for each weight of the layers and the head, and causal attention's 6 products."""
+    attention = sum(layer.mixer.heads * layer.mixer.head_dim for layer in config.layers) * LENGTH
+    return 6e-9 * (counts(config)[0] + config.vocab_size * config.width + attention)
+
+
+def compare(data: Path, model: str, scratch: Path) -> list[Comparison]:
+    """Both train on rows of tiny Shakespeare, all of whose tokens are targets."""
+    found, text = [], data / "tinyshakespeare/input.txt"
+    new = parse_config(preset_config("llama", 8, VOCABULARY, LENGTH))
+    for work, name, config, settings, steps in [
+        ("Full training in fp32", model, load_config(locate(model)), {"full": True}, STEPS),
+        ("Pretraining in fp32", "", new, {"depth": 8, "vocab_size": VOCABULARY}, 8 * STEPS),
+    ]:
+        rows = ROWS if name else training.PRETRAINING_ROWS
+        settings |= {"precision": "fp32", "steps": steps, "batch_size": rows, "max_length": LENGTH}
+        speed = _gflop(config) * steps * rows * LENGTH / training.ours("pretrain", text, name, settings).seconds
+        found.append(Comparison(work, Path(name).name or "llama preset", "GFLOP/s", "the peak", [speed], [_peak()]))
+    return found
