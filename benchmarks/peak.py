@@ -13,6 +13,8 @@ from tutelage.formats.hf_model import load_config
 from tutelage.formats.hub import locate
 from tutelage.formats.presets import preset_config
 from tutelage.kernels.fused.ops import multiply
+from tutelage.model.projection import projections
+from tutelage.model.transformer import Transformer
 from tutelage.train.memory import counts
 
 STEPS, ROWS, LENGTH, VOCABULARY = 4, 4, 512, 1024
@@ -39,6 +41,12 @@ def _gflop(config: ModelConfig) -> float:
     return 6e-9 * (counts(config)[0] + config.vocab_size * config.width + attention)
 
 
+def _muon_gflop(config: ModelConfig) -> float:
+    """For a step: five rounds of three products on each matrix."""
+    shapes = (sorted((matrix.outputs, matrix.inputs)) for _, matrix in projections(Transformer(config).layers))
+    return 1e-9 * sum(5 * 2 * short**2 * (2 * long + short) for short, long in shapes)
+
+
 def compare(data: Path, model: str, scratch: Path) -> list[Comparison]:
     """Both train on rows of tiny Shakespeare, all of whose tokens are targets."""
     found, text = [], data / "tinyshakespeare/input.txt"
@@ -47,8 +55,8 @@ def compare(data: Path, model: str, scratch: Path) -> list[Comparison]:
         ("Full training in fp32", model, load_config(locate(model)), {"full": True}, STEPS),
         ("Pretraining in fp32", "", new, {"depth": 8, "vocab_size": VOCABULARY}, 8 * STEPS),
     ]:
-        rows = ROWS if name else training.PRETRAINING_ROWS
-        settings |= {"precision": "fp32", "steps": steps, "batch_size": rows, "max_length": LENGTH}
-        speed = _gflop(config) * steps * rows * LENGTH / training.ours("pretrain", text, name, settings).seconds
+        settings |= {"precision": "fp32", "steps": steps, "batch_size": ROWS, "max_length": LENGTH}
+        work_of_step = _gflop(config) * ROWS * LENGTH + (0 if name else _muon_gflop(config))
+        speed = steps * work_of_step / training.ours("pretrain", text, name, settings).seconds
         found.append(Comparison(work, Path(name).name or "llama preset", "GFLOP/s", "the peak", [speed], [_peak()]))
     return found

@@ -26,7 +26,7 @@ BATCH, ACCUMULATE, BY_LENGTH = (
 )
 _PAIRS = [{BATCH: 2, ACCUMULATE: 4}, {BATCH: 1, ACCUMULATE: 8}]  # larger batches lose more to padding than they gain
 _ROLLOUTS = [{BATCH: 16}, {BATCH: 4, ACCUMULATE: 4}]
-PRETRAINING_ROWS, PRETRAINING_STEPS = 8, 24
+PRETRAINING_ROWS, PRETRAINING_STEPS = 4, 40
 TRL_SETTINGS = {
     "sft": [
         {BATCH: 8, "padding_free": True},
@@ -34,7 +34,7 @@ TRL_SETTINGS = {
         {BATCH: 1, ACCUMULATE: 8},
         {BATCH: 1, "packing": True, "max_length": 512},
     ],
-    "pretrain": [{BATCH: PRETRAINING_ROWS}, {BATCH: 2, ACCUMULATE: PRETRAINING_ROWS // 2}],
+    "pretrain": [{BATCH: PRETRAINING_ROWS}, {BATCH: 1, ACCUMULATE: PRETRAINING_ROWS}],
     "dpo": _PAIRS,
     "reward": _PAIRS,
     "grpo": _ROLLOUTS,

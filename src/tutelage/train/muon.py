@@ -5,6 +5,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
+from tutelage.kernels.fused.ops import multiplies, multiply
 from tutelage.train.adam import Adam
 
 MOMENTUM = 0.95
@@ -12,14 +13,23 @@ _ITERATION = 3.4445, -4.7750, 2.0315  # a quintic that takes (0, 1] to about 1 i
 
 
 def orthogonalized(matrices: Tensor) -> Tensor:
-    """[..., rows, columns], by Newton and Schulz's iteration."""
+    """[N, rows, columns], by Newton and Schulz's iteration."""
     if matrices.shape[-2] > matrices.shape[-1]:
-        return orthogonalized(matrices.mT).mT
+        return orthogonalized(matrices.mT.contiguous()).mT
     x, (a, b, c) = matrices / (matrices.norm(dim=(-2, -1), keepdim=True) + 1e-7), _ITERATION
     for _ in range(5):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        gram = _products(x, x.mT, x.new_zeros(*x.shape[:2], x.shape[1]))
+        x = _products(_products(gram, gram, b * gram, c), x, a * x)
     return x
+
+
+def _products(lefts: Tensor, rights: Tensor, onto: Tensor, scale: float = 1.0) -> Tensor:
+    """One at a time where our own kernel repays its calls, which is in fp32 and for all but tiny matrices."""
+    if lefts.itemsize < 4 or lefts.shape[1] < 192 or not multiplies(lefts[0], rights[0]):
+        return onto.baddbmm_(lefts, rights, alpha=scale)
+    for left, right, total in zip(lefts, rights, onto, strict=True):
+        multiply(left, right, onto=total, scale=scale)
+    return onto
 
 
 class Muon(Adam):
