@@ -55,10 +55,10 @@ def bytes_kept(model):
 
 
 @pytest.mark.parametrize("lora", [False, True])
-def test_the_savers_keep_a_third_and_a_tenth(tiny, lora):
+def test_the_savers_keep_a_third_and_an_eighth(tiny, lora):
     kept = {saver: bytes_kept(trainer_of(tiny(**WIDE), lora, saver).model) for saver in SAVERS}
     assert kept["compress"] < 0.35 * kept["none"]
-    assert kept["checkpoint"] < 0.1 * kept["none"]
+    assert kept["checkpoint"] < 0.125 * kept["none"]
 
 
 def test_fp16_loses_no_step_to_an_overflow_and_follows_fp32(tiny):

@@ -1,6 +1,7 @@
 """The verdict on example answers: one or two models run over the rows through the engine, as they would be served."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 
@@ -34,13 +35,13 @@ def judge_answers(model: Model, rows: list[Row], options: EvalOptions, shots: Se
     """The models are loaded one after the other, so two need no more memory than one. The other gets the `shots`."""
     form = load_encoder(locate(model)).thought_format
     rows = [with_thoughts_apart(row, form) for row in rows]
-    short = sum(map(_is_short, rows)) >= 0.9 * len(rows)
+    matching = _can_be_matched(rows)
     old = (
-        _mark(options.against, [with_shots(row, shots) for row in rows], short, None, options)
+        _mark(options.against, [with_shots(row, shots) for row in rows], matching, None, options)
         if options.against
         else None
     )
-    new = _mark(model, rows, short, old.general if old else NO_CHATS, options)
+    new = _mark(model, rows, matching, old.general if old else NO_CHATS, options)
 
     scored = in_common(new.scores, old.scores if old else None)
     answered = [i for i in new.answers if old is None or i in old.answers]
@@ -54,7 +55,7 @@ def judge_answers(model: Model, rows: list[Row], options: EvalOptions, shots: Se
         quant=new.quant,
         rows=len(scored),
         loss=loss(rows, scored, new.scores, old.scores if old else None),
-        exact=_exact(rows, answered, new, old) if short and answered else None,
+        exact=_exact(rows, answered, new, old) if matching and answered else None,
         perplexity=_perplexity(rows, scored, new, old) if all(row.text is not None for row in rows) else None,
         drift=new.general.drift_from(old.general) if old else None,
         samples=samples,
@@ -68,11 +69,17 @@ def _expected(row: Row) -> str:
     return row.messages[-1]["content"].strip()
 
 
+def _can_be_matched(rows: list[Row]) -> bool:
+    """Nearly all answers are matching, or most are stock replies, which several rows have."""
+    stock = sum(count for answer, count in Counter(map(_expected, rows)).items() if answer and count > 1)
+    return stock > len(rows) / 2 or sum(map(_is_short, rows)) >= 0.9 * len(rows)
+
+
 def _is_short(row: Row) -> bool:
     return 0 < len(_expected(row).encode()) <= SHORT_BYTES and len(_expected(row).split()) <= SHORT_WORDS
 
 
-def _mark(model: Model, rows: list[Row], short: bool, chats: GeneralChats | None, options: EvalOptions) -> _Marks:
+def _mark(model: Model, rows: list[Row], matching: bool, chats: GeneralChats | None, options: EvalOptions) -> _Marks:
     """With no `chats` to score for drift, the model writes them."""
     assistant, max_length = load(model, options)
     answers: dict[int, str] = {}
@@ -80,7 +87,7 @@ def _mark(model: Model, rows: list[Row], short: bool, chats: GeneralChats | None
     def answer(indices: list[int]) -> None:
         asked = [i for i in dict.fromkeys(indices) if _expected(rows[i]) and i not in answers]
         shown = asked[: max(0, SAMPLES - len(answers))]
-        answers.update(_answer(assistant, rows, asked if short else shown, set(shown), options.max_tokens))
+        answers.update(_answer(assistant, rows, asked if matching else shown, set(shown), options.max_tokens))
 
     scores = score(assistant, rows, max_length, then=answer)
     return _Marks(assistant.name, assistant.quant, scores, answers, GeneralChats.scored_by(assistant, chats))

@@ -32,7 +32,7 @@ class _Block(NamedTuple):
     """Some queries, and the runs of keys that they see: [runs, 3] of first token, length and row among the weights."""
 
     start: int
-    count: int
+    size: int
     runs: np.ndarray
 
 
@@ -56,11 +56,11 @@ def _block(forest: Matrix, start: int, tokens: int, window: int) -> _Block:
 @kernel
 def _against_keys(out: Matrix, keys: Matrix, x: Matrix, block: _Block, width: int, scale: float, spare: int) -> None:
     """out[key, query] = scale * keys[key] . x[query]."""
-    pack_columns(spare, part(x, block.start, 0), width, block.count, 0)
+    pack_columns(spare, part(x, block.start, 0), width, block.size, 0)
     for run in range(len(block.runs)):
         first, length, row = block.runs[run, 0], block.runs[run, 1], block.runs[run, 2]
         tiles(
-            part(out, row, 0), part(keys, first, 0), Matrix(spare, PANEL_ROW, 4), length, block.count, width, scale, 0
+            part(out, row, 0), part(keys, first, 0), Matrix(spare, PANEL_ROW, 4), length, block.size, width, scale, 0
         )
 
 
@@ -71,18 +71,18 @@ def _over_keys(out: Matrix, weights: Matrix, keys: Matrix, block: _Block, width:
     for run in range(len(block.runs)):
         first, length, row = block.runs[run, 0], block.runs[run, 1], block.runs[run, 2]
         turned = Matrix(weights.address + row * PANEL_ROW, 4, PANEL_ROW)
-        tiles(sums, turned, part(keys, first, 0), block.count, width, length, 1.0, run)
-    _copy(part(out, block.start, 0), sums, block.count, width)
+        tiles(sums, turned, part(keys, first, 0), block.size, width, length, 1.0, run)
+    _copy(part(out, block.start, 0), sums, block.size, width)
 
 
 @kernel
 def _over_queries(out: Matrix, weights: Matrix, x: Matrix, block: _Block, width: int, spare: int) -> None:
     """out[key] += the sum of weights[key, query] * x[query]."""
     wide = Matrix(spare, 4 * width, 4)
-    _copy(wide, part(x, block.start, 0), block.count, width)
+    _copy(wide, part(x, block.start, 0), block.size, width)
     for run in range(len(block.runs)):
         first, length, row = block.runs[run, 0], block.runs[run, 1], block.runs[run, 2]
-        tiles(part(out, first, 0), part(weights, row, 0), wide, length, width, block.count, 1.0, 1)
+        tiles(part(out, first, 0), part(weights, row, 0), wide, length, width, block.size, 1.0, 1)
 
 
 @kernel
@@ -101,9 +101,9 @@ def _rows(block: _Block) -> int:
 def _softmax(scores: Matrix, block: _Block, forest: Matrix, window: int, spare: int) -> None:
     until, positions = ints_at(forest.address), ints_at(forest.address + forest.stride)
     x, lanes = floats_at(scores.address), floats_at(spare)
-    for column in range(0, block.count, LANES):
+    for column in range(0, block.size, LANES):
         for lane in range(LANES):
-            query = block.start + min(column + lane, block.count - 1)
+            query = block.start + min(column + lane, block.size - 1)
             lanes[lane], lanes[LANES + lane] = query, positions[query]
         queries, places, peak = load(lanes, 0), load(lanes, LANES), splat(_UNSEEN)
         for run in range(len(block.runs)):
@@ -129,7 +129,7 @@ def _softmax(scores: Matrix, block: _Block, forest: Matrix, window: int, spare: 
 def _through_softmax(slopes: Matrix, weights: Matrix, block: _Block, scale: float) -> None:
     """Turn gradients by the weights into those by the dot products."""
     g, p = floats_at(slopes.address), floats_at(weights.address)
-    for column in range(0, block.count, LANES):
+    for column in range(0, block.size, LANES):
         mean = splat(0)
         for index in range(column, _rows(block) * PANEL, PANEL):
             mean = fma(load(g, index), load(p, index), mean)
