@@ -66,6 +66,11 @@ def test_an_answer_that_only_starts_right_is_no_match(tuned, tmp_path):
     assert tutelage.evaluate(tuned.out, write_rows(tmp_path / "a.jsonl", rows)).exact.model.value == 1 / 3
 
 
+def test_stock_replies_are_matched_however_long(tiny, tmp_path):
+    rows = [{"prompt": f"Order {n}", "completion": f"Reply {n % 2}: " + "thank you, " * 9} for n in range(4)]
+    assert tutelage.evaluate(tiny(), write_rows(tmp_path / "a.jsonl", rows)).exact.model.value == 0
+
+
 def test_users_text_stays_text_in_the_report(tiny, tmp_path):
     text = '</dd><script>alert(1)</script><img src=x> {{ 7 * 7 }} "猫"'
     data = write_rows(tmp_path / "a.jsonl", [{"prompt": text, "completion": text}])

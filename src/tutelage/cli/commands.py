@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from cyclopts import App, Parameter
 
 import tutelage
+from tutelage.cli.sections import Sections
 from tutelage.console import is_heard, printable, printable_json, say
 from tutelage.options import (
     AnswerOptions,
@@ -46,6 +47,7 @@ app = App(
     help="Fine-tune a small language model on your own file, and serve it on the OpenAI API.",
     default_parameter=Parameter(negative=(), show_default=_shown_default),
     help_format="plaintext",
+    help_formatter=Sections(),
 )
 app.register_install_completion_command(help="Set up Tab completion in bash, zsh, fish or PowerShell.")
 FLAGS = Parameter(name="*")  # a dataclass's fields are the flags

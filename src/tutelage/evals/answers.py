@@ -70,7 +70,7 @@ def _expected(row: Row) -> str:
 
 
 def _can_be_matched(rows: list[Row]) -> bool:
-    """Nearly all answers are matching, or most are stock replies, which several rows have."""
+    """Nearly all answers are short, or most are stock replies, which several rows have."""
     stock = sum(count for answer, count in Counter(map(_expected, rows)).items() if answer and count > 1)
     return stock > len(rows) / 2 or sum(map(_is_short, rows)) >= 0.9 * len(rows)
 
