@@ -29,10 +29,10 @@ _ROLLOUTS = [{BATCH: 16}, {BATCH: 4, ACCUMULATE: 4}]
 PRETRAINING_ROWS, PRETRAINING_STEPS = 4, 40
 TRL_SETTINGS = {
     "sft": [
+        {BATCH: 1, "packing": True, "max_length": 512},
+        {BATCH: 1, ACCUMULATE: 8},
         {BATCH: 8, "padding_free": True},
         {BATCH: 8} | BY_LENGTH,
-        {BATCH: 1, ACCUMULATE: 8},
-        {BATCH: 1, "packing": True, "max_length": 512},
     ],
     "pretrain": [{BATCH: PRETRAINING_ROWS}, {BATCH: 1, ACCUMULATE: PRETRAINING_ROWS}],
     "dpo": _PAIRS,
@@ -78,7 +78,7 @@ def _tuned_trl(stage: str, rows: Path, model: str, precision: str, fixed: dict, 
         return _time("trl_peer.py", stage, rows, model, [fixed | each for each in trials], allocator | path)
 
     best = trl(part, [each | brief for each in TRL_SETTINGS[stage]], KEEP_PAGES)
-    allocator = KEEP_PAGES if best.seconds < trl(part, [best.settings], {}).seconds else {}
+    allocator = KEEP_PAGES if best.seconds < trl(part, [best.settings | {"limit": best.seconds}], {}).seconds else {}
     return lambda: trl(rows, [{key: value for key, value in best.settings.items() if key not in brief}], allocator)
 
 

@@ -5,6 +5,8 @@ python benchmarks/trl_peer.py STAGE ROWS.jsonl MODEL '{"dtype": "bfloat16", "per
 
 import gc
 import json
+import math
+import signal
 import sys
 import tempfile
 import time
@@ -74,7 +76,8 @@ def _trainer(stage: str, rows: list[dict], name: str, dtype: str, steps: int, se
 
 
 def seconds(stage: str, rows: list[dict], model: str, settings: dict) -> float:
-    ends, steps = [], settings.pop("rl_steps", RL_STEPS)
+    """A trial is given up, and takes for ever, once it is slower than its `limit`."""
+    ends, steps, limit = [], settings.pop("rl_steps", RL_STEPS), settings.pop("limit", math.inf)
 
     class Clock(TrainerCallback):
         def on_step_end(self, *_: object, **__: object) -> None:
@@ -86,17 +89,30 @@ def seconds(stage: str, rows: list[dict], model: str, settings: dict) -> float:
         trainer = _trainer(stage, rows, model, settings.pop("dtype"), steps, usual | settings)
         trainer.add_callback(Clock)
         start = time.perf_counter()
-        trainer.train()
+        signal.setitimer(signal.ITIMER_REAL, limit if limit < math.inf else 0)
+        try:
+            trainer.train()
+        except TimeoutError:
+            ends.append(math.inf)
+        signal.setitimer(signal.ITIMER_REAL, 0)
     del trainer
     gc.collect()  # so that one trial's model is no part of the next one's memory
     return (ends[-1] - ends[0]) / (steps - 1) if stage in ("ppo", "grpo") and steps > 1 else ends[-1] - start
+
+
+def _give_up(*_: object) -> None:
+    raise TimeoutError
 
 
 def main(stage: str, path: str, model: str, *trials: str) -> None:
     rows = read(Path(path))
     if stage not in ("ppo", "grpo"):
         seconds(stage, rows[:1], model, json.loads(trials[0]))  # warms the libraries up
-    print(json.dumps({"seconds": [seconds(stage, rows, model, json.loads(each)) for each in trials]}))
+    signal.signal(signal.SIGALRM, _give_up)
+    times = []
+    for trial in trials:
+        times.append(seconds(stage, rows, model, {"limit": min(times, default=math.inf)} | json.loads(trial)))
+    print(json.dumps({"seconds": times}))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,5 @@ inside a function that is given `SOURCES`, and mentions it.
 import hashlib
 from pathlib import Path
 
-_HERE = Path(__file__).parent
-_FILES = [*sorted(_HERE.glob("*.py")), _HERE.parent / "packing.py", _HERE.parent / "reference.py"]
+_FILES = sorted(Path(__file__).parents[1].rglob("*.py"))
 SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in _FILES)).hexdigest()

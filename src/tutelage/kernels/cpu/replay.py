@@ -4,17 +4,16 @@ Threads claim an instruction's tasks from a counter, and only once its inputs ar
 put aside therefore holds nothing up between tasks, and the result is the same for any number of threads.
 """
 
-import threading
 from collections.abc import Callable
 
 import numba
 import numpy as np
-import torch
 
 from tutelage.kernels.cpu import attention, experts, linear, recurrent, rowwise
 from tutelage.kernels.cpu.entry import SOURCES
 from tutelage.kernels.cpu.instruction import CHANNELS, Instruction, Kind, Step
 from tutelage.kernels.cpu.simd import increment, ints_at, kernel, observe, pause
+from tutelage.kernels.cpu.threads import on_threads
 
 SPACING = 16  # each counter has a cache line to itself
 
@@ -114,14 +113,8 @@ def _compile(sources: str) -> Callable[[np.ndarray, np.ndarray, int, int], None]
 
 
 _run_threads = _compile(SOURCES)
-_one_at_a_time = threading.Lock()  # Numba's fallback thread pool aborts the process if two threads enter it
 
 
 def replay(program: np.ndarray, step: np.ndarray, threads: int) -> None:
     counters = np.zeros((len(program) + 1) * SPACING, np.int32)
-    with _one_at_a_time:
-        torch_threads = torch.get_num_threads()
-        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-        if torch.get_num_threads() != torch_threads:  # Numba's first start gives their common OpenMP every core
-            torch.set_num_threads(torch_threads)
-        _run_threads(program, step, counters.ctypes.data, threads)
+    on_threads(_run_threads, threads, program, step, counters.ctypes.data)

@@ -59,9 +59,7 @@ def _against_keys(out: Matrix, keys: Matrix, x: Matrix, block: _Block, width: in
     pack_columns(spare, part(x, block.start, 0), width, block.size, 0)
     for run in range(len(block.runs)):
         first, length, row = block.runs[run, 0], block.runs[run, 1], block.runs[run, 2]
-        tiles(
-            part(out, row, 0), part(keys, first, 0), Matrix(spare, PANEL_ROW, 4), length, block.size, width, scale, 0
-        )
+        tiles(part(out, row, 0), part(keys, first, 0), Matrix(spare, PANEL_ROW, 4), length, block.size, width, scale, 0)
 
 
 @kernel

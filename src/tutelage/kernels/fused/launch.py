@@ -1,13 +1,12 @@
 """The one compiled entry, which gives each thread an even run of a call's items."""
 
-import hashlib
 from collections.abc import Callable
-from pathlib import Path
 
 import numba
 import numpy as np
 import torch
 
+from tutelage.kernels.cpu.entry import SOURCES
 from tutelage.kernels.cpu.simd import inlined, kernel
 from tutelage.kernels.cpu.threads import on_threads
 from tutelage.kernels.fused import attention, product, rowwise
@@ -53,8 +52,7 @@ def _compile(sources: str) -> Callable[[np.ndarray, float, int], None]:
     return run_threads
 
 
-_FILES = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parents[1] / "cpu/simd.py"]
-_run_threads = _compile(hashlib.sha256(b"".join(path.read_bytes() for path in _FILES)).hexdigest())
+_run_threads = _compile(SOURCES)
 
 
 def launch(call: np.ndarray, number: float) -> None:
