@@ -92,7 +92,8 @@ def seconds(stage: str, rows: list[dict], model: str, settings: dict) -> float:
         signal.setitimer(signal.ITIMER_REAL, limit if limit < math.inf else 0)
         try:
             trainer.train()
-        except TimeoutError:
+        except (TimeoutError, ValueError) as error:  # the second is how it refuses to pack recurrent layers
+            print(repr(error), file=sys.stderr)
             ends.append(math.inf)
         signal.setitimer(signal.ITIMER_REAL, 0)
     del trainer
