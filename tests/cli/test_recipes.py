@@ -54,6 +54,8 @@ def test_stages_chain_and_only_what_changed_is_run_again(recipe, tmp_path, capsy
         (("[ppo]", "[polish]"), "'polish' is not a stage"),
         (("max_rows", "maxrows"), "no stage has the option maxrows"),
         (("[ppo]", "[ppo"), "cannot be read as TOML"),
+        (("[ppo]", '[ppo]\ndata = "C:\\Users\\a.csv"'), "single quotes"),
+        (("[ppo]", '[ppo]\ndata = "D:\\data\\a.csv"'), "single quotes"),
     ],
 )
 def test_a_mistake_anywhere_is_found_before_any_stage_runs(recipe, tmp_path, change, message):

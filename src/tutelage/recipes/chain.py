@@ -70,7 +70,8 @@ class _Recipe:
         try:
             document = tomllib.loads(path.read_text("utf-8-sig"))
         except (OSError, ValueError) as error:
-            raise UserError(f"{path} cannot be read as TOML in UTF-8: {error}") from None
+            backslash = " Put a Windows path in 'single quotes'." * any(word in str(error) for word in ("hex", "'\\'"))
+            raise UserError(f"{path} cannot be read as TOML in UTF-8: {error}.{backslash}") from None
         self._path = path
         self._tables = {name: table for name, table in document.items() if isinstance(table, dict)}
         self._common = {key.replace("-", "_"): value for key, value in document.items() if key not in self._tables}
