@@ -7,6 +7,7 @@ from tiny import chat, their_logits, theirs, write_rows
 from transformers import AutoTokenizer
 
 import tutelage
+from tutelage.evals.drift import GeneralChats
 
 
 @pytest.fixture(scope="module")
@@ -69,6 +70,19 @@ def test_an_answer_that_only_starts_right_is_no_match(tuned, tmp_path):
 def test_stock_replies_are_matched_however_long(tiny, tmp_path):
     rows = [{"prompt": f"Order {n}", "completion": f"Reply {n % 2}: " + "thank you, " * 9} for n in range(4)]
     assert tutelage.evaluate(tiny(), write_rows(tmp_path / "a.jsonl", rows)).exact.model.value == 0
+
+
+def test_a_report_replaces_only_a_report(tiny, tmp_path):
+    data = write_rows(tmp_path / "a.jsonl", [{"prompt": "Hi", "completion": "Hello"}])
+    with pytest.raises(tutelage.UserError, match="is not a report"):
+        tutelage.evaluate(tiny(), data, report=data)
+    for _ in range(2):
+        tutelage.evaluate(tiny(), data, report=tmp_path / "report.html")
+
+
+def test_drift_is_never_negative():
+    old, new = (GeneralChats([], [[-value], [-value - 0.01], [-value]]) for value in (2.0, 1.0))
+    assert (new.drift_from(old).value, old.drift_from(new).value) == (0, pytest.approx(1))
 
 
 def test_users_text_stays_text_in_the_report(tiny, tmp_path):

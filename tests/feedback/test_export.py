@@ -59,3 +59,12 @@ def test_the_default_is_the_stage_that_fits(give, workspace, tmp_path, capsys):
     give("Five?", "Won", rejected="Lost")
     assert exported() == {"thumb"}
     assert "--stage dpo gives 2" in capsys.readouterr().err
+
+
+def test_a_file_with_rows_of_its_own_is_replaced_only_when_asked(mixed, workspace, tmp_path):
+    out = tutelage.export_feedback(workspace=workspace, out=tmp_path / "rows.jsonl")
+    out.write_bytes(edited := out.read_bytes() + b'{"prompt": "Mine", "completion": "Too"}\n')
+    with pytest.raises(tutelage.UserError, match="--overwrite"):
+        tutelage.export_feedback(workspace=workspace, out=out)
+    assert out.read_bytes() == edited
+    assert b"Mine" not in tutelage.export_feedback(workspace=workspace, out=out, overwrite=True).read_bytes()

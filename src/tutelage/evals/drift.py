@@ -3,7 +3,7 @@
 Over answers sampled from the old model, the mean of log p_old - log p_new is the KL divergence between the two.
 """
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from importlib.resources import files
 
 from tutelage.batch import Example
@@ -32,7 +32,8 @@ class GeneralChats:
         pairs = [pair for pair in zip(old.logprobs, self.logprobs, strict=True) if all(pair)]
         if not pairs:
             return None
-        return ratio([sum(before) - sum(after) for before, after in pairs], [len(before) for before, _ in pairs])
+        found = ratio([sum(before) - sum(after) for before, after in pairs], [len(before) for before, _ in pairs])
+        return Estimate(*(value and max(0.0, value) for value in astuple(found)))  # a sample's mean can fall below 0
 
 
 NO_CHATS = GeneralChats([], [])  # for a model that is compared with no other

@@ -12,7 +12,7 @@ from tutelage.errors import UserError
 from tutelage.feedback.entries import Entries, Entry
 from tutelage.feedback.lessons import corrected, example, pair, thumb
 from tutelage.feedback.workspace import Workspace
-from tutelage.formats.files import write_text
+from tutelage.formats.files import check_free, write_text
 from tutelage.options import ExportFeedbackOptions
 
 
@@ -47,12 +47,17 @@ def export(options: ExportFeedbackOptions) -> Path:
     others = "".join(f" --stage {name} gives {size:,}." for name, size in sizes.items() if size and name != stage)
     if not sizes[stage]:
         raise UserError(f"None of this feedback makes a row for `tutelage {stage}`.{others}")
-    write_text(
-        out, "".join(json.dumps(_record(row), ensure_ascii=False) + "\n" for rows in found[stage] for row in rows)
-    )
+    lines = {name: [_line(row) for rows in each for row in rows] for name, each in found.items()}
+    ours = {line.encode() for each in lines.values() for line in each}
+    check_free(out, options.overwrite or (out.is_file() and ours.issuperset(out.read_bytes().splitlines())))
+    write_text(out, "".join(f"{line}\n" for line in lines[stage]))
     used = sum(map(bool, found[stage]))
     say(f"{count(sizes[stage], 'row')} for `tutelage {stage}`, from {used:,} of {len(entries):,} entries.{others}")
     return out
+
+
+def _line(row: Row) -> str:
+    return json.dumps(_record(row), ensure_ascii=False)
 
 
 def _record(row: Row) -> dict[str, Any]:

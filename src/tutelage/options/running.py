@@ -32,6 +32,8 @@ class ExportFeedbackOptions(WorkspaceOptions):
     """The JSONL file to write."""
     stage: Literal["sft", "dpo", "kto"] | None = None
     """The stage to write rows for. Default: the one that fits the feedback, or kto, which can take every kind."""
+    overwrite: bool = False
+    """Replace a file that holds other rows than this feedback's. An earlier export of it is replaced anyway."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,6 +6,7 @@ from typing import Any
 
 import jinja2
 
+from tutelage.errors import UserError
 from tutelage.evals.verdict import Verdict
 from tutelage.formats.files import write_text
 from tutelage.report import chart
@@ -15,6 +16,12 @@ _RL_PLOTS = {
     "KL from the starting model, in nats an answer,": "kl",
     "Tokens in an answer": "length",
 }
+
+
+def check_replaceable(path: Path) -> None:
+    """Only a report may be written over."""
+    if path.exists() and not (path.is_file() and b"<title>Tutelage report</title>" in path.read_bytes()):
+        raise UserError(f"{path} already exists, and is not a report. Choose another name.")
 
 
 def write_report(
