@@ -37,6 +37,7 @@ def main(stage: str, rows: str, model: str, settings: dict) -> None:
         if len(times) - 1 == RL_STEPS.get(stage):
             raise KeyboardInterrupt
 
+    by_step = settings.pop("by_step", stage in RL_STEPS)  # the time of one, after the first
     if stage in RL_STEPS:
         usual = {"reward": lambda completion, row: len(completion), "batch_size": len(read(Path(rows))), "steps": 100}
         settings = usual | {"max_tokens": ANSWER_TOKENS, "ppo_epochs": 1, "minibatches": 1, "max_kl": 0} | settings
@@ -48,7 +49,7 @@ def main(stage: str, rows: str, model: str, settings: dict) -> None:
         suppress(KeyboardInterrupt),
     ):
         getattr(tutelage, stage)(rows, model=model or None, out=out, eval_rows=0, **settings)
-    seconds = (times[-1] - times[1]) / (RL_STEPS[stage] - 1) if stage in RL_STEPS else times[-1] - times[0]
+    seconds = (times[-1] - times[1]) / (len(times) - 2) if by_step else times[-1] - times[0]
     print(json.dumps({"seconds": [seconds]}))
 
 

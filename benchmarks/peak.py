@@ -49,14 +49,14 @@ def _muon_gflop(config: ModelConfig) -> float:
 
 def compare(data: Path, model: str, scratch: Path) -> list[Comparison]:
     """Both train on rows of tiny Shakespeare, all of whose tokens are targets."""
-    found, text = [], data / "tinyshakespeare/input.txt"
+    speeds, peak, text = {}, _peak(), data / "tinyshakespeare/input.txt"
     new = parse_config(preset_config("llama", 8, VOCABULARY, LENGTH))
     for work, name, config, settings, steps in [
         ("Full training in fp32", model, load_config(locate(model)), {"full": True}, STEPS),
         ("Pretraining in fp32", "", new, {"depth": 8, "vocab_size": VOCABULARY}, 8 * STEPS),
     ]:
-        settings |= {"precision": "fp32", "steps": steps, "batch_size": ROWS, "max_length": LENGTH}
+        settings |= {"precision": "fp32", "steps": steps, "batch_size": ROWS, "max_length": LENGTH, "by_step": True}
         work_of_step = _gflop(config) * ROWS * LENGTH + (0 if name else _muon_gflop(config))
-        speed = steps * work_of_step / training.ours("pretrain", text, name, settings).seconds
-        found.append(Comparison(work, Path(name).name or "llama preset", "GFLOP/s", "the peak", [speed], [_peak()]))
-    return found
+        speed = work_of_step / training.ours("pretrain", text, name, settings).seconds
+        speeds[work, name or "llama preset"], peak = speed, max(peak, _peak())
+    return [Comparison(*names, "GFLOP/s", "the peak", [speed], [peak]) for names, speed in speeds.items()]

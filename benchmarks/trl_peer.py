@@ -6,12 +6,14 @@ python benchmarks/trl_peer.py STAGE ROWS.jsonl MODEL '{"dtype": "bfloat16", "per
 import gc
 import json
 import math
+import resource
 import signal
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+import psutil
 import trl
 from common import ANSWER_TOKENS, GROUP
 from datasets import Dataset
@@ -92,7 +94,7 @@ def seconds(stage: str, rows: list[dict], model: str, settings: dict) -> float:
         signal.setitimer(signal.ITIMER_REAL, limit if limit < math.inf else 0)
         try:
             trainer.train()
-        except (TimeoutError, ValueError) as error:  # the second is how it refuses to pack recurrent layers
+        except (TimeoutError, ValueError, RuntimeError) as error:  # too slow, cannot pack this model, out of memory
             print(repr(error), file=sys.stderr)
             ends.append(math.inf)
         signal.setitimer(signal.ITIMER_REAL, 0)
@@ -107,6 +109,7 @@ def _give_up(*_: object) -> None:
 
 def main(stage: str, path: str, model: str, *trials: str) -> None:
     rows = read(Path(path))
+    resource.setrlimit(resource.RLIMIT_DATA, (int(0.7 * psutil.virtual_memory().total),) * 2)  # an error, not a kill
     if stage not in ("ppo", "grpo"):
         seconds(stage, rows[:1], model, json.loads(trials[0]))  # warms the libraries up
     signal.signal(signal.SIGALRM, _give_up)
