@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from tiny import random_tokens, whole
 
 from tutelage.batch import lineage, pack
+from tutelage.kernels import reference
 from tutelage.kernels.fused import ops
 from tutelage.model.packed import forest_of
 
@@ -73,9 +74,9 @@ def test_a_norm(dtype, shape):
 
 
 @in_both_types
-@pytest.mark.parametrize("width", [32, 48])
-def test_a_rotation_of_all_or_a_part(dtype, width):
-    angles = torch.randn(7, 16)
+@pytest.mark.parametrize(("width", "rows"), [(32, 7), (48, 7), (32, 1)])
+def test_a_rotation_of_all_or_a_part_by_each_rows_angles_or_the_same(dtype, width, rows):
+    angles = torch.randn(rows, 16)
 
     def turned(x):
         pairs = torch.complex(x[..., :16], x[..., 16:32]) * (1j * angles[:, None]).exp()
@@ -114,3 +115,17 @@ def test_attention_over_a_forest(dtype, window):
         torch.testing.assert_close(ops.ForestAttention.apply(q, k, v, forest_of(batch), 0.3, 1), plain(q, k, v))
     else:
         assert_same(lambda *qkv: ops.ForestAttention.apply(*qkv, forest_of(batch), 0.3, window), plain, *given)
+
+
+def test_shapes_that_differ_never_reach_a_kernel():
+    x, row = torch.randn(16, 32), torch.randn(1, 32)
+    torch.testing.assert_close(reference.activate(x, "silu", row), F.silu(x) * row)
+    for wrong in (
+        lambda: ops.multiply(x, torch.ones(16, 32)),
+        lambda: ops.multiply(x, torch.ones(32, 32), onto=torch.ones(8, 32)),
+        lambda: reference.norm(x, torch.ones(16), None, 0.1, torch.float32),
+        lambda: reference.rotate(x[:, None], torch.ones(5, 32)),
+        lambda: reference.rotate(x[:, None], torch.ones(16, 64)),
+    ):
+        with pytest.raises(RuntimeError):
+            wrong()

@@ -71,7 +71,7 @@ def linear(x: Tensor, weight: Tensor | Packed, bias: Tensor | None) -> Tensor:
 @operation
 def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, dtype: torch.dtype) -> Tensor:
     """LayerNorm over the last axis when there is a bias, else RMSNorm. Computed in fp32 and returned as `dtype`."""
-    if bias is None and dtype != torch.float16 and fits(x, weight):
+    if bias is None and dtype != torch.float16 and weight.shape == x.shape[-1:] and fits(x, weight):
         return fused.RmsNorm.apply(x, weight, eps, dtype)
     if bias is None:
         return RmsNorm.apply(x.float(), weight, eps, dtype)
@@ -89,8 +89,8 @@ def waves(positions: Tensor, frequencies: Tensor, amplitude: float, growth: Grow
 
 @operation
 def rotate(x: Tensor, waves: Tensor) -> Tensor:
-    """Rotary positions: turn each pair (x[i], x[i + d/2]) of x [T, H, d or more] by the angles of waves [T, d]."""
-    if fits(x, waves[:, ::2]):
+    """Rotary positions: turn each pair (x[i], x[i + d/2]) of x [T, H, d or more] by the angles of waves [T or 1, d]."""
+    if waves.shape[1] <= x.shape[2] and fits(x, waves[:, ::2]):
         return fused.Rotation.apply(x, waves)
     if rest := x.shape[2] - waves.shape[1]:
         first, last = x.split([waves.shape[1], rest], 2)
@@ -101,7 +101,7 @@ def rotate(x: Tensor, waves: Tensor) -> Tensor:
 @operation
 def activate(x: Tensor, activation: Activation, gated: Tensor | None) -> Tensor:
     """activation(x), times `gated` where there is one."""
-    if activation in ("silu", "gelu_tanh") and gated is not None and fits(x, gated):
+    if activation in ("silu", "gelu_tanh") and gated is not None and gated.shape == x.shape and fits(x, gated):
         return fused.Gate.apply(x, gated, activation != "silu")
     if activation == "silu" and gated is not None:
         return SwiGlu.apply(x, gated)

@@ -1,4 +1,4 @@
-"""The fused kernels as torch operations."""
+"""The fused kernels as torch operations. The kernels check no bounds and broadcast nothing, so shapes must agree."""
 
 from typing import Any
 
@@ -18,17 +18,21 @@ OWN_PRODUCTS = bool(_CAPABILITIES.get("avx512_bf16") and not _CAPABILITIES.get("
 
 def multiplies(a: Tensor, b: Tensor) -> bool:
     """Whether `multiply` does a @ b itself. Either may be turned."""
-    if not OWN_PRODUCTS or a.shape[0] < _ROWS or b.shape[1] % LANES:
+    if not OWN_PRODUCTS or a.shape[1:] != b.shape[:1] or a.shape[0] < _ROWS or b.shape[1] % LANES:
         return False
     a, b = a if a.stride(1) == 1 else a.T, b if b.stride(1) == 1 else b.T
     return a.stride(1) == b.stride(1) == 1 and fits(a, b)
+
+
+def _is_target(onto: Tensor, a: Tensor, b: Tensor) -> bool:
+    return onto.shape == (a.shape[0], b.shape[1]) and onto.stride(1) == 1 and fits(onto)
 
 
 def multiply(
     a: Tensor, b: Tensor, *, onto: Tensor | None = None, scale: float = 1.0, dtype: torch.dtype | None = None
 ) -> Tensor:
     """scale * a @ b, computed in a's type, on any device. It is added `onto` a matrix, or else returned in `dtype`."""
-    if not multiplies(a, b) or not (onto is None or (fits(onto) and onto.stride(1) == 1)):
+    if not multiplies(a, b) or not (onto is None or _is_target(onto, a, b)):
         if onto is not None and onto.dtype == a.dtype:
             return onto.addmm_(a, b.to(a.dtype), alpha=scale)
         y = a @ b.to(a.dtype)
@@ -95,7 +99,7 @@ class RmsNorm(torch.autograd.Function):
 class Rotation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, waves: Tensor) -> Tensor:
-        ctx.waves = _rows(waves)
+        ctx.waves = _rows(waves).expand(len(x), -1)
         return _turn(x, ctx.waves, 1)
 
     @staticmethod
