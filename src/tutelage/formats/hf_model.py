@@ -117,6 +117,8 @@ def load_model(source: Source, convert: Convert | None = None, *, mapped: bool =
             embedding = "wte.weight" if family == "gpt2" else "embed_tokens.weight"
             config = replace(config, tied=torch.equal(read("lm_head.weight"), read(embedding)))
         model = Transformer(config)
+        for _, matrix in projections(model):  # freed one by one, these would each take the next read to fresh pages
+            matrix.dense().data = torch.empty(()).expand(matrix.outputs, matrix.inputs)
         places = layout(family, model, source.layers)
         wanted = {_bare(name) for place in places for name in _tensors(model, place)}
         unused = [f"layers.{len(config.layers)}."] * (family == "deepseek_v3")  # it predicts a second token
