@@ -13,6 +13,8 @@ from tutelage.server.errors import ApiError
 from tutelage.server.exchange import Exchange
 from tutelage.server.metrics import Metrics
 
+FRAME = 1 / 60  # seconds between a fast stream's writes. Each takes a core from the kernels, and no eye sees more
+
 _log = logging.getLogger("uvicorn.error")
 
 
@@ -35,6 +37,8 @@ class Worker:
         self._admitted: set[Ticket] = set()
         self._orders: queue.SimpleQueue[tuple[Ticket, bool] | None] = queue.SimpleQueue()
         self._live: dict[Reply, Ticket] = {}
+        self._unwoken: set[asyncio.Event] = set()
+        self._due = 0.0
 
     def __enter__(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -86,7 +90,6 @@ class Worker:
         return bool(order)
 
     def _step(self) -> None:
-        woken = set()
         for assistant in {ticket.exchange.assistant for ticket in self._live.values()}:
             try:
                 replies = assistant.step()
@@ -99,12 +102,15 @@ class Worker:
                 ticket = self._live.pop(reply) if reply.finish else self._live[reply]
                 if reply.tokens == 1:
                     self._metrics.started(time.perf_counter() - ticket.began, len(reply.request.prompt))
+                if reply.tokens == 1 or reply.finish:
+                    self._due = 0.0
                 if reply.request.failure:
                     self._fail(ticket, reply.request.failure)
                 elif reply.finish or ticket.exchange.stream:
-                    woken.add(ticket.news)
-        if woken:
-            self._loop.call_soon_threadsafe(_wake, woken)
+                    self._unwoken.add(ticket.news)
+        if self._unwoken and (now := time.perf_counter()) >= self._due:
+            self._loop.call_soon_threadsafe(_wake, self._unwoken)
+            self._unwoken, self._due = set(), now + FRAME
 
     def _cancel(self, ticket: Ticket) -> None:
         for reply in ticket.exchange.replies:
