@@ -19,14 +19,14 @@ from tutelage.formats.hub import locate
 from tutelage.text.chat import ChatEncoder
 
 NEW_TOKENS, STREAMS, PREFILL, LONG, ROUNDS = 128, 16, 512, 4000, 5
-QUOTED_TOKENS = 256  # at most, in an answer that ends when the model ends it
+QUOTED_TOKENS = 160  # at most, in an answer that ends when the model ends it
 PEER_TOKENS = 64  # its speed does not depend on the tokens, and is at its best on the first of them
 QUESTION = [{"role": "user", "content": "Write a long story about a cat."}]
 QUANTS = {"int8": "Q8_0", "int4": "Q4_0"}
 
 ONE, MANY, PROMPT = "Decode, 1 stream, no speculation", f"Decode, {STREAMS} streams", f"Prefill, {PREFILL} tokens"
 FAR, QUOTES = f"Decode at {LONG:,} tokens of context, no speculation", "Answers that quote their prompt"
-ORDINARY = "Decode, 1 stream"
+ORDINARY, GREEDY = "Decode, 1 stream", f"{QUOTES}, at temperature 0"
 
 
 class Timing(NamedTuple):
@@ -60,9 +60,9 @@ def _prefill_speed(port: int, encoder: ChatEncoder) -> float:
     return PREFILL / (timing.first - timing.sent)
 
 
-def _quoting_speed(port: int, chats: list[list[dict]]) -> float:
+def _quoting_speed(port: int, chats: list[list[dict]], **fields: object) -> float:
     """Over all the answers, whether or not the model did as it was asked."""
-    timings = [timed_request(port, chat, max_tokens=QUOTED_TOKENS) for chat in chats]
+    timings = [timed_request(port, chat, max_tokens=QUOTED_TOKENS, **fields) for chat in chats]
     return sum(timing.tokens - 1 for timing in timings) / sum(timing.end - timing.first for timing in timings)
 
 
@@ -100,6 +100,7 @@ def _beside(model: str, quant: str, path: Path, works: list[str], rounds: int) -
             PROMPT: (partial(_prefill_speed, usual, encoder), 1, 1024, lambda peer: peer.prefill_speed(long_prompt)),
             FAR: (partial(_decode_speed, plain, far, 1, encoder), 1, 4096, decoding(encoder.prompt(far))),
             QUOTES: (partial(_quoting_speed, usual, chats), 1, 1024, decoding(shortest)),
+            GREEDY: (partial(_quoting_speed, usual, chats, temperature=0), 1, 1024, decoding(shortest)),
         }
         found = []
         for work in works:
@@ -114,7 +115,7 @@ def _beside(model: str, quant: str, path: Path, works: list[str], rounds: int) -
 
 def compare(model: str, fp32_gguf: Path, rounds: int = ROUNDS, brief: bool = False) -> list[Comparison]:
     """`brief` leaves out INT4, and the work that needs a long prompt or a trained model."""
-    works = [ONE, MANY, PROMPT] if brief else [ONE, ORDINARY, MANY, PROMPT, FAR, QUOTES]
+    works = [ONE, MANY, PROMPT] if brief else [ONE, ORDINARY, MANY, PROMPT, FAR, QUOTES, GREEDY]
     found = [
         row
         for quant in (["int8"] if brief else QUANTS)
