@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from tiny import GPT2, INSTRUCT, until
+from tiny import GPT2, INSTRUCT, random_tokens, their_logits, theirs, until
 
 import tutelage
 from tutelage.kernels.cpu import arena
@@ -64,3 +64,10 @@ def test_the_weights_memory_goes_with_the_model():
     del first, second
     until(lambda: chunk() is None)
     assert not later.any()
+
+
+@pytest.mark.parametrize("family", ["gpt2", "deepseek", "qwen3.5"])
+def test_the_exact_model_is_served_exactly(tiny, family):
+    tokens = random_tokens(20)
+    logits = [torch.tensor(row) for row in tutelage.load(tiny(family), quant="none").engine.logits(tokens)]
+    torch.testing.assert_close(torch.stack(logits), their_logits(theirs(tiny(family)), tokens), atol=1e-4, rtol=0)

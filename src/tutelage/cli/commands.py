@@ -60,6 +60,7 @@ def _preload(module: str) -> None:
         for name in "torch", module:  # torch first, as it inspects every module that is already there
             importlib.import_module(name)
         gc.freeze()
+        gc.set_threshold(20_000)  # more of them follow, as the model loads
         gc.enable()
 
 

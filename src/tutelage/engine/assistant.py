@@ -9,6 +9,7 @@ from tutelage.config import DeltaConfig
 from tutelage.console import say
 from tutelage.engine.engine import Engine, Request
 from tutelage.engine.grammar import Grammars, Shape
+from tutelage.engine.prepacked import prepack
 from tutelage.engine.reply import Piece, Reply
 from tutelage.engine.sampling import Sampler, Sampling
 from tutelage.errors import ContextOverflow, UserError
@@ -83,6 +84,8 @@ class Assistant:
         exact = self.device != "cpu" and wanted == "auto" and not (stored_bits(source) and HAS_TRITON)
         quant = "none" if exact else choose_quant(source, wanted)
         weights = load_for_serving(source, quant, precision).to(self.device)
+        if quant == "none" and self.device == "cpu":
+            prepack(weights.layers)
         return weights, precision if exact and precision != "fp32" else quant
 
     def _draft(self, source: Source, quant: str, precision: str) -> Transformer:

@@ -113,7 +113,7 @@ class Draft:
 
 
 def _bytes(model: Transformer) -> int:
-    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    return sum(tensor.numel() * tensor.itemsize for tensor in (*model.parameters(), *model.buffers()))
 
 
 class Guesser:

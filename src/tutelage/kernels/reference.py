@@ -22,7 +22,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 # Torch gives fp32 products to MKL, which leaves AVX-512 unused on AMD's processors. oneDNN is twice as fast there.
-_WIDE = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+WIDE = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
@@ -60,7 +60,7 @@ def linear(x: Tensor, weight: Tensor | Packed, bias: Tensor | None) -> Tensor:
     elif isinstance(weight, Tensor):
         weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
         learns = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
-        if _WIDE and x.is_cpu and x.dtype == torch.float32 and weight.numel() >= 2**16 and len(x) and not learns:
+        if WIDE and x.is_cpu and x.dtype == torch.float32 and weight.numel() >= 2**16 and len(x) and not learns:
             return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
         return F.linear(x, weight, bias)
     else:

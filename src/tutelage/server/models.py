@@ -11,7 +11,7 @@ from tutelage.errors import UserError
 from tutelage.feedback.switches import Switch, Switches
 from tutelage.feedback.workspace import Workspace
 from tutelage.formats.hub import locate
-from tutelage.hardware import return_free_memory
+from tutelage.hardware import return_free_memory, trim_heap
 from tutelage.options import ServeOptions
 
 POLL_SECONDS = 0.25
@@ -30,7 +30,7 @@ class Models:
         if options.compare:
             self.rival = self._load(options.compare, draft=None)
             self._tell_apart(self.current)
-        return_free_memory()
+        trim_heap()
 
     def all(self) -> list[Assistant]:
         return [self.current, self.rival] if self.rival else [self.current]
