@@ -67,6 +67,8 @@ _STRETCHED = {"full_attention": {"rope_type": "linear", "factor": 8.0, "rope_the
 _GEMMA4 = _GEMMA | {"global_head_dim": 32, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
 _SHARING = {"num_hidden_layers": 4, "layer_types": _WINDOWS * 2, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
 _SHARING |= {"hidden_size_per_layer_input": 12, "vocab_size_per_layer_input": VOCABULARY}
+# Real models' widths are whole vectors, which takes them through the fused kernels.
+ALIGNED = {"hidden_size": 96, "intermediate_size": 80, "head_dim": 32}
 NEWER = {
     "smollm3": ("smollm3", _FOUR),
     "phi3": ("phi3", _LLAMA | _PHI | {"rope_parameters": _LONG, "sliding_window": 512, "tie_word_embeddings": True}),

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from tiny import our_logits, random_tokens
+from tiny import ALIGNED, our_logits, random_tokens
 
 from tutelage.engine.assistant import load_for_serving
 from tutelage.engine.engine import Engine, Request
@@ -18,9 +18,10 @@ def seen(tokens):
 
 @pytest.mark.parametrize("prompt", [20, 300])
 @pytest.mark.parametrize(("quant", "tolerance"), [("none", 1e-4), ("int8", 0.03)])
-@pytest.mark.parametrize("family", ["llama", "yarn", "deepseek", "phi3"])
+@pytest.mark.parametrize("family", ["llama", "yarn", "deepseek", "phi3", "qwen3"])
 def test_with_one_layer_sliding_equals_reading_the_kept_tokens_afresh(tiny, family, quant, tolerance, prompt):
-    model, tokens, rows = load_for_serving(locate(tiny(family, num_hidden_layers=1)), quant), random_tokens(600), []
+    folder = tiny(family, num_hidden_layers=1, **ALIGNED if family == "qwen3" else {})
+    model, tokens, rows = load_for_serving(locate(folder), quant), random_tokens(600), []
 
     def follow(logits):
         rows.append(torch.tensor(logits))

@@ -10,6 +10,7 @@ import transformers
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from tiny import (
+    ALIGNED,
     FAMILIES,
     NEWER,
     VOCABULARY,
@@ -36,6 +37,7 @@ from tutelage.train.logprobs import target_logprobs
 from tutelage.train.run import read_metrics
 
 TOKENS = random_tokens(90)
+LATENT = {"q_lora_rank": 48, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "v_head_dim": 16}
 QUICK = {"precision": "fp32", "eval_rows": 0}
 
 
@@ -55,9 +57,19 @@ def assert_peft_agrees(start, tuned):
     )
 
 
-@pytest.mark.parametrize("family", [*NEWER, "llama", "gpt2", "mistral", "qwen2", "qwen3", "deepseek"])
-def test_a_family_goes_through_everything(tiny, colours, tmp_path, family):
-    start, examples = tiny(family), family_of_rows()
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        *((family, {}) for family in [*NEWER, "llama", "gpt2", "mistral", "qwen2", "qwen3", "deepseek"]),
+        *((family, ALIGNED) for family in ["llama", "qwen3.5", "gemma4"]),
+        ("qwen3-moe", ALIGNED | {"moe_intermediate_size": 48}),
+        ("deepseek", {"hidden_size": 96, "moe_intermediate_size": 48, "qk_rope_head_dim": 32} | LATENT),
+        ("gpt2", {"n_embd": 96}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "aligned" if value else "odd",
+)
+def test_a_family_goes_through_everything(tiny, colours, tmp_path, family, changes):
+    start, examples = tiny(family, **changes), family_of_rows()
     reference, expected = theirs(start), []
     for example in examples:
         tokens, targets = torch.tensor(example.tokens), torch.tensor(example.targets)

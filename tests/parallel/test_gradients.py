@@ -3,6 +3,7 @@
 import pytest
 import torch
 from ranks import five_steps, on
+from tiny import ALIGNED
 
 LAYOUTS = {
     2: [{"dp": 2}, {"dp": 2, "zero": 1}, {"dp": 2, "zero": 2}, {"dp": 2, "zero": 3}, {"tp": 2}, {"pp": 2}],
@@ -15,8 +16,8 @@ LAYOUTS = {
     ],
 }
 MODELS = {
-    "llama, tied": ("llama", {"num_hidden_layers": 4}, {"full": True}),
-    "gpt2, LoRA": ("gpt2", {"n_layer": 4}, {}),
+    "llama, tied": ("llama", ALIGNED | {"num_hidden_layers": 4}, {"full": True}),
+    "gpt2, LoRA": ("gpt2", {"n_layer": 4, "n_embd": 96}, {}),
     "qwen3, checkpointed": ("qwen3", {"num_hidden_layers": 4}, {"full": True, "saver": "checkpoint"}),
     "gpt2, with biases": ("gpt2", {"n_layer": 4}, {"full": True}),
     "deepseek": ("deepseek", {"num_hidden_layers": 4}, {"full": True}),
