@@ -3,6 +3,7 @@ import platform
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import llvmlite.binding
 import numpy as np
@@ -148,5 +149,6 @@ def test_the_kernels_of_other_processors(features):
         pytest.skip("this processor cannot run them")
     target = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ",".join(f"+{name}" for name in features.split())}
     tests = [__file__, __file__.replace("test_kernels", "test_engine"), "-k", "not processors and not none"]
+    tests += [Path(__file__).parents[1] / "model/test_fused.py"] * features.endswith("f16c")  # which VNNI leaves alone
     result = subprocess.run([sys.executable, "-m", "pytest", *tests], env=os.environ | target, capture_output=True)
     assert result.returncode == 0, result.stdout.decode()

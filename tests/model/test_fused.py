@@ -10,7 +10,7 @@ from tiny import random_tokens, whole
 
 from tutelage.batch import lineage, pack
 from tutelage.kernels import reference
-from tutelage.kernels.fused import ops
+from tutelage.kernels.fused import call, ops
 from tutelage.model.packed import forest_of
 
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 2e-2}
@@ -19,6 +19,7 @@ in_both_types = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 
 @pytest.fixture(autouse=True)
 def on_any_processor_and_three_threads(monkeypatch):
+    monkeypatch.setattr(call, "ONE_POOL", True)
     monkeypatch.setattr(ops, "OWN_PRODUCTS", True)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     torch.manual_seed(0)

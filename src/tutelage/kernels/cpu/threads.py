@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numba
 import torch
 
+numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]  # the first is also torch's
 _one_at_a_time = threading.Lock()  # Numba's fallback thread pool aborts the process if two threads enter it
 _caller = threading.local()  # Numba keeps a count for each calling thread, and is slow to be told it
 

@@ -1,5 +1,6 @@
 """What a call of a kernel is made of, and which tensors the kernels take. Numba is imported by the first call."""
 
+import sys
 from collections.abc import Sequence
 from enum import IntEnum, auto
 
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 from tutelage.kernels.packing import LANES
 
 MATRICES = 8
+# There, Numba runs on torch's own OpenMP threads. Two pools that take turns this often cost all that is gained.
+ONE_POOL = sys.platform == "linux"
 
 
 class Kind(IntEnum):
@@ -29,7 +32,7 @@ def fits(*tensors: Tensor) -> bool:
         plain = type(x) in (Tensor, nn.Parameter) and x.is_cpu and x.dtype in (torch.float32, torch.bfloat16)
         if not plain or x.shape[-1] % LANES or not x.numel():
             return False
-    return not torch.compiler.is_compiling()
+    return ONE_POOL and not torch.compiler.is_compiling()
 
 
 def call(kind: Kind, items: int, matrices: Sequence[Tensor | None], sizes: Sequence[int], number: float = 0.0) -> None:
