@@ -32,8 +32,9 @@ def main(stage: str, rows: str, model: str, settings: dict) -> None:
         return student
 
     def stepped(*arguments: object, **keywords: object) -> None:
+        before = time.perf_counter()
         record(*arguments, **keywords)
-        times.append(time.perf_counter())
+        times.append(before if by_step else time.perf_counter())  # the last checkpoint is no part of a step
         if len(times) - 1 == RL_STEPS.get(stage):
             raise KeyboardInterrupt
 
