@@ -77,7 +77,8 @@ def server(model: object, quant: str, *flags: object) -> Iterator[int]:
 def spread(values: Iterable[float]) -> str:
     """The median, and the range where there are several."""
     values = sorted(values)
-    median, least, most = (f"{x:,.{int(values[0] < 100)}f}" for x in (statistics.median(values), values[0], values[-1]))
+    middle = statistics.median(values)
+    median, least, most = (f"{x:,.{int(middle < 100)}f}" for x in (middle, values[0], values[-1]))
     return f"{median} ({least}-{most})" if least != most else median
 
 

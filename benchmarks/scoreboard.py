@@ -8,6 +8,7 @@ from pathlib import Path
 import public_data
 from common import Comparison, print_table, spread
 
+UNITS = "tokens/s", "pairs/min", "steps/min", "GFLOP/s", "ms", "MB"
 LINE, LABELS, UNIT = 18, 560, 60  # pixels: of a bar's row, before the bars, and of the peer's own speed
 
 
@@ -18,12 +19,16 @@ def add(folder: Path, rows: list[Comparison]) -> None:
 
 def show(folder: Path, chart: Path | None) -> None:
     saved = (Comparison(**line) for line in public_data.read(folder / "figures.jsonl"))
-    if not (rows := list({(row.work, row.model, row.quant, row.unit): row for row in saved}.values())):
+    latest = {(row.work, _model(row), row.unit): row for row in saved}
+    memory = {key[:2]: latest.pop(key) for key, row in list(latest.items()) if row.unit == "MB" and row.theirs}
+    if not (rows := sorted(latest.values(), key=lambda row: UNITS.index(row.unit) + 9 * row.peer.startswith("llama"))):
         return
-    table = [["Work", "Model", "Unit", "Tutelage", "Peer", "Its figure", "Ratio"]]
+    table = [["Work", "Model", "Unit", "Tutelage", "Peer", "Its figure", "Ratio", "Peak MB, ours and its"]]
     for row in rows:
         peer = [row.peer, spread(row.theirs), f"{row.ratio:.2f}"] if row.theirs else [""] * 3
-        table.append([row.work, _model(row), row.unit, spread(row.ours), *peer])
+        peak = memory.get((row.work, _model(row)))
+        peaks = f"{max(peak.ours):,.0f} and {max(peak.theirs):,.0f}" if peak else ""
+        table.append([row.work, _model(row), row.unit, spread(row.ours), *peer, peaks])
     print_table("Beside the peers", table)
     if chart:
         chart.write_text(_chart([row for row in rows if row.unit.endswith(("tokens/s", "/min"))]))
