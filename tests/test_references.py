@@ -13,7 +13,7 @@ from tutelage.cli.commands import app
 each_page = pytest.mark.parametrize("page", PAGES, ids=str)
 
 SOURCE = ROOT / "src/tutelage"
-OF_OTHER_PROGRAMS = {"--ctx-size", "--node-rank"}
+OF_OTHER_PROGRAMS = {"--chart", "--ctx-size", "--node-rank"}
 
 
 @cache
