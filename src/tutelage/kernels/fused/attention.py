@@ -21,7 +21,8 @@ from tutelage.kernels.cpu.simd import (
     splat,
     store,
 )
-from tutelage.kernels.fused.matrix import PANEL, PANEL_ROW, Matrix, aligned, pack_columns, part, read, write
+from tutelage.kernels.fused.call import PANEL
+from tutelage.kernels.fused.matrix import PANEL_ROW, Matrix, aligned, pack_columns, part, read, write
 from tutelage.kernels.fused.tile import tiles
 from tutelage.kernels.packing import LANES
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from tutelage.kernels.packing import LANES
 
 MATRICES = 8
+ROWS, PANEL = 8, 2 * LANES  # the rows and columns of a product that are summed at once
 # There, Numba runs on torch's own OpenMP threads. Two pools that take turns this often cost all that is gained.
 ONE_POOL = sys.platform == "linux"
 

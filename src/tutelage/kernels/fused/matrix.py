@@ -24,9 +24,9 @@ from tutelage.kernels.cpu.simd import (
     store,
     vector,
 )
+from tutelage.kernels.fused.call import PANEL
 from tutelage.kernels.packing import LANES
 
-PANEL = 2 * LANES
 PANEL_ROW = 4 * PANEL  # bytes
 _HALVES = ir.VectorType(I16, LANES)
 

@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tutelage.kernels.fused.call import Kind, call, fits
+from tutelage.kernels.fused.call import PANEL, ROWS, Kind, call, fits
 from tutelage.kernels.packing import LANES
 
-_PANEL, _ROWS = 2 * LANES, 8
 _BAND = 1024  # rows that meet a panel each time that it is packed
 _DEPTH = 4096  # past this a panel outgrows the cache
 # AMD's processors since Zen 4: MKL leaves their AVX-512 unused, and oneDNN is slow to start a product. AMX would win.
@@ -18,7 +17,7 @@ OWN_PRODUCTS = bool(_CAPABILITIES.get("avx512_bf16") and not _CAPABILITIES.get("
 
 def multiplies(a: Tensor, b: Tensor) -> bool:
     """Whether `multiply` does a @ b itself. Either may be turned."""
-    if not OWN_PRODUCTS or a.shape[1:] != b.shape[:1] or a.shape[0] < _ROWS or b.shape[1] % LANES:
+    if not OWN_PRODUCTS or a.shape[1:] != b.shape[:1] or a.shape[0] < ROWS or b.shape[1] % LANES:
         return False
     a, b = a if a.stride(1) == 1 else a.T, b if b.stride(1) == 1 else b.T
     return a.stride(1) == b.stride(1) == 1 and fits(a, b)
@@ -46,12 +45,12 @@ def multiply(
         return out
     a_turned, b_turned = a.stride(1) != 1, b.stride(1) != 1
     if a_turned:
-        a, turned = a.new_empty(-(-rows // _PANEL), (depth + paired >> paired) * _PANEL, dtype=torch.float32), a.T
+        a, turned = a.new_empty(-(-rows // PANEL), (depth + paired >> paired) * PANEL, dtype=torch.float32), a.T
         call(Kind.PACK, len(a), (a, turned), (depth, rows, paired))
-    panels, threads, bands = -(-columns // _PANEL), torch.get_num_threads(), -(-rows // _BAND)
+    panels, threads, bands = -(-columns // PANEL), torch.get_num_threads(), -(-rows // _BAND)
     if panels * bands < 8 * threads and panels * bands % threads:
         bands = -(-bands // threads) * threads
-    band = -(-rows // (bands * _ROWS)) * _ROWS
+    band = -(-rows // (bands * ROWS)) * ROWS
     sizes = rows, columns, depth, band, paired, a_turned, b_turned, onto is not None
     call(Kind.MULTIPLY, panels * -(-rows // band), (out, a, b.T if b_turned else b), sizes, scale)
     return out

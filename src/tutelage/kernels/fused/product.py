@@ -3,8 +3,9 @@
 import numpy as np
 
 from tutelage.kernels.cpu.simd import bytes_at, kernel, prefetch
-from tutelage.kernels.fused.matrix import PANEL, PANEL_ROW, Matrix, aligned, at, pack_columns, pack_rows, part
-from tutelage.kernels.fused.tile import ROWS, paired_tiles, tiles
+from tutelage.kernels.fused.call import PANEL, ROWS
+from tutelage.kernels.fused.matrix import PANEL_ROW, Matrix, aligned, at, pack_columns, pack_rows, part
+from tutelage.kernels.fused.tile import paired_tiles, tiles
 from tutelage.kernels.packing import LANES
 
 

@@ -8,10 +8,9 @@ from numba import types
 from numba.core import cgutils
 
 from tutelage.kernels.cpu.simd import F32, FLOATS, INTS, Emitter, kernel, primitive
+from tutelage.kernels.fused.call import ROWS
 from tutelage.kernels.fused.matrix import Matrix, emit_read, emit_write
 from tutelage.kernels.packing import LANES
-
-ROWS = 8
 
 
 def _multiply_add(e: Emitter, paired: bool, total: Any, a: Any, b: Any) -> Any:
