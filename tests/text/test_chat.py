@@ -64,6 +64,16 @@ def test_any_text_gets_the_ids_of_transformers(question, answer):
 
 
 @given(texts)
+def test_a_final_message_is_continued_as_in_transformers(begun):
+    (encoder, oracle), messages = real(INSTRUCT), chat("Q", begun)
+    assume("<|im_end|>" not in begun)
+    ours = encoder.prompt(messages, continue_final_message=True)
+    assert ours == their_ids(oracle, messages, continue_final_message=True)
+    with pytest.raises(UserError, match="can be continued"):
+        encoder.prompt(chat(begun), continue_final_message=True)
+
+
+@given(texts)
 def test_a_document_gets_the_ids_of_transformers_and_an_end(text):
     encoder, oracle = real(GPT2)
     assert encoder.document(text) == [*oracle.encode(text), oracle.eos_token_id]

@@ -10,7 +10,7 @@ from functools import cached_property
 from tutelage.batch import Example
 from tutelage.errors import UserError
 from tutelage.text.messages import Message, Tool
-from tutelage.text.probes import QUESTION
+from tutelage.text.probes import PROBE, QUESTION
 from tutelage.text.renderer import Renderer
 from tutelage.text.stream import StreamDecoder
 from tutelage.text.template import CHATML, CHATML_MARKERS, TRANSCRIPT
@@ -113,12 +113,24 @@ class ChatEncoder:
         """A base model has no token for the end of its turn, and goes on to write the user's."""
         return [] if self._renderer.turn_end else ["\nUser:"]
 
-    def prompt(self, messages: list[Message], tools: list[Tool] | None = None) -> list[int]:
-        """The ids that ask for the next assistant turn."""
-        return self.tokenizer.ids(self.prompt_text(messages, tools))
+    def prompt(
+        self, messages: list[Message], tools: list[Tool] | None = None, *, continue_final_message: bool = False
+    ) -> list[int]:
+        """The ids that ask for the next assistant turn, or for the rest of the last one."""
+        return self.tokenizer.ids(self.prompt_text(messages, tools, continue_final_message=continue_final_message))
 
-    def prompt_text(self, messages: list[Message], tools: list[Tool] | None = None) -> str:
-        return self._renderer.render(*self._renderer.prepare(messages, tools), ask=True)
+    def prompt_text(
+        self, messages: list[Message], tools: list[Tool] | None = None, *, continue_final_message: bool = False
+    ) -> str:
+        if not continue_final_message:
+            return self._renderer.render(*self._renderer.prepare(messages, tools), ask=True)
+        *earlier, last = messages
+        if last["role"] != "assistant" or "tool_calls" in last:
+            raise UserError("only an assistant message with no tool calls can be continued")
+        # As in transformers, the text is cut at a tag. The tag's own space shows whether the template trims content.
+        tagged = last | {"content": f"{last['content']}{PROBE} "}
+        text, _, rest = self._renderer.render(*self._renderer.prepare([*earlier, tagged], tools)).rpartition(PROBE)
+        return text if rest.startswith(" ") else text.rstrip(None if last["content"].strip() else " ")
 
     def examples(
         self, messages: list[Message], tools: list[Tool] | None = None, *, skips: bool = True, limit: float = math.inf
