@@ -89,8 +89,15 @@ class ChatEncoder:
             return None
         return "opened" if self.thought_format.is_opened(self.tokenizer.decode(prompt[-_TAIL:])) else "optional"
 
-    def decoder(self, prompt: list[int], stops: Sequence[str] = (), shown: Collection[str] = ()) -> StreamDecoder:
-        """For the reply to a prompt. A thought is kept out of the answer even where none was asked for."""
+    def decoder(
+        self, prompt: list[int], stops: Sequence[str] = (), shown: Collection[str] = (), *, continued: bool = False
+    ) -> StreamDecoder:
+        """Decodes the reply to a prompt. A thought is kept out of the answer even where none was asked for.
+
+        A `continued` reply starts in mid-answer: it has no thought, and its leading space is a part of the text.
+        """
+        if continued:
+            return StreamDecoder(self.tokenizer, stops, spaced=False, shown=shown)
         form, thoughts = self.thought_format, None
         if form and not form.is_closed(tail := self.tokenizer.decode(prompt[-_TAIL:])):
             thoughts = ThoughtReader(form, opened=form.is_opened(tail), by_token=bool(self.thought_tokens))
