@@ -4,7 +4,13 @@ import ctypes
 import gc
 import importlib.util
 import mmap
+import os
 import platform
+import stat
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -48,6 +54,35 @@ def memory_of(device: Device) -> int:
     container = Path("/sys/fs/cgroup/memory.max")
     limit = container.read_text().strip() if container.is_file() else ""
     return min(psutil.virtual_memory().total, int(limit) if limit.isdigit() else 2**63)
+
+
+@cache
+def compiler_cache() -> Path | None:
+    """A folder for compiled kernels, if there is one that this user can write to and no other can."""
+    with suppress(FileNotFoundError):  # there is no temporary folder either
+        for folder in filter(Path.is_absolute, _cache_folders()):
+            with suppress(OSError):
+                folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+                folder.mkdir(0o700, exist_ok=True)
+                if os.access(folder := folder.resolve(), os.W_OK) and (os.name == "nt" or _is_private(folder)):
+                    return folder
+    return None
+
+
+def _cache_folders() -> Iterator[Path]:
+    if chosen := os.environ.get("NUMBA_CACHE_DIR"):
+        yield Path(chosen, "tutelage").absolute()
+    yield Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tutelage")  # noqa: PTH111
+    yield Path(tempfile.gettempdir(), "tutelage" if os.name == "nt" else f"tutelage-{os.geteuid()}")
+
+
+def _is_private(folder: Path) -> bool:
+    """Whether no other user can enter the folder, or swap it for another by renaming it or a parent."""
+    own, *parents = (path.stat() for path in (folder, *folder.parents))
+    return (own.st_uid, own.st_mode & 0o077) == (os.geteuid(), 0) and all(
+        parent.st_uid in (0, own.st_uid) and (parent.st_mode & stat.S_ISVTX or not parent.st_mode & 0o022)
+        for parent in parents
+    )
 
 
 def untouched(count: int, dtype: torch.dtype) -> torch.Tensor:

@@ -4,13 +4,11 @@ Threads claim an instruction's tasks from a counter, and only once its inputs ar
 put aside therefore holds nothing up between tasks, and the result is the same for any number of threads.
 """
 
-from collections.abc import Callable
-
 import numba
 import numpy as np
 
 from tutelage.kernels.cpu import attention, experts, linear, recurrent, rowwise
-from tutelage.kernels.cpu.entry import SOURCES
+from tutelage.kernels.cpu.entry import entry
 from tutelage.kernels.cpu.instruction import CHANNELS, Instruction, Kind, Step
 from tutelage.kernels.cpu.simd import increment, ints_at, kernel, observe, pause
 from tutelage.kernels.cpu.threads import on_threads
@@ -102,17 +100,10 @@ def _work(program: np.ndarray, step: Step, address: int, thread: int, threads: i
             task = increment(counters, (index + 1) * SPACING)
 
 
-def _compile(sources: str) -> Callable[[np.ndarray, np.ndarray, int, int], None]:
-    @numba.njit(parallel=True, nogil=True, cache=True)
-    def run_threads(program: np.ndarray, step: np.ndarray, counters: int, threads: int) -> None:
-        if len(sources):
-            for thread in numba.prange(threads):
-                _work(program, step[0], counters, np.int64(thread), threads)
-
-    return run_threads
-
-
-_run_threads = _compile(SOURCES)
+@entry(parallel=True, nogil=True)
+def _run_threads(program: np.ndarray, step: np.ndarray, counters: int, threads: int) -> None:
+    for thread in numba.prange(threads):
+        _work(program, step[0], counters, np.int64(thread), threads)
 
 
 def replay(program: np.ndarray, step: np.ndarray, threads: int) -> None:

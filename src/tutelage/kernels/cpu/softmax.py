@@ -1,38 +1,30 @@
 """The one sweep over a vocabulary that sampling and log-probabilities need."""
 
 import math
-from collections.abc import Callable
 
-import numba
 import numpy as np
 
-from tutelage.kernels.cpu.entry import SOURCES
+from tutelage.kernels.cpu.entry import entry
 from tutelage.kernels.cpu.simd import exp, floats_at, largest, load, maximum, splat, total
 from tutelage.kernels.packing import LANES
 
 RUN = 256
 
 
-def _compile(sources: str) -> Callable[[np.ndarray, float, float], tuple[np.ndarray, np.ndarray]]:
-    @numba.njit(cache=True, error_model="numpy")
-    def sweep(logits: np.ndarray, peak: float, scale: float) -> tuple[np.ndarray, np.ndarray]:
-        count, x = -(-len(logits) // RUN) if len(sources) else 0, floats_at(logits.ctypes.data)
-        totals, peaks = np.empty(count), np.empty(count, np.float32)
-        for run in range(count):
-            stop = min(len(logits), (run + 1) * RUN)
-            sums, highest = splat(0), splat(-np.inf)
-            for i in range(run * RUN, stop - stop % LANES, LANES):
-                sums, highest = sums + exp((load(x, i) - splat(peak)) * splat(scale)), maximum(highest, load(x, i))
-            totals[run], peaks[run] = total(sums), largest(highest)
-            for i in range(stop - stop % LANES, stop):
-                totals[run] += math.exp((x[i] - peak) * scale)
-                peaks[run] = max(peaks[run], x[i])
-        return totals, peaks
-
-    return sweep
-
-
-_sweep = _compile(SOURCES)
+@entry(error_model="numpy")
+def _sweep(logits: np.ndarray, peak: float, scale: float) -> tuple[np.ndarray, np.ndarray]:
+    count, x = -(-len(logits) // RUN), floats_at(logits.ctypes.data)
+    totals, peaks = np.empty(count), np.empty(count, np.float32)
+    for run in range(count):
+        stop = min(len(logits), (run + 1) * RUN)
+        sums, highest = splat(0), splat(-np.inf)
+        for i in range(run * RUN, stop - stop % LANES, LANES):
+            sums, highest = sums + exp((load(x, i) - splat(peak)) * splat(scale)), maximum(highest, load(x, i))
+        totals[run], peaks[run] = total(sums), largest(highest)
+        for i in range(stop - stop % LANES, stop):
+            totals[run] += math.exp((x[i] - peak) * scale)
+            peaks[run] = max(peaks[run], x[i])
+    return totals, peaks
 
 
 def by_runs(logits: np.ndarray, peak: float, scale: float = 1.0) -> tuple[np.ndarray, np.ndarray]:

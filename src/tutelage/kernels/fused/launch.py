@@ -1,12 +1,10 @@
 """The one compiled entry, which gives each thread an even run of a call's items."""
 
-from collections.abc import Callable
-
 import numba
 import numpy as np
 import torch
 
-from tutelage.kernels.cpu.entry import SOURCES
+from tutelage.kernels.cpu.entry import entry
 from tutelage.kernels.cpu.simd import inlined, kernel
 from tutelage.kernels.cpu.threads import on_threads
 from tutelage.kernels.fused import attention, product, rowwise
@@ -42,17 +40,10 @@ def _work(call: np.ndarray, number: float, thread: int, threads: int) -> None:
         rowwise.gate_back(m, sizes[0], sizes[1], items)
 
 
-def _compile(sources: str) -> Callable[[np.ndarray, float, int], None]:
-    @numba.njit(parallel=True, nogil=True, cache=True)
-    def run_threads(call: np.ndarray, number: float, threads: int) -> None:
-        if len(sources):
-            for thread in numba.prange(threads):
-                _work(call, number, np.int64(thread), threads)
-
-    return run_threads
-
-
-_run_threads = _compile(SOURCES)
+@entry(parallel=True, nogil=True)
+def _run_threads(call: np.ndarray, number: float, threads: int) -> None:
+    for thread in numba.prange(threads):
+        _work(call, number, np.int64(thread), threads)
 
 
 def launch(call: np.ndarray, number: float) -> None:
