@@ -2,20 +2,21 @@
 
 import hashlib
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tutelage.errors import UserError, hub_errors
+from tutelage.formats.files import read_json
 
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_TOKENIZER_SETTINGS = "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json"
 # Nothing else is ever fetched but safetensors weights: no pickle and no code.
 SMALL_FILES = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
+    *_TOKENIZER_SETTINGS,
+    ADAPTER_CONFIG,
     "model.safetensors.index.json",
 ]
 
@@ -28,6 +29,19 @@ class Source:
     folder: Path
     revision: str | None = None  # the commit, for a model on the Hub
     layers: tuple[int, ...] | None = None  # if the model is made of only these
+    base: "Source | None" = None  # if `folder` is a PEFT adapter, the model that it changes
+
+    @property
+    def lineage(self) -> list["Source"]:
+        """Every folder that loading reads: this one and, for an adapter, its bases."""
+        return [self, *(self.base.lineage if self.base else ())]
+
+    def file(self, name: str) -> Path:
+        """One of `SMALL_FILES`, which may not exist. An adapter takes config.json, and what it lacks, from its base."""
+        own = self.folder / name
+        # An adapter's tokenizer settings come as a set, so the base's template never overrides the adapter's.
+        decided = own.is_file() or (name in _TOKENIZER_SETTINGS and (self.folder / "tokenizer_config.json").is_file())
+        return self.base.file(name) if self.base and (name == "config.json" or not decided) else own
 
     @property
     def short_name(self) -> str:
@@ -35,12 +49,16 @@ class Source:
         return f"{len(self.layers)} layers of {name}" if self.layers else name
 
     def identity(self) -> str:
-        """What changes when the weights do: the commit, or their hash."""
+        """What changes when the weights do: the commit, or their hash. An adapter's covers its base too."""
+        if self.base:
+            return _hash([self.folder / ADAPTER_CONFIG, self.weights(ADAPTER_WEIGHTS)], self.base.identity())
         return self.revision or _hash_of_weights(self.folder)
 
     def unchanged_since(self, commit: str) -> bool:
         """Whether an earlier commit in the cache has these same weights, as it does if only the card has changed."""
-        return bool(self.revision) and _hash_of_weights(self.folder.parent / commit) == _hash_of_weights(self.folder)
+        if self.base or not self.revision:
+            return False
+        return _hash_of_weights(self.folder.parent / commit) == _hash_of_weights(self.folder)
 
     def weights(self, filename: str) -> Path:
         path = self.folder / filename
@@ -60,8 +78,11 @@ Model = str | Path | Source
 
 
 def locate(model: Model) -> Source:
-    if isinstance(model, Source):
-        return model
+    return model if isinstance(model, Source) else _locate(model, None, ())
+
+
+def _locate(model: str | Path, revision: str | None, adapters: tuple[str, ...]) -> Source:
+    """`adapters` names those whose base is being looked for. One may name its own folder, if that holds a model too."""
     name, folder = str(model), Path(model).expanduser()
     if folder.is_dir():
         source = Source(str(folder.resolve()), folder)
@@ -72,16 +93,28 @@ def locate(model: Model) -> Source:
         from huggingface_hub.utils import disable_progress_bars
 
         with hub_errors(name, "model"), disable_progress_bars():
-            folder = Path(snapshot_download(name, allow_patterns=SMALL_FILES))
+            folder = Path(snapshot_download(name, revision=revision, allow_patterns=SMALL_FILES))
         source = Source(name, folder, folder.name)
+    if source.name not in adapters and (adapter := read_json(folder / ADAPTER_CONFIG)):
+        where = f"base_model_name_or_path in its {ADAPTER_CONFIG}"
+        if not (base := adapter.get("base_model_name_or_path")):
+            raise UserError(f"{name} is an adapter that names no base model. Set {where}.")
+        try:
+            return replace(source, base=_locate(base, adapter.get("revision"), (*adapters, source.name)))
+        except UserError as error:
+            raise UserError(f"{name} is an adapter whose base is missing. Check {where}.\n{error}") from None
     if not (folder / "config.json").is_file():
         raise UserError(f"{name} holds no model: it has no config.json. If its training was stopped, add --resume.")
     return source
 
 
 def _hash_of_weights(folder: Path) -> str:
-    digest = hashlib.sha256()
-    for path in sorted(folder.glob("model*.safetensors")):
+    return _hash(sorted(folder.glob("model*.safetensors")))
+
+
+def _hash(paths: list[Path], prefix: str = "") -> str:
+    digest = hashlib.sha256(prefix.encode())
+    for path in paths:
         with path.open("rb") as file:
             hashlib.file_digest(file, lambda: digest)
     return digest.hexdigest()
