@@ -62,7 +62,19 @@ def test_bare_functions_are_wrapped_and_no_tools_is_none():
 )
 def test_bad_messages_are_refused_with_the_reason(raw, reason):
     with pytest.raises(UserError, match=reason):
-        parse_messages(raw)
+        parse_messages(raw, strict=True)
+
+
+def test_an_assistant_turn_may_have_null_content():
+    assert parse_messages([{"role": "assistant", "content": None}]) == [{"role": "assistant", "content": ""}]
+
+
+@pytest.mark.parametrize("arguments", ['{"when": "no', "[1]"])
+def test_a_call_with_cut_off_arguments_is_context_in_a_request_and_refused_in_a_file(load, arguments):
+    [message] = parse_messages([calling(arguments)[0] | {"weight": 1}])
+    assert (message["weight"], message["tool_calls"][0]["function"]) == (0, {"name": "book", "arguments": {}})
+    with pytest.raises(UserError, match="message 2: the arguments field of 'book'"):
+        load("a.jsonl", [{"messages": [{"role": "user", "content": "Q"}, *calling(arguments)]}])
 
 
 WORDS = st.sampled_from(

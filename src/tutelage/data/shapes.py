@@ -5,6 +5,7 @@ import json
 import re
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 
 from tutelage.data.columns import Layout
 from tutelage.data.feedback import as_ranking, as_thumb, read_transcript
@@ -14,6 +15,7 @@ from tutelage.errors import UserError
 from tutelage.text.messages import Message, Tool, as_text, check_json, from_json, parse_messages, parse_tools, to_json
 from tutelage.text.thoughts import answer_of, with_thought
 
+_messages = partial(parse_messages, strict=True)
 _LISTED_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']""")
 
 
@@ -73,11 +75,11 @@ def _opening(record: Record, layout: Layout) -> tuple[list[Message], list[Tool] 
     tools = [tool for column in layout.tools for tool in parse_tools(_from_cell(record.get(column), column)) or []]
     for column in layout.messages:
         given = _from_cell(record.get(column), column)
-        messages += [] if given == [] and (layout.chosen or layout.ranked) else parse_messages(given)
+        messages += [] if given == [] and (layout.chosen or layout.ranked) else _messages(given)
     if layout.prompt:
         request = record.get(layout.prompt[0])
         if isinstance(request, dict) and "messages" in request:  # OpenAI's preference format
-            return messages + parse_messages(request["messages"]), parse_tools(request.get("tools"))
+            return messages + _messages(request["messages"]), parse_tools(request.get("tools"))
         messages += _turns(record, layout.prompt, "user")
     return messages, tools or None
 
@@ -121,15 +123,15 @@ def _turns(record: Record, columns: tuple[str, ...], role: str, compared: bool =
     value = record.get(columns[0])
     if len(columns) == 1 and isinstance(value, str) and _LISTED_MESSAGES.match(value):
         with suppress(UserError):  # an answer that only writes a conversation out stays text
-            turns = parse_messages(_from_cell(value, columns[0]))
+            turns = _messages(_from_cell(value, columns[0]))
             if turns[-1]["role"] == role and (role == "user" or compared or turns[0]["role"] == role):
                 return turns
     if len(columns) == 1 and isinstance(value, list | dict) and value:
         items = value if isinstance(value, list) else [value]
         if _is_message(items[0]):
-            return parse_messages(items)
+            return _messages(items)
         if role == "assistant" and len(items) == 1 and isinstance(items[0], str):
-            return parse_messages([{"role": role, "content": items[0]}])
+            return _messages([{"role": role, "content": items[0]}])
     text = _filled(record, columns)
     turns = read_transcript(text) if role == "user" or compared else []
     return turns if turns and turns[-1]["role"] == role else [{"role": role, "content": text}]
@@ -141,7 +143,7 @@ def _history(value: object, column: str) -> list[Message]:
     if not history:
         return []
     if isinstance(history, list) and _is_message(history[0]):
-        return parse_messages(history)
+        return _messages(history)
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise UserError(f"{column} must be a list of [prompt, response] pairs")
     return [

@@ -19,7 +19,7 @@ MAX_NESTING = 64  # templates walk schemas and arguments recursively
 _ROLE_NAMES = {
     "system": "system developer 系统",
     "user": "user human prompter customer 用户 客户",
-    "assistant": "assistant gpt chatgpt bot model ai agent function_call tool_call 助手 客服",
+    "assistant": "assistant gpt chatgpt chatbot bot model ai agent function_call tool_call 助手 客服",
     "tool": "tool function observation function_response tool_response ipython",
 }
 _ROLES = {name: role for role, names in _ROLE_NAMES.items() for name in names.split()}
@@ -28,11 +28,14 @@ _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "ref
 _KINDS = {dict: "an object", list: "a list", str: "text", bool: "true or false", int: "a number", float: "a number"}
 
 
-def parse_messages(raw: object) -> list[Message]:
+def parse_messages(raw: object, *, strict: bool = False) -> list[Message]:
     """Return messages with a `role` of system, user, assistant or tool, and a string `content`.
 
     `weight`, `tool_calls`, `tool_call_id`, `name` and `reasoning_content` are kept where present, and so is a
     `finish_reason` of length. A call's arguments end as an object, because chat templates encode them.
+
+    Clients send back calls whose arguments were cut off. Such a call loses its arguments and its turn gets weight 0,
+    so that it is never trained. With `strict`, as for a data file, it is an error.
     """
     if not isinstance(raw, list):
         raise UserError(f"messages must be a list, not {kind_of(raw)}")
@@ -41,7 +44,7 @@ def parse_messages(raw: object) -> list[Message]:
     messages = []
     for number, item in enumerate(raw, 1):
         try:
-            messages.append(_message(item))
+            messages.append(_message(item, strict))
         except UserError as error:
             raise UserError(f"message {number}: {error}") from None
     return messages
@@ -112,7 +115,7 @@ def _alias(speaker: str) -> str:
     return "_".join(unicodedata.normalize("NFKC", speaker).lower().strip().rstrip(".:").split())
 
 
-def _message(raw: object) -> Message:
+def _message(raw: object, strict: bool) -> Message:
     if not isinstance(raw, dict):
         raise UserError(f"must be an object with a role and content, not {kind_of(raw)}")
     given = {str(key).strip().lower(): value for key, value in raw.items() if value is not None}
@@ -127,15 +130,18 @@ def _message(raw: object) -> Message:
         raise UserError(f"a {role} message cannot have tool_calls")
 
     content, thought = _without_thought(content, given) if role == "assistant" else (content, "")
-    empty = content is None and (calls or thought)
+    empty = content is None and role == "assistant"
     message: Message = {"role": role, "content": "" if empty else _content(content, role)}
-    if calls:
-        calls = from_json(calls, "the tool call")
-        message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
     if "weight" in given:
         if given["weight"] not in (0, 1, "0", "1"):
             raise UserError(f"weight must be 0 or 1, not {reprlib.repr(given['weight'])}")
         message["weight"] = int(given["weight"])
+    if calls:
+        calls = from_json(calls, "the tool call")
+        parsed = [_tool_call(call, strict) for call in (calls if isinstance(calls, list) else [calls])]
+        message["tool_calls"] = [call for call, _ in parsed]
+        if not all(intact for _, intact in parsed):
+            message["weight"] = 0
     if given.get("finish_reason") == "length":
         message["finish_reason"] = "length"
     for key in ("tool_call_id", "name"):
@@ -173,17 +179,23 @@ def _part(part: object) -> str:
     return as_text(part.get(_TEXT_PARTS[kind]), "a content part's text")
 
 
-def _tool_call(raw: object) -> dict[str, Any]:
+def _tool_call(raw: object, strict: bool) -> tuple[dict[str, Any], bool]:
+    """The call, and whether its arguments could be read."""
     function = _function(raw, "a tool call")
     what = f"the arguments field of {reprlib.repr(function['name'])}"
-    arguments = from_json(function.get("arguments", function.get("parameters")), what)
-    if not isinstance(arguments, dict | None):
-        raise UserError(f"{what} must be a JSON object, not {kind_of(arguments)}")
+    given, intact = function.get("arguments", function.get("parameters")), True
+    try:
+        if not isinstance(arguments := from_json(given, what), dict | None):
+            raise UserError(f"{what} must be a JSON object, not {kind_of(arguments)}")
+    except UserError:
+        if strict or not isinstance(given, str):
+            raise
+        arguments, intact = None, False
     check_json(arguments, what)
     call = {"type": "function", "function": {"name": function["name"], "arguments": arguments or {}}}
     if isinstance(raw, dict) and raw.get("id") is not None:
-        return {"id": as_text(raw["id"], "a tool call's id"), **call}
-    return call
+        call = {"id": as_text(raw["id"], "a tool call's id"), **call}
+    return call, intact
 
 
 def _tool(raw: object) -> Tool:
