@@ -1,8 +1,11 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from tiny import chat
 
 from tutelage.data.rows import Row
 from tutelage.errors import UserError
+from tutelage.rl import math_worker
 from tutelage.rl.rewards import Rewards
 
 
@@ -28,10 +31,54 @@ def test_an_empty_wrong_or_hedged_answer_earns_nothing(check, answer):
         ("So \\boxed{-3}, in 2 steps", "-3"),
         ("Half, or 1/2", "0.5"),
         ("答案是7。", "7"),
+        ("Было 3, стало 7", "7"),
+        ("A: 7 €", "7"),
     ],
 )
 def test_the_final_number_is_found(answer, expected):
     assert paid("number", answer, expected) == 1
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        (r"So \boxed{\frac{3}{4}}.", "0.75", "3"),
+        (r"\boxed{\dfrac34}", r"\frac{3}{4}", r"\boxed{\frac{3}{7}}"),
+        (r"It is $\frac{3}{4}$ of the cake.", "3/4", "4"),
+        (r"The share is \frac{3}{4}.", r"Thus $\boxed{\frac{6}{8}}$.", "4"),
+        (r"\boxed{1{,}000}", "1000", "1"),
+        (r"It costs \$1{,}000 in all", r"1,\!000", "0"),
+        (r"\boxed{2\sqrt{2}}", r"\sqrt{8}", "2"),
+        (r"\boxed{x = -\frac{1}{2}}", "-0.5", "0.5"),
+        (r"\boxed{18 \text{ dollars}}", "18", "1"),
+        (r"\boxed{18 dollars}", "#### 18", "1"),
+        (r"\boxed{90^\circ}", "90", "9"),
+        (r"\boxed{50\%}", "50", "5"),
+        (r"\boxed{3 \times 10^{5}}", "300000", "3"),
+        (r"\boxed{(1, 2)}", r"\left( 1, 2 \right)", "(3, 2)"),
+        ("It is 2^5", "32", "5"),
+        ("She had $5 and now has $7.", "7", "5"),
+        ("**7**", "7", "77"),
+        ("7 m", "7", "77"),
+        ("2 + 2 = 4 = 4", "4", "2"),
+    ],
+)
+def test_a_formula_is_compared_by_its_value(answer, right, wrong):
+    assert (paid("number", answer, right), paid("number", answer, wrong)) == (1, 0)
+
+
+@pytest.mark.parametrize("answer", [r"\boxed{3+4}", "3 + 4", r"\boxed{6, 7}", r"\boxed{6 or 7}", r"\boxed{7"])
+def test_a_sum_left_undone_or_a_boxed_hedge_earns_nothing(answer):
+    assert paid("number", answer) == 0
+
+
+def test_an_answer_is_never_run_and_cannot_hang_any_thread(monkeypatch, tmp_path):
+    monkeypatch.setattr(math_worker, "TIMEOUT", 1.0)
+    monkeypatch.chdir(tmp_path)
+    answers = [r"\boxed{9^{9^{9^{9}}}}", "9^9^9^9", r"\boxed{open('ran', 'w').write('7')}", r"\boxed{\frac{14}{2}}"]
+    with ThreadPoolExecutor(1) as pool:
+        assert list(pool.map(lambda answer: paid("number", answer), answers, timeout=120)) == [0, 0, 0, 1]
+    assert not (tmp_path / "ran").exists()
 
 
 def test_the_other_checks():

@@ -14,7 +14,7 @@ from tutelage.evals.marks import SAMPLES, chunks, load, shown_as, with_shots
 from tutelage.evals.verdict import Metric, Sample, Verdict
 from tutelage.formats.hub import Model
 from tutelage.options import EvalOptions
-from tutelage.rl.checks import final_number
+from tutelage.rl.checks import same_number
 
 NUMBER_TOKENS = 256
 
@@ -91,7 +91,7 @@ def _number(
     limit = options.max_tokens or assistant.encoder.with_room_to_think(NUMBER_TOKENS)
     answers = Local(assistant).answer(rows, limit, 0, [0] * len(rows))
     return [
-        _Result({"number": final_number(answer.text) == final_number(question.right) is not None}, answer.text)
+        _Result({"number": same_number(answer.text, question.right)}, answer.text)
         for question, answer in zip(questions, answers, strict=True)
     ]
 

@@ -17,7 +17,7 @@ from tutelage.errors import RewardError, UserError
 from tutelage.formats.hf_model import check_head
 from tutelage.formats.hub import Source, locate
 from tutelage.model.transformer import Transformer
-from tutelage.rl.checks import final_number, is_json, same_text
+from tutelage.rl.checks import final_answer, is_json, same_number, same_text
 from tutelage.rl.reward_model import RewardModel
 
 Check = Callable[[str, Row], float]
@@ -99,14 +99,14 @@ def _built_in(spec: re.Match[str], rows: list[Row]) -> Check:
         return "" if value is None else str(value)
 
     for row in rows:
-        if not expected(row).strip() or (kind == "number" and final_number(expected(row)) is None):
+        if not expected(row).strip() or (kind == "number" and final_answer(expected(row)) is None):
             raise UserError(
                 f"{row.place} has no {'answer' if kind == 'exact' else 'final number'} for --reward {spec[0]}. "
                 f"Its columns are: {listed(row.record)}. Name one with --reward {kind}:COLUMN."
             )
     if kind == "exact":
         return lambda answer, row: same_text(answer, expected(row))
-    return lambda answer, row: final_number(answer) == final_number(expected(row))
+    return lambda answer, row: same_number(answer, expected(row))
 
 
 def _from_file(path: Path, name: str) -> Callable[..., Any]:
