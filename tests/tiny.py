@@ -54,6 +54,8 @@ _LONG = {"rope_type": "longrope", "rope_theta": 500.0, "short_factor": [1, 1.1, 
 _PHI = {"hidden_size": 48, "partial_rotary_factor": 0.75, "original_max_position_embeddings": 96}
 _GROWING = _ROPE | {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}
 _GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.2, "logits_scaling": 0.6}
+_GRANITE4 = {"num_local_experts": 0, "shared_intermediate_size": 100, "position_embedding_type": "rope"}
+_GRANITE4 |= {"layer_types": ["attention"] * 2, "mamba_n_heads": 4}
 _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 44, "norm_topk_prob": True}
 _DELTA = {
     "linear_num_key_heads": 2,
@@ -73,6 +75,7 @@ NEWER = {
     "smollm3": ("smollm3", _FOUR),
     "phi3": ("phi3", _LLAMA | _PHI | {"rope_parameters": _LONG, "sliding_window": 512, "tie_word_embeddings": True}),
     "granite": ("granite", _LLAMA | _GRANITE),
+    "granite4": ("granitemoehybrid", _LLAMA | _GRANITE | _GRANITE4),
     "ministral3": ("ministral3", _LLAMA | {"head_dim": 16, "rope_parameters": _GROWING}),
     "qwen3-moe": ("qwen3_moe", _LLAMA | _EXPERTS | {"head_dim": 16}),
     "qwen3.5": (

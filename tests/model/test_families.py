@@ -210,6 +210,9 @@ def test_a_config_in_its_published_form_means_what_transformers_makes_of_it(raw)
         ("gemma4", {"num_kv_shared_layers": 3}, "num_kv_shared_layers"),
         ("qwen3.5", {"layer_types": ["full_attention"]}, "layer_types"),
         ("qwen3.5", {"output_gate_type": "sigmoid"}, "output_gate_type"),
+        ("granite4", {"layer_types": ["attention", "mamba"]}, "Mamba layers"),
+        ("granite4", {"layer_types": ["linear_attention", "full_attention"]}, "Mamba layers"),
+        ("granite4", {"num_local_experts": 4}, "num_local_experts"),
         ("phi3", {"lm_head_bias": True}, "lm_head_bias"),
     ],
 )

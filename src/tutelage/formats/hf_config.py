@@ -24,6 +24,7 @@ FAMILIES = {
     "smollm3": Family("SmolLM3", families.smollm3),
     "phi3": Family("Phi3", families.phi3),
     "granite": Family("Granite", families.granite),
+    "granitemoehybrid": Family("GraniteMoeHybrid", families.granite4),
     "qwen2": Family("Qwen2", families.qwen2),
     "qwen3": Family("Qwen3", families.qwen3),
     "qwen3_moe": Family("Qwen3Moe", families.qwen3_moe),

@@ -151,6 +151,20 @@ def granite(keys: Keys) -> ModelConfig:
     )
 
 
+def granite4(keys: Keys) -> ModelConfig:
+    keys.expect(normalization_function="rmsnorm", mlp_bias=False)
+    config = _changed(granite(keys), "mlp", width=keys.take("shared_intermediate_size", 1024))
+    if {"mamba", RECURRENT} & set(kinds := keys.take("layer_types", [RECURRENT])):
+        raise UserError("it has Mamba layers, which Tutelage does not support")
+    Keys({"layer_types": kinds}).layer_types([FULL] * len(config.layers), "attention", FULL)
+    if keys.take("num_local_experts", 8):
+        raise UserError("it has experts (num_local_experts), which Tutelage does not support in Granite")
+    mamba = "n_heads", "n_groups", "d_state", "d_head", "d_conv", "expand", "chunk_size", "conv_bias", "proj_bias"
+    keys.skip("init_method", "num_experts_per_tok", "time_step_limit", *(f"mamba_{key}" for key in mamba))
+    rope = keys.choose("position_embedding_type", "nope", ["rope", "nope"]) == "rope"
+    return config if rope else _changed(config, "mixer", rotary=None)
+
+
 def _qwen_windows(keys: Keys, config: ModelConfig) -> ModelConfig:
     first = keys.take("max_window_layers", 28)
     return _windowed(keys, config, [index >= first for index in range(len(config.layers))], 4096)

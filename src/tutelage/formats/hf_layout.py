@@ -1,5 +1,6 @@
 """Which of our modules each module of a Hugging Face checkpoint holds."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,6 +16,14 @@ class Place:
     ours: tuple[str, ...]
     transposed: bool = False  # GPT-2 keeps its layers' matrices as [inputs, outputs]
     shift: float = 0.0  # what our weight has more: some families keep a norm's less 1
+
+
+NOT_TEXT = re.compile(r"(model\.)?(visual|vision_\w+|audio_\w+|embed_vision|embed_audio|multi_modal_projector|mtp)\..*")
+
+
+def bare(name: str) -> str:
+    """A tensor's name without the prefixes that differ between checkpoints of one model."""
+    return re.sub(r"^((transformer|model|language_model)\.)*", "", name)
 
 
 # Tensors whose names in a module are not ours.
@@ -93,6 +102,9 @@ def _llama_layer(family: str, config: LayerConfig, model: ModelConfig) -> dict[s
     names = _LLAMA_LAYER | (_GEMMA if model.output_norms else {})
     if family == "phi3":
         names = {name: ours for name, ours in names.items() if ours not in " ".join(_FUSED.values()).split()} | _FUSED
+    if family == "granitemoehybrid":
+        names = {name: ours for name, ours in names.items() if not name.startswith("mlp.")}
+        names |= {"shared_mlp.input_linear": "mlp.gate mlp.up", "shared_mlp.output_linear": "mlp.down"}
     if isinstance(config.mixer, DeltaConfig):
         names = {name: ours for name, ours in names.items() if not name.startswith("self_attn")} | _DELTA
     if isinstance(config.mixer, LatentConfig):

@@ -17,6 +17,7 @@ from tutelage.config import (
 from tutelage.formats.gguf.limits import GEMMA, WITH_FACTORS
 
 ARCHITECTURES = {  # where llama.cpp's name is not the family's
+    "granitemoehybrid": "granite",
     "mistral": "llama",
     "ministral3": "mistral3",
     "qwen3_moe": "qwen3moe",
@@ -48,6 +49,7 @@ def describe(writer: GGUFWriter, config: ModelConfig) -> None:
         writer.add_embedding_scale(config.embedding_scale)
         writer.add_residual_scale(config.residual_scale)
         writer.add_logit_scale(1 / config.logit_scale)
+        writer.add_rope_scaling_finetuned(bool(config.rotaries))  # llama.cpp's switch for Granite's RoPE
     if writer.arch in GEMMA:
         writer.add_final_logit_softcapping(config.logit_cap or 0)
     if writer.arch == "gemma4":
