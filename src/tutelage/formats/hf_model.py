@@ -1,9 +1,10 @@
 """Loads and saves the weights of a Hugging Face model folder."""
 
+import json
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -15,10 +16,11 @@ from torch import Tensor
 from tutelage.config import ModelConfig
 from tutelage.console import say
 from tutelage.errors import UserError
+from tutelage.formats.adapter import Adapter, Weights
 from tutelage.formats.files import read_json, write_json
 from tutelage.formats.hf_config import WITH_TOWERS, architecture, parse_config, text_model, with_layers
-from tutelage.formats.hf_layout import RENAMED, Place, layout
-from tutelage.formats.hub import Source
+from tutelage.formats.hf_layout import NOT_TEXT, RENAMED, Place, bare, layout
+from tutelage.formats.hub import ADAPTER_WEIGHTS, Source
 from tutelage.formats.quantized import WEIGHTS, load_quantized, stored_bits
 from tutelage.formats.tensors import open_tensors, write_one_by_one
 from tutelage.hardware import return_free_memory
@@ -28,23 +30,32 @@ from tutelage.model.transformer import Transformer
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 SHARD_BYTES = 4 * 2**30
 
+_ONE_LABEL = {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}  # how transformers tells that a head is scalar
 _DERIVED = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")  # constants that old checkpoints stored
-_NOT_TEXT = re.compile(
-    r"(model\.)?(visual|vision_\w+|audio_\w+|embed_vision|embed_audio|multi_modal_projector|mtp)\..*"
-)
 
 
 def raw_config(source: Source) -> dict[str, Any]:
-    """config.json, as it would be for this model in floats, and with no vision or audio tower."""
-    raw = text_model(read_json(source.folder / "config.json"))
+    """config.json, as it would be for this model in floats, with any adapter merged, and with no vision tower."""
+    if source.base:
+        raw, adapter = raw_config(source.base), Adapter(source)
+        raw |= {"vocab_size": adapter.vocab_size(_embedding(raw), load_config(source.base).vocab_size)}
+        if adapter.scalar:
+            raw |= {"architectures": [architecture(raw["model_type"], scalar=True)]} | _ONE_LABEL
+        raw |= json.loads(adapter.metadata.get("config", "{}"))
+    else:
+        raw = text_model(read_json(source.folder / "config.json"))
     if stored_bits(source):
         del raw["quantization_config"]
     return with_layers(raw, source.layers) if source.layers else raw
 
 
+def _embedding(raw: dict[str, Any]) -> str:
+    return "wte.weight" if raw["model_type"] == "gpt2" else "embed_tokens.weight"
+
+
 def tower_family(source: Source) -> str | None:
     """The family of a checkpoint that holds more than a text model."""
-    family = read_json(source.folder / "config.json").get("model_type")
+    family = read_json(source.file("config.json")).get("model_type")
     return family if family in WITH_TOWERS else None
 
 
@@ -53,11 +64,20 @@ def _say_text_only(name: str) -> None:
     say(f"{name} also has parts for images or sound. Only its text model is loaded.")
 
 
-def load_config(source: Source) -> ModelConfig:
+@contextmanager
+def _loading(source: Source) -> Iterator[None]:
+    """Names the model in a refusal."""
     try:
-        return parse_config(raw_config(source))
+        yield
     except UserError as error:
-        raise UserError(f"Cannot load {source.name}: {error}.") from None
+        raise UserError(f"Cannot load {source.name}: {str(error).removesuffix('.')}.") from None
+
+
+def load_config(source: Source) -> ModelConfig:
+    with _loading(source):
+        if source.base:
+            load_config(source.base)
+        return parse_config(raw_config(source))
 
 
 def check_head(source: Source, *, scalar: bool) -> None:
@@ -78,10 +98,12 @@ def check_weights(source: Source) -> None:
 
 
 def _weight_files(source: Source) -> list[Path]:
+    if source.base:
+        return [source.weights(ADAPTER_WEIGHTS), *_weight_files(source.base)]
     if stored_bits(source):
         return [source.weights(WEIGHTS)]
     index = {} if (source.folder / SINGLE).exists() else read_json(source.folder / INDEX).get("weight_map", {})
-    shards = {shard for name, shard in index.items() if not _NOT_TEXT.fullmatch(name)}
+    shards = {shard for name, shard in index.items() if not NOT_TEXT.fullmatch(name)}
     return [source.weights(name) for name in sorted(shards or [SINGLE])]
 
 
@@ -97,45 +119,54 @@ def load_model(source: Source, convert: Convert | None = None, *, mapped: bool =
         return _dequantized(load_quantized(source, config), convert)
     if tower_family(source):
         _say_text_only(source.short_name)
-    with ExitStack() as stack:
-        files = [stack.enter_context(open_tensors(path, mapped=mapped)) for path in _weight_files(source)]
-        # A checkpoint of the bare model, as GPT-2's is, lacks the prefix.
-        stored = {
-            _bare(name): (file, name)
-            for file in files
-            for name in file.keys()  # noqa: SIM118
-            if not (_DERIVED.fullmatch(name) or _NOT_TEXT.fullmatch(name))
-        }
+    with _loading(source), ExitStack() as stack:
+        stored = _open_weights(source, stack, mapped)
 
         def read(name: str) -> Tensor:
-            if _bare(name) not in stored:
-                raise UserError(f"Cannot load {source.name}: its weights lack {name}.")
-            file, name = stored[_bare(name)]
-            return file.get_tensor(name)
+            if bare(name) not in stored:
+                raise UserError(f"its weights lack {name}")
+            return stored[bare(name)]()
 
         if config.tied and "lm_head.weight" in stored:  # believe the weights over the config
-            embedding = "wte.weight" if family == "gpt2" else "embed_tokens.weight"
-            config = replace(config, tied=torch.equal(read("lm_head.weight"), read(embedding)))
+            config = replace(config, tied=torch.equal(read("lm_head.weight"), read(_embedding(raw_config(source)))))
         model = Transformer(config)
         for _, matrix in projections(model):  # freed one by one, these would each take the next read to fresh pages
             matrix.dense().data = torch.empty(()).expand(matrix.outputs, matrix.inputs)
         places = layout(family, model, source.layers)
-        wanted = {_bare(name) for place in places for name in _tensors(model, place)}
+        wanted = {bare(name) for place in places for name in _tensors(model, place)}
         unused = [f"layers.{len(config.layers)}."] * (family == "deepseek_v3")  # it predicts a second token
         borrowers = (i for i, layer in enumerate(config.layers) if layer.mixer.source is not None)
         unused += [f"layers.{i}.self_attn.{part}_" for i in borrowers for part in "kv"]
         extra = {name for name in set(stored) - wanted - {"lm_head.weight"} if not name.startswith(tuple(unused))}
         if extra and not source.layers:
-            raise UserError(f"Cannot load {source.name}: its config.json has no place for the weight {min(extra)}.")
+            raise UserError(f"its config.json has no place for the weight {min(extra)}")
         for place in places:
             for name, parameters in _tensors(model, place).items():
                 tensor = read(name).t() if place.transposed else read(name)
                 if not _fill(parameters, tensor.float() + place.shift if place.shift else tensor, mapped):
-                    raise UserError(f"Cannot load {source.name}: the shape or type of {name} does not fit config.json.")
+                    raise UserError(f"the shape or type of {name} does not fit config.json")
             for ours in place.ours:
                 if convert and isinstance(module := model.get_submodule(ours), Projection):
                     model.set_submodule(ours, convert(ours, module))
     return model.eval()
+
+
+def _open_weights(source: Source, stack: ExitStack, mapped: bool) -> Weights:
+    if base := source.base:
+        tied, vocab_size = load_config(base).tied, load_config(source).vocab_size
+        weights = _open_weights(base, stack, mapped)
+        return Adapter(source).merged(weights, _embedding(raw_config(base)), tied=tied, vocab_size=vocab_size)
+    if stored_bits(source):
+        model = load_quantized(source, load_config(source))
+        places = layout(raw_config(source)["model_type"], model)
+        return {bare(tensor.name): tensor.make for place in places for tensor in _stored(model, place)}
+    files = [stack.enter_context(open_tensors(path, mapped=mapped)) for path in _weight_files(source)]
+    return {
+        bare(name): partial(file.get_tensor, name)
+        for file in files
+        for name in file.keys()  # noqa: SIM118
+        if not (_DERIVED.fullmatch(name) or NOT_TEXT.fullmatch(name))
+    }
 
 
 def _dequantized(model: Transformer, convert: Convert | None) -> Transformer:
@@ -225,7 +256,3 @@ def _tensors(model: Transformer, place: Place) -> dict[str, list[Tensor]]:
         f"{place.name}.{RENAMED.get(f'{kind}.{name}') or RENAMED.get(name, name)}": [getattr(m, name) for m in modules]
         for name in own
     }
-
-
-def _bare(name: str) -> str:
-    return re.sub(r"^((transformer|model|language_model)\.)*", "", name)

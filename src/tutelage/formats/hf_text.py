@@ -16,11 +16,10 @@ _NAMED = "bos_token", "eos_token", "pad_token", "unk_token"
 
 
 def load_encoder(source: Source) -> ChatEncoder:
-    folder = source.folder
-    config, generation = read_json(folder / "config.json"), read_json(folder / "generation_config.json")
-    settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+    config, generation = read_json(source.file("config.json")), read_json(source.file("generation_config.json"))
+    settings = read_json(source.file("special_tokens_map.json")) | read_json(source.file("tokenizer_config.json"))
     try:
-        backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        backend = tokenizers.Tokenizer.from_file(str(source.file("tokenizer.json")))
     except Exception as error:  # the library raises nothing narrower
         raise UserError(f"Cannot load {source.name}: it has no readable tokenizer.json ({error}).") from None
     _split_as_transformers_does(backend, settings, config.get("model_type"))
@@ -43,11 +42,11 @@ def load_encoder(source: Source) -> ChatEncoder:
     firsts = {token.content: token for token in tokens[::-1]}
     backend.add_tokens([token for token in tokens if token.content not in known and token is firsts[token.content]])
 
-    template = settings.pop("chat_template", None) or read_json(folder / "chat_template.json").get("chat_template")
+    template = settings.pop("chat_template", None) or read_json(source.file("chat_template.json")).get("chat_template")
     if isinstance(template, list):
         template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
-    if (folder / "chat_template.jinja").is_file():
-        template = (folder / "chat_template.jinja").read_text("utf-8-sig")
+    if source.file("chat_template.jinja").is_file():
+        template = source.file("chat_template.jinja").read_text("utf-8-sig")
     return ChatEncoder(Tokenizer(backend, settings | named), template, stops)
 
 
@@ -62,7 +61,7 @@ def save_encoder(folder: Path, encoder: ChatEncoder, source: Source) -> list[int
     stops = sorted(
         encoder.stop_ids, key=lambda token: (tokenizer.spelling(token) != tokenizer.settings["eos_token"], token)
     )
-    generation = read_json(source.folder / "generation_config.json")
+    generation = read_json(source.file("generation_config.json"))
     generation.pop("_from_model_config", None)
     write_json(folder / "generation_config.json", generation | {"eos_token_id": stops})
     return stops

@@ -1,22 +1,28 @@
 """A LoRA model's trained weights as a PEFT adapter."""
 
+import json
 import re
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from tutelage.formats.files import write_json
 from tutelage.formats.hf_layout import layout
+from tutelage.formats.hf_model import raw_config, tower_family
+from tutelage.formats.hub import Source
 from tutelage.formats.tensors import open_tensors, write_tensors
 from tutelage.lora import SCALE, LoRA, TunedRows
 from tutelage.model.projection import Projection
 from tutelage.model.transformer import Transformer
 
 
-def save_adapter(folder: Path, model: Transformer, family: str, base: str, beside_tower: bool = False) -> None:
-    """`beside_tower` says that transformers loads the base with its tower, whose matrices have the same short names."""
+def save_adapter(folder: Path, model: Transformer, base: Source, facts: dict[str, Any]) -> None:
+    """`facts` are what the tuned model adds to its base's config.json, such as a reward model's shift."""
+    family = raw_config(base)["model_type"]
+    # transformers may load the base with its vision tower, whose matrices have the same short names.
+    beside_tower = tower_family(base) not in (None, "qwen3_5")
     tensors, ranks, tokens = {}, {}, {}
     places = layout(family, model)
     for place in places:
@@ -35,11 +41,12 @@ def save_adapter(folder: Path, model: Transformer, family: str, base: str, besid
         tensors["base_model.model.score.weight"] = model.score.weight
 
     rank = min(ranks.values())
-    write_tensors(folder / "adapter_model.safetensors", tensors)
+    write_tensors(folder / "adapter_model.safetensors", tensors, config=json.dumps(facts))
     config = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if model.score else "CAUSAL_LM",
-        "base_model_name_or_path": base,
+        "base_model_name_or_path": base.name,
+        "revision": base.revision,
         "target_modules": rf".*language_model.*\.({'|'.join(sorted(ranks))})" if beside_tower else sorted(ranks),
         "r": rank,
         "lora_alpha": SCALE * rank,

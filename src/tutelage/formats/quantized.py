@@ -23,7 +23,7 @@ WEIGHTS = "model.quantized.safetensors"  # under the usual name, other programs 
 def stored_bits(source: Source) -> int | None:
     """The bits of a folder that `save_quantized` wrote."""
     settings = read_json(source.folder / "config.json").get("quantization_config") or {}
-    if settings.get("quant_method") != "tutelage":
+    if source.base or settings.get("quant_method") != "tutelage":
         return None
     check_version(source.folder / "config.json", settings["format_version"], FORMAT_VERSION)
     return settings["bits"]

@@ -8,8 +8,7 @@ from tutelage.batch import Example
 from tutelage.data.examples import scored_tokens
 from tutelage.data.rows import Row
 from tutelage.errors import ContextOverflow
-from tutelage.formats.files import read_json
-from tutelage.formats.hf_model import check_head, load_model
+from tutelage.formats.hf_model import check_head, load_model, raw_config
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import Model, Source, locate
 from tutelage.formats.peft import read_updates
@@ -29,7 +28,7 @@ class RewardModel:
     def __init__(self, source: Source, base: Transformer | None = None, mapped: bool = False) -> None:
         """Each matrix that is one of `base`'s, or that plus this model's adapter, is shared and not held again."""
         check_head(source, scalar=True)
-        config = read_json(source.folder / "config.json")
+        config = raw_config(source)
         self.name, self.encoder, self.shift = source.short_name, load_encoder(source), config.get("reward_shift", 0.0)
         sharing = _sharing(base, source, config["model_type"]) if base else None
         self.model = load_model(source, sharing, mapped=mapped).requires_grad_(False)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tutelage.formats.hf_model import load_model, raw_config, save_model, tower_family
+from tutelage.formats.hf_model import load_model, raw_config, save_model
 from tutelage.formats.hf_text import save_encoder
 from tutelage.formats.hub import Source
 from tutelage.formats.peft import save_adapter
@@ -118,9 +118,8 @@ class Student:
         model, config = self._assemble(self.base()), raw_config(self.source) | facts
         for name, weight in weights.items():
             model.get_parameter(name).data = weight
-        if not (self.options.full or self.source.layers):  # a part of a model is no base that PEFT could load
-            towered = tower_family(self.source) not in (None, "qwen3_5")  # whose tower transformers leaves out too
-            save_adapter(folder / "adapter", model, config["model_type"], self.source.name, towered)
+        if not (self.options.full or self.source.layers or self.source.base):  # PEFT could load no such base
+            save_adapter(folder / "adapter", model, self.source, facts)
             save_encoder(folder / "adapter", self.encoder, self.source)  # PEFT sizes the vocabulary by it
         stops = save_encoder(folder, self.encoder, self.source)
         save_model(folder, model, config | {"eos_token_id": stops if len(stops) > 1 else stops[0]})
