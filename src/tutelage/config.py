@@ -75,7 +75,7 @@ class AttentionConfig:
     head_dim: int
     rotary: Waves | None = None  # of a head's first numbers, if it is narrower than the head
     window: int | None = None  # how many tokens a token sees, itself included
-    qk_norm: bool = False
+    qk_norm: Literal["each_head", "all_heads"] | None = None  # what one norm of a token's queries or keys spans
     qkv_bias: bool = False
     out_bias: bool = False
     scale: float | None = None  # of the scores, if not 1 / sqrt(head_dim)
@@ -180,7 +180,8 @@ class ModelConfig:
     residual_scale: float = 1.0  # of each sublayer's output
     logit_scale: float = 1.0
     logit_cap: float | None = None  # logits become cap * tanh(logits / cap)
-    output_norms: bool = False  # a sublayer ends with a norm too
+    input_norms: bool = True  # each sublayer starts with a norm (pre-norm)
+    output_norms: bool = False  # each sublayer ends with a norm, before its output joins the residual stream
     layer_scales: bool = False  # a layer ends by multiplying the stream by a stored number
     per_layer_width: int = 0  # of the embedding that a token has for each layer
 

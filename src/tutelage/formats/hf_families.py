@@ -175,11 +175,11 @@ def qwen2(keys: Keys) -> ModelConfig:
 
 
 def qwen3(keys: Keys) -> ModelConfig:
-    return _qwen_windows(keys, _changed(_biased(keys, _uniform(keys, 128), mlp=False), "mixer", qk_norm=True))
+    return _qwen_windows(keys, _changed(_biased(keys, _uniform(keys, 128), mlp=False), "mixer", qk_norm="each_head"))
 
 
 def qwen3_moe(keys: Keys) -> ModelConfig:
-    config = _changed(_biased(keys, _uniform(keys), mlp=False), "mixer", qk_norm=True)
+    config = _changed(_biased(keys, _uniform(keys), mlp=False), "mixer", qk_norm="each_head")
     keys.skip("max_window_layers")
     config = _windowed(keys, config, [True] * len(config.layers), 4096)
     dense = config.layers[0].mlp
@@ -204,7 +204,9 @@ def qwen3_moe(keys: Keys) -> ModelConfig:
 
 def qwen3_5(keys: Keys) -> ModelConfig:
     keys.expect(attn_output_gate=True, output_gate_type="swish")
-    config = _changed(_biased(keys, _uniform(keys, 256, share=0.25), mlp=False), "mixer", qk_norm=True, gated=True)
+    config = _changed(
+        _biased(keys, _uniform(keys, 256, share=0.25), mlp=False), "mixer", qk_norm="each_head", gated=True
+    )
     sizes = "num_value_heads", "num_key_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim"
     delta = DeltaConfig(*(keys.take(f"linear_{size}") for size in sizes))
     if delta.heads % delta.key_heads or delta.taps < 2 or getattr(config.layers[0].mlp, "activation", "") != "silu":
@@ -269,7 +271,7 @@ def _gemma_layer(keys: Keys, window: int) -> tuple[AttentionConfig, FeedForwardC
     heads = keys.take("num_attention_heads", 8), keys.take("num_key_value_heads", 4), keys.take("head_dim", 256)
     activation = keys.activation("hidden_activation", "gelu_pytorch_tanh")
     return (
-        AttentionConfig(*heads, window=keys.take("sliding_window", window), qk_norm=True),
+        AttentionConfig(*heads, window=keys.take("sliding_window", window), qk_norm="each_head"),
         FeedForwardConfig(keys.take("intermediate_size"), activation, gated=True),
     )
 

@@ -70,15 +70,19 @@ class Attention(nn.Module):
         if own and not config.values_from_keys:
             self.v = Dense.empty(keys, model.width, config.qkv_bias)
         self.out: Projection = Dense.empty(model.width, queries, config.out_bias)
-        self.q_norm = Norm(config.head_dim, model.norm, model.norm_eps) if config.qk_norm else None
-        self.k_norm = Norm(config.head_dim, model.norm, model.norm_eps) if config.qk_norm and own else None
+        q_span, k_span = (queries, keys) if config.qk_norm == "all_heads" else (config.head_dim, config.head_dim)
+        self.q_norm = Norm(q_span, model.norm, model.norm_eps) if config.qk_norm else None
+        self.k_norm = Norm(k_span, model.norm, model.norm_eps) if config.qk_norm and own else None
         self.v_norm = FixedNorm(config.head_dim, model.norm_eps) if config.v_norm and own else None
 
     def forward(self, x: Tensor, waves: dict[Waves, Tensor], attend: Attend) -> Tensor:
         config, width = self.config, self.config.head_dim
 
         def prepared(y: Tensor, norm: nn.Module | None, rotary: Waves | None = None) -> Tensor:
-            y = norm(y) if norm else y
+            if norm and config.qk_norm == "all_heads":
+                y = norm(y.flatten(-2)).unflatten(-1, (-1, width))
+            elif norm:
+                y = norm(y)
             return ops.rotate(y, waves[rotary]) if rotary else y
 
         q, *own = self.q.beside(x, *filter(None, (self.k, self.v)))

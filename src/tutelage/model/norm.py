@@ -22,6 +22,15 @@ class Norm(nn.Module):
         return ops.norm(x, self.weight, self.bias, self.eps, self.dtype)
 
 
+class Cast(nn.Module):
+    """Takes the place of a sublayer's first norm in a post-norm model, and only sets the precision."""
+
+    dtype = torch.float32
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.to(self.dtype)
+
+
 class OutputNorm(Norm):
     """Ends a sublayer. What it gives joins the stream, and may be too large for fp16."""
 

@@ -1,4 +1,4 @@
-"""A decoder-only Transformer (Vaswani et al., 2017) with its norms before each sublayer.
+"""A decoder-only Transformer (Vaswani et al., 2017).
 
 Tokens are flat, with no batch axis and no padding. Who may see whom is the business of `attend`, which the caller
 passes in: packed rows in training, a paged cache in the engine.
@@ -28,7 +28,7 @@ from tutelage.model.delta import GatedDelta
 from tutelage.model.feed_forward import FeedForward
 from tutelage.model.latent import LatentAttention
 from tutelage.model.mixture import Mixture, Router
-from tutelage.model.norm import Norm, OutputNorm
+from tutelage.model.norm import Cast, Norm, OutputNorm
 from tutelage.model.per_layer import Inlet, PerLayerEmbedding
 from tutelage.model.positions import PositionWaves
 from tutelage.model.projection import Dense, Exit, Projection, has_flat_columns
@@ -47,9 +47,9 @@ class Layer(nn.Module):
         super().__init__()
         mlp, norm = config.mlp, (model.width, model.norm, model.norm_eps)
         self.residual_scale = model.residual_scale
-        self.mixer_norm = Norm(*norm)
+        self.mixer_norm = Norm(*norm) if model.input_norms else Cast()
         self.mixer = _MIXERS[type(config.mixer)](index, config.mixer, model)
-        self.mlp_norm = Norm(*norm)
+        self.mlp_norm = Norm(*norm) if model.input_norms else Cast()
         self.mlp = FeedForward(mlp, model) if isinstance(mlp, FeedForwardConfig) else Mixture(mlp, model)
         self.mixer_out_norm, self.mlp_out_norm = (OutputNorm(*norm) if model.output_norms else None for _ in range(2))
         self.inlet = Inlet(self.mlp.activation, model) if model.per_layer_width else None
@@ -144,7 +144,7 @@ class Transformer(nn.Module):
         vocabulary = self.config.vocab_size, self.config.width
         table = self.per_layer.table if self.per_layer else None  # which is huge, and only ever looked up in
         for module in (part or self).modules():
-            if isinstance(module, Norm):
+            if isinstance(module, Norm | Cast):
                 module.dtype = dtype
             for parameter in module.parameters(recurse=False):
                 if parameter.ndim > 1 and len(parameter) > 1:  # a scalar head stays exact

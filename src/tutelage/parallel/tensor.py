@@ -21,6 +21,8 @@ def check_divisible(config: ModelConfig, ranks: int) -> None:
             raise UserError(
                 "--tp cannot cut latent attention, recurrent layers or experts. Use --pp, or --dp with --zero 3."
             )
+        if layer.mixer.qk_norm == "all_heads":
+            raise UserError("--tp cannot cut a norm that spans all heads. Use --pp, or --dp with --zero 3.")
         for name, count in ("key-value heads", layer.mixer.kv_heads), ("hidden units", layer.mlp.width):
             if count % ranks:
                 raise UserError(
