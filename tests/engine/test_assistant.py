@@ -1,7 +1,9 @@
 import os
 import subprocess
 import sys
+import threading
 import weakref
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -71,3 +73,26 @@ def test_the_exact_model_is_served_exactly(tiny, family):
     tokens = random_tokens(20)
     logits = [torch.tensor(row) for row in tutelage.load(tiny(family), quant="none").engine.logits(tokens)]
     torch.testing.assert_close(torch.stack(logits), their_logits(theirs(tiny(family)), tokens), atol=1e-4, rtol=0)
+
+
+def test_another_thread_sees_the_finish_and_the_last_piece_together(tiny):
+    model, seen, readers = tutelage.load(tiny(), quant="none"), [], []
+    reply = model._reply_to("Hi", max_tokens=1)
+
+    def look():
+        readers.append(threading.Thread(target=lambda: seen.append((reply.finish, len(reply.pieces)))))
+        readers[-1].start()
+        readers[-1].join(0.05)
+
+    class Watched(deque):
+        def append(self, piece):
+            look()
+            super().append(piece)
+            look()
+
+    reply.pieces = Watched()
+    model.start(reply)
+    model.step()
+    for reader in readers:
+        reader.join()
+    assert len(seen) == 2 and all(bool(finish) == bool(pieces) for finish, pieces in seen)

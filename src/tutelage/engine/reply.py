@@ -1,5 +1,6 @@
 """An answer as it is written: the engine's tokens become thought, text and tool calls."""
 
+import threading
 import uuid
 from collections import deque
 from dataclasses import dataclass
@@ -43,7 +44,14 @@ class Reply:
         self.text = self.thought = ""
         self.tokens = self.thought_tokens = 0
         self.calls: list[Call] = []
-        self.finish: Finish | None = None
+        self._finish: Finish | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def finish(self) -> Finish | None:
+        """Why the answer ended. A reader on another thread sees this and the last piece appear together."""
+        with self._lock:
+            return self._finish
 
     def take(self, output: Output) -> None:
         request = self.request
@@ -62,8 +70,9 @@ class Reply:
         self.thought, self.thought_tokens = self._decoder.thought, self.thought_tokens + thinking
         self.text += text
         self.tokens += 1
-        self.finish = "stop" if (self._reader or self._decoder).stopped else output.finish
-        self.pieces.append(Piece(text, parts, output, self.finish, thought, thinking))
+        with self._lock:
+            self._finish = "stop" if (self._reader or self._decoder).stopped else output.finish
+            self.pieces.append(Piece(text, parts, output, self._finish, thought, thinking))
 
     def message(self) -> dict[str, Any]:
         """The answer as an assistant message in OpenAI's shape."""
