@@ -1,24 +1,37 @@
 """Whatever answers conversations in bulk: a model here, or one behind an OpenAI-compatible endpoint."""
 
 import os
-import time
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Protocol
 
+from tutelage.console import say
 from tutelage.data.rows import Row
 from tutelage.engine.assistant import Assistant
 from tutelage.engine.sampling import Sampler, Sampling
 from tutelage.errors import UserError
+from tutelage.text.messages import Message, parse_messages
+from tutelage.text.thoughts import THOUGHT_TOKENS, with_thought
+from tutelage.text.tools import with_short_ids
 
 KEY_VARIABLE = "TUTELAGE_ENDPOINT_KEY"  # not OPENAI_API_KEY, which must not go to whatever address is named
-AT_ONCE, TRIES, CHUNK = 8, 6, 512
+CONCURRENT_REQUESTS, MAX_RETRIES = 8, 6
+CHUNK = 512  # prompts given to a local engine at once
+_FILTERED = "the endpoint's content filter withheld the answer"
 
 
 class Answer(NamedTuple):
     text: str
     ending: str  # "stop" or "length", or else why there is no answer
     thought: str = ""
+    calls: Sequence[dict[str, Any]] = ()  # tool calls, as `parse_messages` gives them
+
+    def message(self) -> Message:
+        """The answer as an assistant's turn."""
+        message = with_thought({"role": "assistant", "content": self.text}, self.thought)
+        message |= {"tool_calls": list(self.calls)} if self.calls else {}
+        return message | {"finish_reason": "length"} if self.ending == "length" else message
 
 
 class Speaker(Protocol):
@@ -63,24 +76,29 @@ class Local:
             )
 
 
-def _answer_in(completion: Any) -> Answer:
-    choice = completion["choices"][0]
-    text, message = choice["message"]["content"], choice["message"]
-    thought = message.get("reasoning_content") or message.get("reasoning")
-    ending = "length" if choice["finish_reason"] == "length" else "stop"
-    return Answer(text or "", ending, thought if isinstance(thought, str) else "")
-
-
 class Endpoint:
+    """The `openai` client retries dropped connections, 429s and server errors, and obeys Retry-After."""
+
     def __init__(self, url: str, model: str | None, flag: str) -> None:
         """With no `model`, the endpoint must have only one. `flag` is the option that names it."""
-        import httpx
+        import openai
 
-        key, self._url = os.environ.get(KEY_VARIABLE), url.rstrip("/").removesuffix("/chat/completions")
-        self._client = httpx.Client(headers={"Authorization": f"Bearer {key}"} if key else {}, timeout=600)
-        names = (
-            [model] if model else self._read(self._send("GET", "/models"), lambda got: [m["id"] for m in got["data"]])
-        )
+        self._url = url.rstrip("/").removesuffix("/chat/completions")
+        try:
+            http = openai.DefaultHttpxClient(follow_redirects=False)
+            self._client = openai.OpenAI(base_url=self._url, api_key="-", max_retries=MAX_RETRIES, http_client=http)
+        except Exception as error:  # a malformed address, for which the client has no error of its own
+            raise UserError(f"Cannot reach {self._url}: {error}") from None
+        # The client makes headers of the user's OPENAI_* variables, none of which is meant for this address.
+        key, plain = os.environ.get(KEY_VARIABLE), ("Accept", "Content-Type", "User-Agent")
+        self._headers: dict[str, Any] = {
+            name: openai.omit for name in self._client.default_headers if name not in plain
+        }
+        self._headers["Authorization"] = f"Bearer {key}" if key else openai.omit
+        self._rejected: set[str] = set()  # request fields that this endpoint has refused
+        self._reasoning_room = 0  # tokens added to each limit, once the model turns out to reason unseen
+
+        names = [model] if model else _read(self._send(self._client.models.with_raw_response.list), _model_names)
         if len(names) != 1:
             raise UserError(f"{url} has {len(names)} models. Name one with {flag}.")
         self.name = names[0]
@@ -88,39 +106,87 @@ class Endpoint:
     def answer(
         self, rows: Sequence[Row], max_tokens: int, temperature: float, seeds: Sequence[int]
     ) -> Iterator[Answer]:
-        def ask(row: Row, seed: int) -> Answer:
-            sent = row.as_json()["messages"][: len(row.prompt)]
-            messages = [
-                {key: value for key, value in turn.items() if key not in ("weight", "finish_reason")} for turn in sent
-            ]
-            body = {"model": self.name, "messages": messages, "max_tokens": max_tokens, "temperature": temperature}
-            response = self._send("POST", "/chat/completions", body | {"seed": seed})
-            if response.status_code == 400 and "context" in response.text:
-                return Answer("", "the prompt is too long for the endpoint's model")
-            return self._read(response, _answer_in)
-
-        pool = ThreadPoolExecutor(AT_ONCE)
+        pool = ThreadPoolExecutor(CONCURRENT_REQUESTS)
         try:
-            yield from pool.map(ask, rows, seeds)
+            yield from pool.map(lambda row, seed: self._ask(row, max_tokens, temperature, seed), rows, seeds)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _send(self, method: str, path: str, body: object = None) -> Any:
-        import httpx
+    def _ask(self, row: Row, max_tokens: int, temperature: float, seed: int) -> Answer:
+        """Endpoints differ in the fields that they take, and say so in a 400. Ask again without what one names."""
+        body = {"model": self.name, "messages": _messages(row)} | ({"tools": row.tools} if row.tools else {})
+        while True:
+            room = self._reasoning_room
+            wanted = {"max_tokens": max_tokens + room, "temperature": temperature} | (
+                {"seed": seed} if temperature else {}
+            )
+            fields = {name: value for name, value in wanted.items() if name not in self._rejected}
+            if "max_tokens" not in fields:  # the older name is tried first, since some servers ignore the newer
+                fields["max_completion_tokens"] = max_tokens + room
+            response = self._send(self._client.chat.completions.with_raw_response.create, **body, **fields)
+            complaint = response.text if response.status_code in (400, 422) else ""
+            if "content_filter" in complaint:
+                return Answer("", _FILTERED)
+            if "context" in complaint:
+                return Answer("", "the prompt is too long for the endpoint's model")
+            if named := [word for word in re.findall(r"\w+", complaint) if word in wanted and word in fields]:
+                if named[0] == "temperature" and named[0] not in self._rejected:
+                    say(f"{self.name} takes no temperature, so its answers are sampled as it chooses.")
+                self._rejected.add(named[0])
+                continue
+            # OpenAI answers with this error when reasoning alone uses up the limit.
+            exhausted = "output limit was reached" in complaint
+            answer, reasoned = (Answer("", "length"), True) if exhausted else _read(response, _answer_in)
+            if room or not (answer.ending == "length" and reasoned and not answer.thought):
+                return answer
+            self._reasoning_room = THOUGHT_TOKENS
 
-        for attempt in range(TRIES):
-            try:
-                response = self._client.request(method, self._url + path, json=body)
-            except (httpx.HTTPError, httpx.InvalidURL) as error:
-                raise UserError(f"Cannot reach {self._url}: {error}") from None
-            if response.status_code not in (429, 500, 502, 503, 504) or attempt == TRIES - 1:
-                break
-            time.sleep(2**attempt)
-        return response
+    def _send(self, method: Callable[..., Any], **fields: Any) -> Any:
+        """The HTTP response, whatever its status."""
+        import openai
 
-    def _read(self, response: Any, take: Any) -> Any:
         try:
-            return take(response.json())
-        except (ValueError, LookupError, TypeError):
-            cure = f"Set {KEY_VARIABLE}." if response.status_code in (401, 403) else "Its address usually ends in /v1."
-            raise UserError(f"{response.url} answered {response.status_code}: {response.text[:200]}\n{cure}") from None
+            return method(extra_headers=self._headers, **fields).http_response
+        except openai.APIStatusError as error:
+            return error.response
+        except openai.APIConnectionError as error:
+            raise UserError(f"Cannot reach {self._url}: {error.__cause__ or error}") from None
+
+
+def _messages(row: Row) -> list[Message]:
+    """A row's prompt as the API takes it: calls and their results have ids, and our own keys are left out."""
+    turns = with_short_ids(row.as_json()["messages"][: len(row.prompt)])
+    return [{key: value for key, value in turn.items() if key not in ("weight", "finish_reason")} for turn in turns]
+
+
+def _read(response: Any, parse: Callable[[Any], Any]) -> Any:
+    try:
+        return parse(response.json())
+    except (ValueError, LookupError, TypeError, AttributeError):
+        status = response.status_code
+        cure = "Its address usually ends in /v1." if status < 400 or status in (404, 405) else ""
+        cure = f"Set {KEY_VARIABLE}." if status in (401, 403) else cure
+        raise UserError(f"{response.url} answered {status}: {response.text[:200]}\n{cure}".strip()) from None
+
+
+def _model_names(listing: Any) -> list[str]:
+    return [model["id"] for model in listing["data"]]
+
+
+def _answer_in(completion: Any) -> tuple[Answer, bool]:
+    """A completion's answer, and whether reasoning may have used up tokens of its limit."""
+    choice = completion["choices"][0]
+    reason = choice.get("finish_reason") or "stop"
+    if reason.startswith("content_filter"):  # Gemini adds the category
+        return Answer("", _FILTERED), False
+    if reason in ("error", "abort", "insufficient_system_resource"):
+        return Answer("", f"the endpoint broke off its answer ({reason})"), False
+    message, ending = choice["message"], "length" if reason in ("length", "model_length") else "stop"
+    turn = {key: message.get(key) for key in ("content", "reasoning_content", "reasoning", "tool_calls")}
+    try:
+        [turn] = parse_messages([turn | {"role": "assistant"}], strict=True)
+    except UserError:
+        return Answer("", "the answer or its tool call is cut off or malformed"), False
+    answer = Answer(turn["content"], ending, turn.get("reasoning_content", ""), turn.get("tool_calls", ()))
+    details = (completion.get("usage") or {}).get("completion_tokens_details") or {}
+    return answer, bool(details.get("reasoning_tokens")) or not (answer.text or answer.calls)
