@@ -8,7 +8,9 @@ from tokenizers import AddedToken, pre_tokenizers
 
 from tutelage.errors import UserError
 from tutelage.formats.files import read_json, write_json, write_text
+from tutelage.formats.generation_config import save_generation_config
 from tutelage.formats.hub import Source
+from tutelage.options import TrainOptions
 from tutelage.text.chat import ChatEncoder
 from tutelage.text.tokenizer import Tokenizer
 
@@ -50,8 +52,11 @@ def load_encoder(source: Source) -> ChatEncoder:
     return ChatEncoder(Tokenizer(backend, settings | named), template, stops)
 
 
-def save_encoder(folder: Path, encoder: ChatEncoder, source: Source) -> list[int]:
-    """Write the template in both places where programs look for it. Returns the stop tokens, the usual one first."""
+def save_encoder(folder: Path, encoder: ChatEncoder, source: Source, tuned: TrainOptions | None = None) -> list[int]:
+    """Write the template in both places where programs look for it. Returns the stop tokens, the usual one first.
+
+    `tuned` are the options of the run that trained the model, which decide its sampling defaults.
+    """
     tokenizer = encoder.tokenizer
     write_text(folder / "tokenizer.json", tokenizer.definition().to_str())
     template = {"chat_template": encoder.template} if encoder.template else {}
@@ -61,9 +66,7 @@ def save_encoder(folder: Path, encoder: ChatEncoder, source: Source) -> list[int
     stops = sorted(
         encoder.stop_ids, key=lambda token: (tokenizer.spelling(token) != tokenizer.settings["eos_token"], token)
     )
-    generation = read_json(source.file("generation_config.json"))
-    generation.pop("_from_model_config", None)
-    write_json(folder / "generation_config.json", generation | {"eos_token_id": stops})
+    save_generation_config(folder, source, stops, tuned)
     return stops
 
 

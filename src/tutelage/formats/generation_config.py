@@ -1,0 +1,62 @@
+"""A model's default sampling settings, which its folder keeps in generation_config.json."""
+
+from pathlib import Path
+from typing import Any
+
+from tutelage.formats.files import read_json, write_json
+from tutelage.formats.hub import Source
+from tutelage.options import PretrainOptions, RlOptions, TrainOptions
+
+_APPLIED = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"  # the same five as in vLLM
+# Every setting by which transformers chooses tokens. A tuned model inherits none, since its verdict used none.
+_DECODING = {*_APPLIED, "do_sample", "typical_p", "top_h", "epsilon_cutoff", "eta_cutoff", "no_repeat_ngram_size"}
+_DECODING |= {"num_beams", "num_return_sequences", "length_penalty", "early_stopping", "penalty_alpha"}
+_DECODING |= {"presence_penalty", "frequency_penalty"}
+
+
+def load_sampling(source: Source) -> dict[str, Any]:
+    """The fields of `Sampling` that a model's folder sets."""
+    config = _read(source)
+    settings = {name: config[name] for name in _APPLIED if isinstance(config.get(name), int | float)}
+    return settings | {"temperature": 0.0} if config.get("do_sample") is False else settings
+
+
+def save_generation_config(folder: Path, source: Source, stops: list[int], tuned: TrainOptions | None) -> None:
+    """Write the source's settings or, for a model that was `tuned`, those that its verdict is measured with."""
+    config = _read(source)
+    config.pop("_from_model_config", None)
+    if tuned:
+        rl_temperature = tuned.temperature if isinstance(tuned, RlOptions) else None
+        config = _as_evaluated(config, folder, rl_temperature, isinstance(tuned, PretrainOptions))
+    write_json(folder / "generation_config.json", config | {"eos_token_id": stops})
+
+
+def _read(source: Source) -> dict[str, Any]:
+    config = read_json(source.file("generation_config.json"))
+    # A run of format version 1 copied its base's file, so its run.json has to say how it was evaluated.
+    run = _version_1_run(source.folder.parent if source.base else source.folder)  # a run keeps its adapter/ inside
+    if run.get("stage") == "quantize":
+        run = _version_1_run(Path(next(iter(run["models"]))))
+    if run.get("stage") in (None, "quantize"):
+        return config
+    rl_temperature = run["options"]["temperature"] if run["stage"] in ("ppo", "grpo") else None
+    return _as_evaluated(config, source.folder, rl_temperature, run["stage"] == "pretrain")
+
+
+def _version_1_run(folder: Path) -> dict[str, Any]:
+    run = read_json(folder / "run.json")
+    return run if (run.get("made_by"), run.get("format_version")) == ("tutelage", 1) else {}
+
+
+def _as_evaluated(
+    config: dict[str, Any], folder: Path, rl_temperature: float | None, pretrained: bool
+) -> dict[str, Any]:
+    """RL is evaluated at its own temperature, a chat model greedily, and a model of plain text by its likelihood."""
+    config = {name: value for name, value in config.items() if name not in _DECODING}
+    if rl_temperature is None and not pretrained and (folder / "chat_template.jinja").is_file():
+        return config | {"do_sample": False}  # transformers warns of a temperature beside this
+    return config | {
+        "do_sample": True,
+        "temperature": float(rl_temperature or 1),
+        "top_k": 0,
+    }  # its default top_k is 50
