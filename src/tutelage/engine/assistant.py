@@ -13,6 +13,7 @@ from tutelage.engine.prepacked import prepack
 from tutelage.engine.reply import Piece, Reply
 from tutelage.engine.sampling import Sampler, Sampling
 from tutelage.errors import ContextOverflow, UserError
+from tutelage.formats.generation_config import load_sampling
 from tutelage.formats.hf_model import check_head, load_config, load_model
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import Model, Source, locate
@@ -28,6 +29,8 @@ from tutelage.text.messages import Message, parse_messages
 from tutelage.text.stream import StreamDecoder
 
 Conversation = str | list[Message]  # a string is one user turn
+
+NO_LIMIT = -1, -2  # as llama.cpp and Ollama spell it
 
 
 def choose_quant(source: Source, wanted: str) -> str:
@@ -51,9 +54,10 @@ def load_for_serving(source: Source, quant: str, precision: str = "fp32") -> Tra
 
 
 class Assistant:
-    """`chat`, `message`, `stream` and `chat_many` take `max_tokens`, `stop`, `thinking`, and the fields of `Sampling`.
+    """`chat`, `message`, `stream` and `chat_many` take `max_tokens`, `stop`, `thinking`, `continue_final_message`, and
+    the fields of `Sampling`, whose defaults are the model's own.
 
-    Any number of threads and unfinished streams may use it at once: whoever steps moves every reply on.
+    Any number of threads and unfinished streams may use it at once: each step advances every reply.
     """
 
     def __init__(self, model: Model, options: LoadOptions) -> None:
@@ -76,6 +80,7 @@ class Assistant:
         self.engine = Engine(
             weights, options.cache_mb * 2**20, window=options.window, speculate=options.speculation == "on", draft=draft
         )
+        self._defaults = load_sampling(source)
         self._live: dict[Request, Reply] = {}
         self._lock = threading.RLock()
 
@@ -108,6 +113,11 @@ class Assistant:
         view = "window" if self.engine.slides else "context"
         return f"{weights} on {self.device}, a {view} of {self.engine.context:,} tokens{style}"
 
+    def sampling(self, repeat_penalty: float | None = None, **settings: Any) -> Sampling:
+        """These settings, and the model's defaults for those left out or None. llama.cpp's spelling is taken too."""
+        layers = self._defaults, {"repetition_penalty": repeat_penalty}, settings
+        return Sampling(**{name: value for layer in layers for name, value in layer.items() if value is not None})
+
     def chat(self, conversation: Conversation, **settings: Any) -> str:
         """The answer to a conversation."""
         return "".join(self.stream(conversation, **settings))
@@ -139,7 +149,7 @@ class Assistant:
     def complete(self, text: str, max_tokens: int = 64, **sampling: Any) -> str:
         """The continuation of a plain text, with no template around it."""
         prompt = self.encoder.without_template().opening(parse_messages([{"role": "user", "content": text}]))
-        return next(self.answers([self.continuation(prompt, Sampler(Sampling(**sampling)), max_tokens)]))
+        return next(self.answers([self.continuation(prompt, Sampler(self.sampling(**sampling)), max_tokens)]))
 
     def _reply_to(
         self,
@@ -147,11 +157,15 @@ class Assistant:
         max_tokens: int | None = None,
         stop: str | Sequence[str] = (),
         thinking: Thinking | bool | None = None,
+        continue_final_message: bool = False,
         **sampling: Any,
     ) -> Reply:
         messages = [{"role": "user", "content": conversation}] if isinstance(conversation, str) else conversation
-        prompt = self.encoder.with_thinking(is_on(thinking)).prompt(parse_messages(messages))
-        return self.reply(prompt, Sampler(Sampling(**sampling)), max_tokens, stop)
+        encoder = self.encoder.with_thinking(is_on(thinking))
+        prompt = encoder.prompt(parse_messages(messages), continue_final_message=continue_final_message)
+        return self.reply(
+            prompt, Sampler(self.sampling(**sampling)), max_tokens, stop, continued=continue_final_message
+        )
 
     def reply(
         self,
@@ -161,14 +175,18 @@ class Assistant:
         stop: str | Sequence[str] = (),
         top_logprobs: int | None = None,
         shape: Shape | None = None,
+        continued: bool = False,
     ) -> Reply:
-        """A chat's next turn, checked but not yet started. The sampler's constraint must be that of `shape`."""
+        """A chat's next turn, checked but not yet started. The sampler's constraint must be that of `shape`.
+
+        A `continued` prompt already holds the start of the turn.
+        """
         encoder, request = self.encoder, self._request(prompt, sampler, max_tokens, top_logprobs)
         stops = [] if shape and shape.schema is not None else [*_listed(stop), *encoder.stop_strings]
         if not (shape and shape.tools):
-            return Reply(request, encoder.decoder(prompt, stops))
+            return Reply(request, encoder.decoder(prompt, stops, continued=continued))
         reader = CallReader(encoder.call_format, shape.tools, [] if shape.must_call else stops)
-        return Reply(request, encoder.decoder(prompt, shown=encoder.call_markers), reader)
+        return Reply(request, encoder.decoder(prompt, shown=encoder.call_markers, continued=continued), reader)
 
     def continuation(
         self,
@@ -195,9 +213,9 @@ class Assistant:
         self, prompt: list[int], sampler: Sampler, limit: int | None, top: int | None, score_from: int | None = None
     ) -> Request:
         """With no `limit`, an answer may fill the context or, under a window, be as long as the model's own."""
-        engine = self.engine
+        engine, limit = self.engine, None if limit in NO_LIMIT else limit
         if limit is not None and limit < 1:
-            raise UserError(f"max_tokens must be at least 1, not {limit}.")
+            raise UserError(f"max_tokens must be at least 1, or -1 for no limit, not {limit}.")
         room = engine.model.config.context if engine.slides else max(1, engine.context - len(prompt))
         request = Request(prompt, sampler, limit or room, self.encoder.stop_ids, top, score_from)
         if not engine.fits(request):
@@ -205,6 +223,7 @@ class Assistant:
                 f"The model's context is {engine.context:,} tokens, but the prompt takes {len(prompt):,} and the "
                 f"answer needs {limit or 1:,}. Shorten the prompt or lower the limit on the answer."
             )
+        sampler.observe(prompt)
         return request
 
     @cached_property
