@@ -77,6 +77,50 @@ def test_a_previous_response_is_its_items_without_its_instructions(respond):
     assert (chained.output_text, chained.usage.input_tokens) == (spelled.output_text, spelled.usage.input_tokens)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_requests_of_the_vercel_ai_sdk_are_answered(server, script, stream):
+    """The shapes are those of ai 7.1 with @ai-sdk/openai 4.0, which refers to earlier answers by their ids."""
+
+    def send(items):
+        fields = {"model": "desk", "input": items, "tools": [TOOL | {"strict": False}], "tool_choice": "auto"}
+        response = server.client.responses.create(stream=stream, **fields)
+        return list(response)[-1].response if stream else response
+
+    def user(text):
+        return {"role": "user", "content": [{"type": "input_text", "text": text}]}
+
+    def reference(item):
+        return {"type": "item_reference", "id": item.id}
+
+    script("Looking." + CALL % 2, "Three bikes.", "Welcome.", "Welcome.", "Welcome.")
+    opening = [{"role": "system", "content": "Be brief."}, user("Hi")]
+    words, call = send(opening).output
+    sent_call = {"type": "function_call", "call_id": call.call_id, "name": "find", "arguments": '{"floor":2}'}
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": '{"bikes":3}'}
+    [answer] = send([*opening, reference(words), sent_call, result]).output
+    variants = (
+        [reference(words), sent_call, result, reference(answer)],
+        [{"id": words.id}, reference(call), result, reference(answer)],
+        [words, call, result, answer],
+    )
+    lengths = {send([*opening, *items, user("Thanks")]).usage.input_tokens for items in variants}
+    assert len(lengths) == 1
+
+
+def test_a_reference_needs_the_whole_id_of_an_item_that_is_still_stored(respond, ask, server):
+    def status(*ids):
+        items = [*chat("Hi"), *({"type": "item_reference", "id": each} for each in ids), *chat("And?")]
+        return server.http.post("/v1/responses", json={"input": items, "max_output_tokens": 1}).status_code
+
+    kept, unstored = respond(), respond(store=False)
+    own = kept.output[0].id
+    assert (status(own), status(own, own)) == (200, 400)
+    others = own[:-1], "rs" + own[3:], kept.id, "msg_", "", unstored.output[0].id, "msg_" + ask().id[9:]
+    assert set(map(status, others)) == {404}
+    server.client.responses.delete(kept.id)
+    assert status(own) == 404
+
+
 def test_a_response_is_found_until_it_is_deleted_and_never_if_not_stored(respond, server):
     kept = respond()
     assert server.client.responses.retrieve(kept.id) == kept
@@ -101,7 +145,7 @@ def test_an_overflow_is_a_400_unless_truncation_may_drop_the_oldest_rounds(respo
     [
         {"background": True},
         {"tools": [{"type": "web_search"}]},
-        {"input": [{"type": "item_reference", "id": "x"}]},
+        {"input": [{"type": "web_search_call", "id": "x"}]},
         {"input": []},
     ],
     ids=str,

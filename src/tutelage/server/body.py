@@ -1,7 +1,8 @@
 """Request bodies: read within a limit, and checked field by field."""
 
 import json
-from typing import Annotated, Any, ClassVar, Self
+from dataclasses import fields
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from fastapi import Request
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -13,10 +14,20 @@ from tutelage.server.errors import ApiError, naming
 from tutelage.text.messages import check_json
 
 MAX_BODY = 4 * 2**20  # about a million tokens
+MAX_STOPS = 256  # each is searched for after every token
 
 # Bookkeeping, and hints that a model is free to pass over.
 BOOKKEEPING = frozenset({"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"})
-BOOKKEEPING |= {"prompt_cache_retention", "prompt_cache_options"}
+BOOKKEEPING |= {"prompt_cache_retention", "prompt_cache_options", "cache_prompt", "keep_alive"}
+# Samplers of llama.cpp, Ollama and vLLM that this server lacks. Clients send them switched off, with these values.
+OTHER_SAMPLERS: dict[str, list[Any]] = {
+    **{name: [1] for name in ("typical_p", "tfs_z", "length_penalty", "skip_special_tokens")},
+    **{name: [0] for name in ("mirostat", "top_a", "dry_multiplier", "xtc_probability", "dynatemp_range")},
+    **{name: [0] for name in ("min_tokens", "ignore_eos", "use_beam_search", "include_stop_str_in_output")},
+}
+BOOKKEEPING |= {"mirostat_tau", "mirostat_eta", "xtc_threshold", "dry_base", "dry_allowed_length"}  # unused while off
+
+TokenLimit = Annotated[int, Field(ge=1)] | Literal[-1, -2] | None  # a negative one is no limit
 
 
 async def read_body(http: Request) -> bytes:
@@ -37,7 +48,7 @@ class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
     ignored: ClassVar[frozenset[str]] = frozenset()
     unsupported: ClassVar[dict[str, list[Any]]] = {}  # features that we lack, with the values that ask for nothing
-    needs: ClassVar[dict[str, str]] = {}  # fields that mean nothing unless another is true
+    aliases: ClassVar[dict[str, str]] = {}  # other servers' names for our fields. Ours wins if both are sent
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
@@ -48,6 +59,9 @@ class Body(BaseModel):
         if not isinstance(raw, dict):
             raise ApiError(400, "The body must be a JSON object.")
         given = {name: value for name, value in raw.items() if value is not None and name not in cls.ignored}
+        for alias, name in cls.aliases.items():
+            if alias in given:
+                given.setdefault(name, given.pop(alias))
         for name, harmless in cls.unsupported.items():
             if name in given and given.pop(name) not in harmless:
                 raise ApiError(400, f"This server does not support {name}.", name, "unsupported_parameter")
@@ -55,36 +69,37 @@ class Body(BaseModel):
             with naming(name):
                 check_json({name: value}, name)
         try:
-            request = cls.model_validate(given)
+            return cls.model_validate(given)
         except ValidationError as error:
             first = error.errors()[0]
             param = str(first["loc"][0])
             reason = "this server does not know that field" if first["type"] == "extra_forbidden" else first["msg"]
             inner = "".join(f".{step}" for step in first["loc"][1:] if first["type"] == "missing")
             raise ApiError(400, f"{param}{inner}: {reason}.", param) from None
-        for name, needed in cls.needs.items():
-            if getattr(request, name) and not getattr(request, needed):
-                raise ApiError(400, f"{name} needs {needed} to be true.", name)
-        return request
 
 
 class Generation(Body):
-    """What the three ways to ask for text share."""
+    """The fields that chat completions, completions and responses share. None stands for the model's default."""
+
+    aliases = {"repeat_penalty": "repetition_penalty"}
 
     model: str = ""
-    temperature: float = Field(1, ge=0, le=2)
-    top_p: float = Field(1, ge=0, le=1)
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    repeat_last_n: int = Field(-1, ge=-1, lt=2**31)
     seed: int | None = None
     frequency_penalty: float = Field(0, ge=-2, le=2)
     presence_penalty: float = Field(0, ge=-2, le=2)
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
-    stop: str | Annotated[list[str], Field(max_length=4)] = []
+    stop: str | Annotated[list[str], Field(max_length=MAX_STOPS)] = []
     stream: bool = False
     stream_options: dict[str, bool | None] = {}
 
     def sampling(self, assistant: Assistant) -> Sampling:
         if not all(0 <= token < assistant.engine.vocab_size for token in self.logit_bias):
             raise ApiError(400, f"logit_bias: token ids run from 0 to {assistant.engine.vocab_size - 1}.", "logit_bias")
-        return Sampling(
-            self.temperature, self.top_p, self.seed, self.frequency_penalty, self.presence_penalty, self.logit_bias
-        )
+        settings = {field.name: getattr(self, field.name) for field in fields(Sampling)}
+        return assistant.sampling(**settings | {"seed": None if self.seed == -1 else self.seed})  # as in vLLM

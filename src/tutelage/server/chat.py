@@ -7,8 +7,8 @@ from pydantic import Field
 
 from tutelage.engine.assistant import Assistant
 from tutelage.engine.reply import Piece, Reply
-from tutelage.server.body import BOOKKEEPING
-from tutelage.server.errors import naming
+from tutelage.server.body import BOOKKEEPING, OTHER_SAMPLERS, TokenLimit
+from tutelage.server.errors import ApiError, naming
 from tutelage.server.exchange import Exchange, Json, event
 from tutelage.server.recent import Conversation
 from tutelage.server.turns import TurnRequest
@@ -18,7 +18,7 @@ from tutelage.text.messages import parse_messages
 
 class ChatRequest(TurnRequest):
     ignored = BOOKKEEPING | {"prediction", "verbosity"}
-    unsupported = {
+    unsupported = OTHER_SAMPLERS | {
         "functions": [[]],
         "function_call": ["none", "auto"],
         "modalities": [["text"]],
@@ -26,12 +26,12 @@ class ChatRequest(TurnRequest):
         "web_search_options": [],
         "moderation": [],
     }
-    needs = {"top_logprobs": "logprobs", "stream_options": "stream"}
+    aliases = TurnRequest.aliases | {"n_predict": "max_tokens", "num_predict": "max_tokens"}
 
     messages: Any
     n: int = Field(1, ge=1, le=128)
-    max_completion_tokens: int | None = Field(None, ge=1)
-    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: TokenLimit = None
+    max_tokens: TokenLimit = None
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
     response_format: Any = None
@@ -46,7 +46,9 @@ class Chat(Exchange):
     chunk_kind = "chat.completion.chunk"
 
     def __init__(self, assistant: Assistant, request: ChatRequest) -> None:
-        self._tools = request.offered()
+        if request.top_logprobs and not request.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
+        self._request, self._tools = request, request.offered()
         with naming("messages"):
             self._messages = parse_messages(request.messages)
         limit = request.max_completion_tokens or request.max_tokens
@@ -86,7 +88,7 @@ class Chat(Exchange):
         return text + (self._event(index, {}, finish=_finish_reason(reply)) if piece.finish else "")
 
     def conversation(self) -> Conversation:
-        return Conversation.of(self.assistant.name, self._messages, self._tools, self.replies)
+        return self._request.conversation(self.assistant.name, self._messages, self.replies)
 
     def _event(self, index: int, delta: Json, logprobs: Json | None = None, finish: str | None = None) -> str:
         choice = {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish}

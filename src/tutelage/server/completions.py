@@ -11,7 +11,7 @@ from tutelage.engine.engine import Output
 from tutelage.engine.reply import Piece, Reply
 from tutelage.engine.sampling import Sampler
 from tutelage.errors import UserError
-from tutelage.server.body import BOOKKEEPING, Generation
+from tutelage.server.body import BOOKKEEPING, OTHER_SAMPLERS, Generation
 from tutelage.server.errors import ApiError, naming
 from tutelage.server.exchange import Exchange, Json, event
 
@@ -20,11 +20,11 @@ MAX_CHOICES = 256  # prompts times n
 
 class CompletionRequest(Generation):
     ignored = BOOKKEEPING
-    unsupported = {"suffix": [""]}
-    needs = {"stream_options": "stream"}
+    unsupported = OTHER_SAMPLERS | {"suffix": [""]}
+    aliases = Generation.aliases | {"n_predict": "max_tokens", "num_predict": "max_tokens"}
 
     prompt: Any
-    max_tokens: int = Field(16, ge=0)
+    max_tokens: int = Field(16, ge=-2)  # a negative one is no limit
     n: int = Field(1, ge=1, le=128)
     best_of: int = Field(0, ge=0, le=20)
     logprobs: int | None = Field(None, ge=0, le=20)
@@ -62,7 +62,7 @@ class Completion(Exchange):
         if request.best_of > 1 and (request.stream or request.best_of < request.n):
             raise ApiError(400, "best_of must be at least n, and cannot be streamed.", "best_of")
         self._request, self._tries = request, max(request.n, request.best_of)
-        sampling, limit = request.sampling(assistant), max(1, request.max_tokens)  # a token too many is not shown
+        sampling, limit = request.sampling(assistant), request.max_tokens or 1  # for 0, the one token is not shown
         top = request.logprobs if self._tries == request.n else request.logprobs or 0
         score_from = 1 if request.echo and request.logprobs is not None else None
         with naming("prompt"):

@@ -1,13 +1,16 @@
 """The body of POST /v1/responses, and its items as a conversation."""
 
 from bisect import bisect_left
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
 from tutelage.engine.assistant import Assistant
 from tutelage.errors import UserError
-from tutelage.server.body import BOOKKEEPING
+from tutelage.server.body import BOOKKEEPING, OTHER_SAMPLERS, TokenLimit
+from tutelage.server.errors import ApiError
+from tutelage.server.recent import Recent
 from tutelage.server.turns import TurnRequest
 from tutelage.text.messages import Message, Tool, parse_messages
 
@@ -18,7 +21,7 @@ class Reasoning(BaseModel):
 
 class ResponseRequest(TurnRequest):
     ignored = BOOKKEEPING - {"metadata", "store"} | {"max_tool_calls", "storage_routing"}
-    unsupported = {
+    unsupported = OTHER_SAMPLERS | {
         "background": [False],
         "context_management": [[]],
         "conversation": [],
@@ -29,7 +32,7 @@ class ResponseRequest(TurnRequest):
     input: str | list[Any] = []
     instructions: str | None = None
     previous_response_id: str | None = None
-    max_output_tokens: int | None = Field(None, ge=1)
+    max_output_tokens: TokenLimit = None
     top_logprobs: int = Field(0, ge=0, le=20)
     include: list[str] = []
     text: dict[str, Any] = {}
@@ -42,11 +45,12 @@ class ResponseRequest(TurnRequest):
     def effort(self) -> str | None:
         return self.reasoning.effort
 
-    def messages(self) -> list[Message]:
+    def messages(self, recent: Recent) -> list[Message]:
         """Thoughts and calls are items of their own here, and parts of the assistant's message in a template."""
         turns: list[Any] = []
         thought = ""
-        for item in [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input:
+        items = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
+        for item in _resolved(items, recent):
             match item.get("type", "message") if isinstance(item, dict) else None:
                 case "message":
                     turns.append({key: item.get(key) for key in ("role", "content")})
@@ -61,9 +65,8 @@ class ResponseRequest(TurnRequest):
                     thought = _thought_in(item)
                     continue
                 case other:
-                    raise UserError(
-                        f"An item's type must be message, function_call or function_call_output, not {other!r}."
-                    )
+                    kinds = "message, function_call, function_call_output, reasoning or item_reference"
+                    raise UserError(f"An item's type must be {kinds}, not {other!r}.")
             if thought and turns[-1]["role"] == "assistant":
                 turns[-1]["reasoning_content"] = thought
             thought = ""
@@ -74,7 +77,7 @@ class ResponseRequest(TurnRequest):
         if self.truncation == "disabled" or assistant.engine.slides:
             return messages
         rounds = [index for index, message in enumerate(messages) if message["role"] == "user"] or [0]
-        room = assistant.engine.context - (self.max_output_tokens or assistant.engine.context // 8)
+        room = assistant.engine.context - (max(0, self.max_output_tokens or 0) or assistant.engine.context // 8)
 
         def starting_at(index: int) -> list[Message]:
             return messages[: rounds[0]] + messages[index:]
@@ -86,6 +89,30 @@ class ResponseRequest(TurnRequest):
         encoder = self.encoder(assistant)
         first = bisect_left(rounds, True, key=fits)
         return starting_at(rounds[min(first, len(rounds) - 1)])
+
+
+def _resolved(items: list[Any], recent: Recent) -> Iterator[Any]:
+    """The items, with each `item_reference` replaced by the output item that it names."""
+    seen = set()
+    for item in items:
+        match item:
+            case {"id": str(item_id), **rest} if rest in ({"type": "item_reference"}, {"type": None}, {}):
+                if item_id in seen:  # or a small request could expand into gigabytes
+                    raise UserError(f"The item {item_id!r} is given twice.")
+                seen.add(item_id)
+                yield _stored_item(item_id, recent)
+            case _:
+                yield item
+
+
+def _stored_item(item_id: str, recent: Recent) -> Any:
+    """An item's id contains its response's 122 random bits, so only the caller who was given it can name it."""
+    kept = recent.get("resp_" + item_id.partition("_")[2].partition("_")[0])
+    for item in kept.response["output"] if kept and kept.response else []:
+        if item["id"] == item_id:
+            return item
+    cure = "Responses are kept in memory only. Send the item itself, as clients do when store is false."
+    raise ApiError(404, f"There is no item {item_id!r}. {cure}", "input")
 
 
 def _thought_in(item: dict[str, Any]) -> str:

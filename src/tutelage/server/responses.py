@@ -22,7 +22,7 @@ class Response(Exchange):
             self._history = [*earlier.messages[instructed:], *earlier.answers]
         with naming("input"):
             system = [{"role": "system", "content": request.instructions}] if request.instructions else []
-            if not (messages := system + self._history + request.messages()):
+            if not (messages := system + self._history + request.messages(recent)):
                 raise UserError("input is empty.")
             self._messages = request.fitted(assistant, messages, self._tools)
         top = (
@@ -31,6 +31,7 @@ class Response(Exchange):
         params, limit = ("input", "text.format"), request.max_output_tokens
         replies = request.replies(assistant, self._messages, params, request.text.get("format"), limit, top)
         super().__init__("resp_", assistant, request, replies)
+        self._sampling = request.sampling(assistant)
         self._reply, self._numbers = replies[0], itertools.count()
         self._opened = 0  # items announced so far; the last is still being written
         self._logprobs: list[Json] = []
@@ -84,7 +85,7 @@ class Response(Exchange):
     def conversation(self) -> Conversation | None:
         if not self._request.store:
             return None
-        kept = Conversation.of(self.assistant.name, self._messages, self._tools, self.replies)
+        kept = self._request.conversation(self.assistant.name, self._messages, self.replies)
         return replace(kept, response=self.whole())
 
     @property
@@ -105,7 +106,7 @@ class Response(Exchange):
 
     def _unfinished(self) -> Json:
         echoed = "instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "previous_response_id"
-        settings = "store", "temperature", "tool_choice", "tools", "top_logprobs", "top_p", "truncation"
+        settings = "store", "tool_choice", "tools", "top_logprobs", "truncation"
         return {
             "id": self.id,
             "object": "response",
@@ -114,6 +115,8 @@ class Response(Exchange):
             "status": "in_progress",
             "text": {"format": {"type": "text"}} | self._request.text,
             "reasoning": {"effort": self._request.effort, "summary": None},
+            "temperature": self._sampling.temperature,
+            "top_p": self._sampling.top_p,
             "output": [],
             **dict.fromkeys(["error", "incomplete_details", "usage"]),
             **{name: getattr(self._request, name) for name in echoed + settings},
@@ -134,7 +137,7 @@ class Response(Exchange):
             }
         call = self._reply.calls[index - self._reasoned - self._worded]
         fields = {"call_id": call.id, "name": call.name, "arguments": call.arguments if done else ""}
-        return {"id": f"fc_{call.id[5:]}", "type": "function_call", "status": status} | fields
+        return {"id": f"fc_{self.id[5:]}_{index}", "type": "function_call", "status": status} | fields
 
     def _part(self, index: int, done: bool) -> Json:
         if index < self._reasoned:

@@ -13,6 +13,7 @@ from tutelage.engine.sampling import Sampler
 from tutelage.errors import UserError
 from tutelage.server.body import Generation
 from tutelage.server.errors import ApiError, naming
+from tutelage.server.recent import Conversation
 from tutelage.text.chat import ChatEncoder
 from tutelage.text.messages import Message, Tool, parse_tools
 from tutelage.text.schemas import Schema
@@ -33,6 +34,8 @@ class TurnRequest(Generation):
     tool_choice: Literal["none", "auto", "required"] | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: TemplateSettings = TemplateSettings()
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True  # vLLM's clients turn it off in order to continue
 
     @property
     def effort(self) -> str | None:
@@ -67,15 +70,20 @@ class TurnRequest(Generation):
         n: int = 1,
     ) -> list[Reply]:
         """`params` name the fields that hold the conversation and the answer's format."""
-        encoder, tools = self.encoder(assistant), self.offered()
+        encoder, tools, continued = self.encoder(assistant), self.offered(), self.continue_final_message
+        if not (continued or self.add_generation_prompt):
+            raise ApiError(400, "add_generation_prompt: false needs continue_final_message.", "add_generation_prompt")
         with naming(params[0]):
-            assistant.check_size(text := encoder.prompt_text(messages, tools))
+            assistant.check_size(text := encoder.prompt_text(messages, tools, continue_final_message=continued))
             prompt = encoder.tokenizer.ids(text)
-            thought = encoder.thought_after(messages, prompt)
+            thought = None if continued else encoder.thought_after(messages, prompt)
         with naming("tool_choice"):
             shape = replace(self._calls(), thought=thought)
         with naming(params[1]):
-            schema = _schema(answer_format)
+            if (schema := _schema(answer_format)) is not None and continued:
+                raise UserError(
+                    "A JSON format applies to a whole answer. Leave out continue_final_message or the format."
+                )
             constraint = _compiled(assistant, Shape(schema, thought=thought))
         if shape.tools:
             with naming("tools"):
@@ -83,7 +91,19 @@ class TurnRequest(Generation):
         sampling, shape = self.sampling(assistant), replace(shape, schema=schema)
         samplers = (Sampler(sampling, choice, constraint and constraint.copy()) for choice in range(n))
         with naming(params[0]):
-            return [assistant.reply(prompt, sampler, limit, self.stop, top_logprobs, shape) for sampler in samplers]
+            return [
+                assistant.reply(prompt, each, limit, self.stop, top_logprobs, shape, continued) for each in samplers
+            ]
+
+    def conversation(self, model: str, messages: list[Message], replies: list[Reply]) -> Conversation:
+        """The finished conversation. A message that was continued is the start of each answer."""
+        kept = Conversation.of(model, messages, self.offered(), replies)
+        if not self.continue_final_message:
+            return kept
+        *before, start = messages
+        begun = {key: value for key, value in start.items() if key != "finish_reason"}
+        answers = [begun | answer | {"content": start["content"] + answer["content"]} for answer in kept.answers]
+        return replace(kept, messages=before, answers=answers)
 
     def _calls(self) -> Shape:
         functions = {tool["function"]["name"]: tool["function"] for tool in self.offered() or []}
