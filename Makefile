@@ -12,7 +12,8 @@ setup: .venv/.setup
 demo: .venv/.setup
 	$(BIN)/tutelage demo $(ARGS)
 
-test: .venv/.test browser
+test: .venv/.test node_modules/.package-lock.json browser
+	npm run --silent check
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -34,6 +35,10 @@ gpu: export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu:
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m pytest tests/test_cuda.py tests/engine/test_gpu_path.py
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/gpu.py $(ARGS)
+
+# Node only lints and type-checks the chat page. Running Tutelage does not need it.
+node_modules/.package-lock.json: package.json package-lock.json
+	npm ci --no-audit --no-fund
 
 .venv/.setup: pyproject.toml constraints.txt
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Tutelage needs Python 3.11 or later: make PYTHON=python3.11")'

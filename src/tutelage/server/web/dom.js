@@ -1,18 +1,35 @@
 // Every node is built here. Text only ever becomes a text node, so nothing that a user or a model writes is markup.
 
-export const byId = (id) => document.getElementById(id);
+/** @typedef {Node | string | false | null | undefined} Child */
+/** @typedef {Record<string, string | number | boolean | (() => unknown)>} Attributes */
 
-/** An element. Attributes that start with "on" are listeners; those that are false, and such children, are left out. */
+/** @param {string} id */
+export const byId = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
+
+/**
+ * The `input`, `textarea` or `output` with this id.
+ * @param {string} id
+ */
+export const field = (id) => /** @type {HTMLInputElement} */ (byId(id));
+
+/**
+ * An element. An attribute that is a function is a listener. False attributes and falsy children are left out.
+ * @template {keyof HTMLElementTagNameMap} Tag
+ * @param {Tag} tag
+ * @param {Attributes} attributes
+ * @param {(Child | Child[])[]} children
+ */
 export function el(tag, attributes = {}, ...children) {
   const element = document.createElement(tag);
   for (const [name, value] of Object.entries(attributes)) {
-    if (name.startsWith("on")) element.addEventListener(name.slice(2), reporting(value));
-    else if (value !== false) element.setAttribute(name, value);
+    if (typeof value === "function") element.addEventListener(name.slice(2), reporting(value));
+    else if (value !== false) element.setAttribute(name, String(value));
   }
-  element.append(...children.flat().filter(Boolean));
+  element.append(...children.flat().flatMap((child) => child || []));
   return element;
 }
 
+/** @type {Record<string, string>} */
 const ICONS = {
   up: "M3 11h4v9H3zM7 11l4-8c2 0 3 1 3 3l-1 3h6c1.5 0 2.2 1 2 2.3L19.5 18c-.3 1.3-1 2-2.5 2H7",
   down: "M3 13h4V4H3zM7 13l4 8c2 0 3-1 3-3l-1-3h6c1.5 0 2.2-1 2-2.3L19.5 6c-.3-1.3-1-2-2.5-2H7",
@@ -30,6 +47,7 @@ const ICONS = {
   stop: "M7 7h10v10H7z",
 };
 
+/** @param {string} name */
 export function icon(name) {
   const [svg, path] = ["svg", "path"].map((tag) => document.createElementNS("http://www.w3.org/2000/svg", tag));
   svg.setAttribute("viewBox", "0 0 24 24");
@@ -39,34 +57,55 @@ export function icon(name) {
   return svg;
 }
 
+/**
+ * @param {string} name
+ * @param {string} label
+ * @param {() => unknown} onclick
+ * @param {Attributes} attributes
+ */
 export function iconButton(name, label, onclick, attributes = {}) {
   return el("button", { "aria-label": label, title: label, onclick, ...attributes }, icon(name));
 }
 
-/** Browsers give the clipboard only to localhost and HTTPS. */
+/**
+ * Browsers give the clipboard only to localhost and HTTPS.
+ * @param {string} text
+ */
 export function copyButton(text) {
   const copy = () => navigator.clipboard.writeText(text).then(() => notify("Copied."));
   return navigator.clipboard && iconButton("copy", "Copy", copy);
 }
 
-let noticeTimer;
+let noticeTimer = 0;
 
+/** @param {string} text */
 export function notify(text, seconds = 2) {
   Object.assign(byId("notice"), { textContent: text, hidden: false });
   clearTimeout(noticeTimer);
   noticeTimer = setTimeout(() => (byId("notice").hidden = true), 1000 * seconds);
 }
 
-/** An action whose failure is shown to the user. */
+/**
+ * Wraps an action so that its failure is shown to the user.
+ * @template {unknown[]} Arguments
+ * @param {(...values: Arguments) => unknown} action
+ * @returns {(...values: Arguments) => Promise<void>}
+ */
 export function reporting(action) {
   return async (...values) => {
     try {
       await action(...values);
     } catch (error) {
-      notify(error.message, 8);
+      notify(messageOf(error), 8);
     }
   };
 }
 
-/** Safari ends a composition before the Enter that confirms it, and marks that key only by its code. */
+/** @param {unknown} error */
+export const messageOf = (error) => (error instanceof Error ? error.message : String(error));
+
+/**
+ * Safari ends a composition before the Enter that confirms it, and marks that key only by its code.
+ * @param {KeyboardEvent} event
+ */
 export const isComposing = (event) => event.isComposing || event.keyCode === 229;

@@ -1,29 +1,40 @@
 // The frame around a conversation: the list of chats, the settings and the box to write in.
 
-import { modelNames } from "./api.js";
+import { keyDialog, modelNames } from "./api.js";
 import { Conversation } from "./conversation.js";
-import { byId, el, icon, iconButton, isComposing, reporting } from "./dom.js";
+import { byId, el, field, icon, iconButton, isComposing, reporting } from "./dom.js";
 import { pressShortcut } from "./duel.js";
 import { showFeedback } from "./feedback.js";
 import { deleteChat, newChat, saveChat, savedChats } from "./history.js";
 
+/** @import { Chat } from "./history.js" */
+
+/** @type {Conversation} */
 let conversation;
 let model = "";
 
+/**
+ * @template {keyof HTMLElementEventMap} Type
+ * @param {string} id
+ * @param {Type} type
+ * @param {(event: HTMLElementEventMap[Type]) => unknown} action
+ */
 const on = (id, type, action) => byId(id).addEventListener(type, reporting(action));
 
+/** @param {Chat} chat */
 function open(chat) {
   conversation?.close();
   conversation = new Conversation(chat, drawFrame);
   sessionStorage.setItem("tutelage-open", chat.id);
-  byId("system").value = chat.system;
-  byId("temperature").value = byId("temperature-value").value = chat.temperature;
+  field("system").value = chat.system;
+  showTemperature();
   conversation.draw();
   show("turns");
   byId("scroller").scrollTop = byId("scroller").scrollHeight;
   byId("message").focus();
 }
 
+/** @param {"turns" | "feedback"} view */
 function show(view) {
   byId("turns").hidden = byId("composer").hidden = view !== "turns";
   byId("feedback").hidden = view !== "feedback";
@@ -37,6 +48,7 @@ function drawFrame() {
   byId("title").textContent = chatting ? model : "Feedback";
   byId("send").hidden = Boolean(writing);
   byId("stop").hidden = !writing;
+  /** @param {Chat} saved */
   const item = (saved) => {
     const current = saved.id === chat.id;
     const remove = () => {
@@ -44,8 +56,17 @@ function drawFrame() {
       conversation.deleted = current;
       current ? open(newChat(chat)) : drawFrame();
     };
-    const title = el("button", { class: "open", onclick: () => (current ? show("turns") : open(saved)) }, saved.turns[0].content.slice(0, 80));
-    return el("li", { class: current && chatting && "current" }, title, iconButton("bin", "Delete chat", remove, { class: "delete" }));
+    const title = el(
+      "button",
+      { class: "open", onclick: () => (current ? show("turns") : open(saved)) },
+      saved.turns[0].content.slice(0, 80),
+    );
+    return el(
+      "li",
+      { class: current && chatting && "current" },
+      title,
+      iconButton("bin", "Delete chat", remove, { class: "delete" }),
+    );
   };
   byId("history").replaceChildren(...savedChats().map(item));
 }
@@ -56,9 +77,9 @@ function fitMessage() {
 }
 
 async function send() {
-  const text = byId("message").value.trim();
+  const text = field("message").value.trim();
   if (!text || conversation.writing) return;
-  byId("message").value = "";
+  field("message").value = "";
   fitMessage();
   await conversation.say(text);
   if (!conversation.failure) await nameModel(); // a promotion may have changed it
@@ -69,9 +90,15 @@ async function nameModel() {
   drawFrame();
 }
 
-function changeSettings() {
-  Object.assign(conversation.chat, { system: byId("system").value, temperature: byId("temperature").valueAsNumber });
-  byId("temperature-value").value = conversation.chat.temperature;
+function showTemperature() {
+  field("temperature").valueAsNumber = conversation.chat.temperature ?? 0;
+  field("temperature-value").value = String(conversation.chat.temperature ?? "the model's own");
+}
+
+/** @param {Partial<Chat>} settings */
+function changeSettings(settings) {
+  Object.assign(conversation.chat, settings);
+  showTemperature();
   saveChat(conversation.chat);
 }
 
@@ -83,24 +110,41 @@ on("message", "keydown", (event) => {
   event.preventDefault();
   return send();
 });
-on("compare", "click", () => (byId("compare").ariaPressed = byId("compare").ariaPressed !== "true"));
+on("compare", "click", () => (byId("compare").ariaPressed = String(byId("compare").ariaPressed !== "true")));
 on("new-chat", "click", () => open(newChat(conversation.chat)));
-on("show-feedback", "click", () => (show("feedback"), showFeedback()));
-on("show-settings", "click", () => (byId("show-settings").ariaExpanded = !byId("settings").toggleAttribute("hidden")));
-on("settings", "input", changeSettings);
+on("show-feedback", "click", () => {
+  show("feedback");
+  return showFeedback();
+});
+on(
+  "show-settings",
+  "click",
+  () => (byId("show-settings").ariaExpanded = String(!byId("settings").toggleAttribute("hidden"))),
+);
+on("system", "input", () => changeSettings({ system: field("system").value }));
+on("temperature", "input", () => changeSettings({ temperature: field("temperature").valueAsNumber }));
 on("menu", "click", () => document.body.classList.add("menu-open"));
 on("shade", "click", () => document.body.classList.remove("menu-open"));
 on("theme", "click", () => {
   const { dataset } = document.documentElement;
   const dark = dataset.theme ? dataset.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
-  localStorage.setItem("tutelage-theme", (dataset.theme = dark ? "light" : "dark"));
+  dataset.theme = dark ? "light" : "dark";
+  localStorage.setItem("tutelage-theme", dataset.theme);
 });
-on("use-key", "click", () => byId("key-dialog").close(byId("key").value.trim()));
-on("key", "keydown", (event) => event.key === "Enter" && !isComposing(event) && (event.preventDefault(), byId("use-key").click()));
-on("key-dialog", "cancel", () => (byId("key-dialog").returnValue = ""));
+on("use-key", "click", () => {
+  keyDialog.close(field("key").value.trim());
+  field("key").value = "";
+});
+on("key", "keydown", (event) => {
+  if (event.key !== "Enter" || isComposing(event)) return;
+  event.preventDefault();
+  byId("use-key").click();
+});
+on("key-dialog", "cancel", () => (keyDialog.returnValue = ""));
 document.addEventListener("keydown", pressShortcut);
 
 document.documentElement.dataset.theme = localStorage.getItem("tutelage-theme") ?? "";
-for (const button of document.querySelectorAll("[data-icon]")) button.prepend(icon(button.dataset.icon));
+for (const button of document.querySelectorAll("[data-icon]"))
+  button.prepend(icon(button.getAttribute("data-icon") ?? ""));
 open(savedChats().find((chat) => chat.id === sessionStorage.getItem("tutelage-open")) ?? newChat());
 reporting(nameModel)();

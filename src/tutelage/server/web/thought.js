@@ -2,18 +2,21 @@
 
 import { el } from "./dom.js";
 
-const unfolded = new WeakSet(); // answers, which are drawn many times
+const unfolded = new WeakSet(); // the answers whose thought is open, which a redraw must not close
 
-/** A view of the thought, whose `update` follows an answer that is being written. It is hidden while there is none. */
+/**
+ * The view is hidden while there is no thought. Call `update` as the answer is written.
+ * @param {import("./history.js").Turn} answer
+ */
 export function thoughtView(answer, writing = false) {
   const [label, text] = [el("summary", { class: "quiet" }), el("div", { class: "plain quiet" })];
-  const toggled = () => (view.open ? unfolded.add(answer) : unfolded.delete(answer));
-  const view = el("details", { class: "thought", open: unfolded.has(answer), ontoggle: toggled }, label, text);
-  view.update = () => {
+  const view = el("details", { class: "thought", open: unfolded.has(answer) }, label, text);
+  view.addEventListener("toggle", () => (view.open ? unfolded.add(answer) : unfolded.delete(answer)));
+  const update = () => {
     view.hidden = !answer.reasoning_content;
     label.textContent = writing && !answer.content ? "Thinking…" : "Thoughts";
     text.textContent = answer.reasoning_content ?? "";
   };
-  view.update();
-  return view;
+  update();
+  return { view, update };
 }
