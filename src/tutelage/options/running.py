@@ -1,7 +1,7 @@
 """The options of the commands that use a model as it is."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -147,10 +147,12 @@ class ServeOptions(LoadOptions):
     """The address to listen on. Any but a loopback one needs --api-key."""
     port: int = 8000
     """The port to listen on; 0 takes a free one."""
-    api_key: str | None = None
-    """The key that clients must send. Without one, any key is accepted."""
+    api_key: str | None = field(default=None, repr=False)
+    """The key that clients must send. Default: TUTELAGE_API_KEY. Without one, any key is accepted."""
+    admin_key: str | None = field(default=None, repr=False)
+    """The key for reading and deleting everyone's feedback. Default: TUTELAGE_ADMIN_KEY."""
     workspace: str | Path | None = None
-    """The folder for people's ratings, made at the first one. Default: workspaces/ and the model's name."""
+    """The folder for people's ratings. Default: the model's own folder in workspaces/."""
     compare: str | None = None
     """A second model, which the page sets beside the first in blind comparisons."""
     cors: Sequence[str] = ()
@@ -159,3 +161,9 @@ class ServeOptions(LoadOptions):
     """How many answers may wait for the 64 that are being written. Further requests get a 429."""
     recent_mb: int = 32
     """The memory for conversations that have not been rated, in megabytes. The oldest expire."""
+
+    def __post_init__(self) -> None:
+        for name in "api_key", "admin_key":
+            if not isinstance(getattr(self, name), str | None):  # the usual message would show the key
+                raise UserError(f"{flag(name)} must be text.")
+        super().__post_init__()
