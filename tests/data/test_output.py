@@ -10,6 +10,7 @@ from tiny import write_rows
 
 from tutelage.cli import main
 from tutelage.console import progress
+from tutelage.data.cells import cell_of
 from tutelage.data.output import writer_for
 
 COMMANDS = "\x1b]0;title\x07\x1b[2J\x9b31m\x08\x7f\r[/bold]"
@@ -56,3 +57,19 @@ def test_no_cell_of_a_csv_file_starts_a_formula(tmp_path):
         cells = [cell for (cell,) in csv.reader(file)][1:]
     assert [cell.removeprefix("'") for cell in cells] == TEXTS
     assert not any(cell.startswith(tuple("=+-@\t")) for cell in cells)
+
+
+def written(records, path):
+    writer_for(path)(path, records)
+    return path.read_text(encoding="utf-8-sig")
+
+
+def test_a_cell_keeps_its_type_or_its_shown_text_in_jsonl_and_csv(tmp_path):
+    record = {"a": cell_of(-1200.5, "$#,##0.00"), "b": cell_of(42.0), "c": cell_of(True), "d": cell_of(" x ")}
+    assert written([record], tmp_path / "a.jsonl") == '{"a": "-$1,200.50", "b": 42, "c": true, "d": " x "}\n'
+    assert written([record], tmp_path / "a.csv").splitlines()[1] == '"-$1,200.50","42","TRUE"," x "'
+
+
+def test_json_values_keep_their_types_in_a_workbook(tmp_path):
+    writer_for(path := tmp_path / "a.xlsx")(path, [{"a": True, "b": 1.5, "c": "7", "d": 10**18, "e": [1, None]}])
+    assert [cell.value for cell in openpyxl.load_workbook(path).active[2]] == [True, 1.5, "7", str(10**18), "[1, null]"]

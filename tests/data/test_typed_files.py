@@ -31,7 +31,7 @@ def parquet(records):
 
 def test_excel_cells_read_as_they_were_typed(load, said):
     cells = [42, 0.1 + 0.2, 1e-7, 13800138000, "007", True, date(2024, 1, 31), datetime(2024, 1, 31, 9, 30), time(9)]
-    typed = ["42", "0.3", "0.0000001", "13800138000", "007", "TRUE", "2024-01-31", "2024-01-31 09:30", "09:00"]
+    typed = ["42", "0.3", "0.0000001", "13800138000", "007", "TRUE", "2024-01-31", "2024-01-31 9:30:00", "9:00:00"]
     data = load("a.xlsx", workbook(FAQ=[(), ("Our FAQ",), (None, *HEADER), *[(None, "Q", cell) for cell in cells]]))
     assert said(data) == [("Q", text) for text in typed]
     assert data.rows[0].place == "a.xlsx:4"

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection
 from itertools import islice
 
+from tutelage.data.cells import cell_of
 from tutelage.data.records import Source, split_lines
 from tutelage.data.tables import HEADER_SEARCH, SURE_HEADER, Grid, add_records, find_header, split_header
 from tutelage.errors import UserError
@@ -71,7 +72,7 @@ def _grid(source: Source, lines: list[str], delimiter: str) -> Grid:
         except csv.Error:
             if delimiter == "\t" and grid and lines[start].count("\t") == len(grid[-1][1]) - 1:
                 source.notes["rows whose quotes were kept as text"] += 1  # many TSV writers never quote
-                _append(grid, start + 1, lines[start].split("\t"))
+                _append(grid, start + 1, lines[start].removesuffix("\n").split("\t"))
             elif any(line.strip() for line in lines[start + 1 : offset + reader.line_num]):
                 raise UserError(
                     f"{source.place(start + 1)}: a quote opened in this row is not closed, so the rows after it "
@@ -84,6 +85,6 @@ def _grid(source: Source, lines: list[str], delimiter: str) -> Grid:
 
 
 def _append(grid: Grid, line: int, cells: list[str]) -> None:
-    cells = [cell.strip() for cell in cells]
+    cells = [cell if cell == cell.strip() else cell_of(cell) for cell in cells]  # a Cell reads as stripped
     if any(cells):
         grid.append((line, cells))

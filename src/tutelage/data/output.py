@@ -1,17 +1,22 @@
-"""Records as JSONL, CSV or Excel. In a table, text stays text: a spreadsheet runs none of it."""
+"""Records as JSONL, CSV or Excel. Cells keep their values and formats, and no text becomes a formula."""
 
 import csv
 import json
+import math
 import re
 from collections.abc import Callable
+from datetime import date, time, timedelta
+from decimal import Decimal
+from functools import cache
 from pathlib import Path
 
+from tutelage.data.cells import GENERAL, Cell
 from tutelage.data.records import Record
 from tutelage.errors import UserError
 
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
-_NUMBER = re.compile(r"[+-]?\d+([.,]\d+)*")
-_EXCEL_CELL, _EXCEL_ROWS = 32_767, 2**20
+_NUMBER = re.compile(r"[+-]?[$€£¥]?\d+([.,]\d+)*([eE][+-]?\d+)? ?[%€]?|-")
+_EXCEL_CELL, _EXCEL_ROWS, _EXCEL_DIGITS = 32_767, 2**20, 15
 
 
 def writer_for(path: Path) -> Callable[[Path, list[Record]], None]:
@@ -22,7 +27,32 @@ def writer_for(path: Path) -> Callable[[Path, list[Record]], None]:
 
 def _jsonl(path: Path, records: list[Record]) -> None:
     with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-        file.writelines(json.dumps(record, ensure_ascii=False, default=str) + "\n" for record in records)
+        file.writelines(_json(record) + "\n" for record in records)
+
+
+def _json(value: object) -> str:
+    """Like `json.dumps`, but a number keeps its spelling (12.50). A cell with a number format is its shown text."""
+    match value:
+        case dict():
+            return "{" + ", ".join(f"{_json(str(name))}: {_json(item)}" for name, item in value.items()) + "}"
+        case list():
+            return "[" + ", ".join(map(_json, value)) + "]"
+        case float() if math.isfinite(value):
+            return str(value)
+        case Cell(value=bool()):
+            value = value.value
+        case Cell(value=int() | float() | Decimal()) if value.number_format == GENERAL:
+            return str(value)
+        case Cell():
+            value = _text(value)
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _text(value: object) -> str:
+    if isinstance(value, Cell) and isinstance(value.value, str):
+        value = value.value  # with its white space, or an error such as #N/A
+    text = "" if value is None else value if isinstance(value, str) else _json(value)
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _grid(records: list[Record]) -> list[list[object]]:
@@ -30,15 +60,8 @@ def _grid(records: list[Record]) -> list[list[object]]:
     return [list(columns), *([record.get(column) for column in columns] for record in records)]
 
 
-def _text(value: object) -> str:
-    text = (
-        "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-    )
-    return text.encode(errors="backslashreplace").decode()
-
-
 def _csv(path: Path, records: list[Record]) -> None:
-    """Every cell is quoted, since some spreadsheets also split at semicolons. The mark tells Excel that it is UTF-8."""
+    """Every cell is quoted, since some spreadsheets also split at semicolons. The BOM tells Excel that it is UTF-8."""
 
     def inert(text: str) -> str:
         return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
@@ -57,11 +80,28 @@ def _xlsx(path: Path, records: list[Record]) -> None:
         raise UserError(
             f"Excel holds {_EXCEL_ROWS:,} rows, and {_EXCEL_CELL:,} characters in a cell. Write .csv or .jsonl."
         )
-    with path.open("wb") as file, xlsxwriter.Workbook(file, {"in_memory": True}) as book:
-        sheet = book.add_worksheet()
+    with path.open("wb") as file, xlsxwriter.Workbook(file, {"in_memory": True, "remove_timezone": True}) as book:
+        sheet, style_of = book.add_worksheet(), cache(lambda code: book.add_format({"num_format": code}))
         for row, cells in enumerate(grid):
             for column, cell in enumerate(cells):
-                if isinstance(cell, int | float) and not isinstance(cell, bool) and abs(cell) < 1e15:
-                    sheet.write_number(row, column, cell)
-                elif cell is not None:
-                    sheet.write_string(row, column, _text(cell))
+                value, code = _typed(cell)
+                if isinstance(value, str):  # `write` would make a formula or a link of it
+                    sheet.write_string(row, column, value, style_of(code))
+                else:
+                    sheet.write(row, column, value, style_of(code))
+
+
+def _typed(cell: object) -> tuple[object, str | int]:
+    """A value that Excel can hold, and its number format."""
+    value, code = (cell.value, cell.number_format) if isinstance(cell, Cell) else (cell, GENERAL)
+    if value is None or value == "":
+        return None, code
+    if isinstance(value, bool | date | time | timedelta):
+        return value, code
+    if isinstance(value, float | Decimal) and math.isfinite(value):
+        if padded := re.fullmatch(r"-?\d+\.(\d+0)", str(cell)):  # 12.50 in a JSON or Parquet file
+            code = f"0.{'0' * len(padded[1])}" if code == GENERAL else code
+        return float(value), code
+    if isinstance(value, int) and (abs(value) < 10**_EXCEL_DIGITS or isinstance(cell, Cell)):
+        return value, code
+    return _text(cell), code

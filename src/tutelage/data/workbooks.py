@@ -1,54 +1,84 @@
-"""Excel and OpenDocument sheets. Their library is imported only when such a file comes."""
+"""A workbook's one sheet of data, read as a table."""
 
 import io
-from collections.abc import Collection
-from typing import TYPE_CHECKING
+import warnings
+from bisect import bisect_right
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from zipfile import ZipFile
 
+from tutelage.data.limits import MAX_CELLS, MAX_WORKBOOK_BYTES, check_size, too_many_cells
 from tutelage.data.names import listed
-from tutelage.data.records import Source, as_typed
+from tutelage.data.ods_sheets import ods_tabs
+from tutelage.data.records import Source
+from tutelage.data.sheets import Sheet, Tab, xls_tabs, xlsx_tabs
 from tutelage.data.tables import SURE_HEADER, Grid, add_records, find_header, split_header
 from tutelage.errors import UserError
 
-if TYPE_CHECKING:
-    from python_calamine import CalamineSheet
+_NEAR_COLUMNS = 26  # A to Z keep their places even if empty, since a column with no name is called by its number
 
 
-def read_workbook(source: Source, data: bytes, sheet: str | None, known: Collection[str]) -> None:
-    from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
-
-    try:
-        book = CalamineWorkbook.from_filelike(io.BytesIO(data))
-        if sheet is None:
-            titles = [each.name for each in book.sheets_metadata if each.visible == SheetVisibleEnum.Visible]
-        else:
-            titles = [title for title in book.sheet_names if title.strip().casefold() == sheet.strip().casefold()]
-        merges = b"opendocument" not in data[:100]  # calamine refuses to look for merged cells in .ods
-        sheets = (book.get_sheet_by_name(title, load_merged_cells=merges) for title in titles)
-        grids = {each.name: grid for each in sheets if (grid := _grid(each))}
-    except CalamineError as error:
-        sparse = "limit exceeded" in str(error)
-        cure = "Delete the cells far from the table" if sparse else "Save it as .xlsx with no password, or as CSV"
-        raise UserError(f"{source.name}: cannot be read as a workbook ({error}). {cure}.") from None
-    if not titles:
-        raise UserError(f"{source.name}: no sheet is called {sheet!r}. The sheets are: {listed(book.sheet_names)}")
+def read_workbook(source: Source, data: bytes, title: str | None, known: Collection[str]) -> None:
+    with _explained(source.name):
+        tabs = list(_tabs(data))
+        if not tabs:
+            raise ValueError("it has no worksheet, or is Strict Open XML")
+        wanted = [tab for tab in tabs if (tab.visible if title is None else _folded(tab.title) == _folded(title))]
+        if not wanted:
+            raise UserError(f"no sheet is called {title!r}. The sheets are: {listed([tab.title for tab in tabs])}")
+        sheets = {tab.title: tab.load() for tab in wanted}
+        grids = {title: grid for title, sheet in sheets.items() if (grid := _grid(sheet))}
     if not grids:
         return
     likely = [title for title, grid in grids.items() if find_header(grid, known)[1] == SURE_HEADER] or list(grids)
     if len(likely) > 1:
         raise UserError(f"{source.name}: several sheets hold data ({listed(likely)}). Choose one with --sheet.")
-    source.format = f"Excel, sheet {likely[0]}"
-    others = [title for title in book.sheet_names if title != likely[0]]
+    [title] = likely
+    source.format = f"Excel, sheet {title}"
+    others = [tab.title for tab in tabs if tab.title != title]
     source.notes[f"other sheets not read ({listed(others)})"] = len(others)
-    add_records(source, *split_header(source, grids[likely[0]], known))
+    header, body = split_header(source, grids[title], known)
+    hidden = [str(line) for line, _ in body if line - 1 in sheets[title].hidden_rows]
+    source.notes[f"hidden rows, read like the others (row {listed(hidden)})"] = len(hidden)
+    add_records(source, header, body)
 
 
-def _grid(sheet: "CalamineSheet") -> Grid:
-    """A stray cell may lie a million rows down, so empty rows are never kept."""
-    filled = ((index, row) for index, row in enumerate(sheet.iter_rows()) if row.count("") < len(row))
-    margin = [""] * (sheet.start or (0, 0))[1]  # which `iter_rows` leaves out, though not the empty rows above
-    rows = {index: margin + list(map(as_typed, row)) for index, row in filled}
-    for (top, column), (bottom, _) in sheet.merged_cell_ranges or []:  # one answer merged down beside its questions
-        for row in filter(None, map(rows.get, range(top + 1, bottom + 1))):
-            if top in rows and column < len(row) and any(row):
-                row[column] = rows[top][column]
-    return [(index + 1, row) for index, row in rows.items() if any(row)]
+def _folded(title: str) -> str:
+    return title.strip().casefold()
+
+
+def _tabs(data: bytes) -> Iterator[Tab]:
+    if not data.startswith(b"PK"):
+        return xls_tabs(data)
+    archive = ZipFile(io.BytesIO(data))  # which unpacks no member beyond the size that it declares
+    size = sum(member.file_size for member in archive.filelist if member.filename.endswith((".xml", ".rels")))
+    check_size("the workbook", size, MAX_WORKBOOK_BYTES)
+    return ods_tabs(data) if "content.xml" in archive.namelist() else xlsx_tabs(data)
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # openpyxl warns of each feature that it could not save again
+            yield
+    except UserError as error:
+        raise UserError(f"{name}: {error}") from None
+    except Exception as error:  # the parsers raise errors of every type for a damaged file
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        raise UserError(
+            f"{name}: cannot be read as a workbook ({cause}). Save it as .xlsx with no password, or as CSV."
+        ) from None
+
+
+def _grid(sheet: Sheet) -> Grid:
+    """Empty rows and far empty columns are left out, so a stray cell costs nothing for its distance."""
+    rows = sorted(row for row, cells in sheet.rows.items() if any(cells.values()))
+    filled = {column for row in rows for column in sheet.rows[row]}
+    if len(rows) * len(filled) > MAX_CELLS:
+        raise too_many_cells()
+    for column, top, bottom in sheet.merged:  # such as one answer beside several questions
+        if (cell := sheet.rows.get(top, {}).get(column)) is not None:
+            for row in rows[bisect_right(rows, top) : bisect_right(rows, bottom)]:
+                sheet.rows[row][column] = cell
+    columns = sorted(filled.union(range(min(max(filled, default=0), _NEAR_COLUMNS))))
+    return [(row + 1, [sheet.rows[row].get(column, "") for column in columns]) for row in rows]
