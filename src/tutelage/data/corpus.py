@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import io
+import re
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,9 +12,11 @@ from typing import NamedTuple
 from tutelage.console import count, say
 from tutelage.data.account import announce
 from tutelage.data.columns import header_names, parse_choice
-from tutelage.data.files import decoding, detect_encoding, suffix_of
+from tutelage.data.file_types import OLE, ZIP, check_type
+from tutelage.data.files import GZIP, decoding, detect_encoding, suffix_of
 from tutelage.data.hub import Split, fetch, on_hub
 from tutelage.data.json_files import read_json
+from tutelage.data.limits import MAX_LINE
 from tutelage.data.reader import MAX_ROW, read, rows_of
 from tutelage.data.records import Source
 from tutelage.data.rows import Row
@@ -21,9 +24,10 @@ from tutelage.errors import UserError
 from tutelage.options import ReadOptions
 
 BLOCK = 2**16  # characters
-ROWS = 1024  # of a set on the Hub
-HEAD = 2**22  # bytes that decide a file's encoding
+ROWS = 1024  # read at a time from a data set on the Hub
+HEAD = 2**22  # bytes at the start of a file in which its type and encoding are looked for
 _TEXT, _LINES = (".txt", ".md", ".raw", ""), (".jsonl", ".ndjson")
+_SKIPPED = re.compile(r"\..*|.*\.private")  # hidden files, and the folder in which a run keeps its shards
 _WHOLE = ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".xls", ".ods"
 
 
@@ -39,7 +43,7 @@ class Corpus:
         """A folder stands for its files, other than those under `but`."""
         if not paths:
             raise UserError("No text was given. Name files or a folder.")
-        self._options, self._told = options, set[int]()
+        self._options, self._announced = options, set[int]()
         self.files = [file for path in paths for file in _files(path, but)]
         self.size = sum(file.size if isinstance(file, Split) else file.stat().st_size for file in self.files)
 
@@ -55,22 +59,23 @@ class Corpus:
 
     def __iter__(self) -> Iterator[Piece]:
         for number, file in enumerate(self.files):
-            quiet = number in self._told
+            quiet = number in self._announced
             try:
                 yield from self._rows(file.parts(ROWS), quiet) if isinstance(file, Split) else self._pieces(file, quiet)
             except (OSError, EOFError, zlib.error) as error:
                 raise UserError(f"{file} cannot be read: {error}") from None
-            self._told.add(number)
+            self._announced.add(number)
 
     def _pieces(self, file: Path, quiet: bool) -> Iterator[Piece]:
         options, suffix = self._options, suffix_of(file.name)
         with file.open("rb") as raw:
-            binary = gzip.open(raw) if file.suffix.lower() == ".gz" else raw  # noqa: SIM115
+            binary = gzip.open(raw) if raw.peek(2).startswith(GZIP) else raw  # noqa: SIM115
             head = binary.read(HEAD)
-            if suffix in _WHOLE or (suffix in _LINES and len(head) < HEAD):
+            if suffix in _WHOLE or head.startswith((ZIP, OLE)) or (suffix in _LINES and len(head) < HEAD):
                 dataset = read([file], "pretrain", **options.reading)
                 yield from _documents((dataset if quiet else announce(dataset)).rows)
                 return
+            check_type(file.name, head)
             binary.seek(0)
             encoding = options.encoding or detect_encoding(file.name, head or b" ")
             with decoding(file.name, encoding):
@@ -79,11 +84,15 @@ class Corpus:
 
     def _lines(self, file: Path, text: io.TextIOWrapper) -> Iterator[Source]:
         known, lines_before = header_names(parse_choice(self._options.columns)), 0
-        while lines := text.readlines(BLOCK):
+        while block := text.read(BLOCK):
             source = Source(file.name, lines_before=lines_before)
-            read_json(source, "".join(lines), known, by_line=True)
+            if len(rest := text.readline(MAX_LINE)) == MAX_LINE:
+                line = source.place(block.count("\n") + 1)
+                raise UserError(f"{line}: a line may have {MAX_LINE:,} characters. Split it, or save the text as .txt.")
+            block += rest
+            read_json(source, block, known, by_line=True)
             yield source
-            lines_before += len(lines)
+            lines_before += block.count("\n")
 
     def _rows(self, parts: Iterator[Source], quiet: bool) -> Iterator[Piece]:
         choice, left_out, first = parse_choice(self._options.columns), 0, None
@@ -103,7 +112,7 @@ def _files(name: str | Path, but: Path | None) -> Sequence[Path | Split]:
         if not path.is_file():
             raise UserError(f"{path}: no such file or folder. Check the path.")
         return [path]
-    visible = (file for file in path.rglob("*") if not any(part[0] == "." for part in file.relative_to(path).parts))
+    visible = (file for file in path.rglob("*") if not any(map(_SKIPPED.fullmatch, file.relative_to(path).parts)))
     files = sorted(file for file in visible if file.is_file() and but not in file.parents)
     if not (known := [file for file in files if suffix_of(file.name) in _TEXT + _LINES + _WHOLE]):
         raise UserError(f"{path} holds no text: no .txt, .md or .jsonl file, and no table.")
@@ -120,7 +129,7 @@ def _documents(rows: list[Row]) -> Iterator[Piece]:
 
 
 def _blocks(text: io.TextIOBase) -> Iterator[Piece]:
-    """Each ends with a line, unless that is very long."""
+    """Cut a document into blocks that end at a line break, unless the line is longer than a block."""
     block = text.read(BLOCK).removeprefix("\ufeff")
     while block:
         block, following = block + text.readline(BLOCK), text.read(BLOCK)
