@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 
 from tutelage.data import names
-from tutelage.data.log_order import Clock
+from tutelage.data.log_order import SortKey, find_sort_keys
 from tutelage.data.names import among, key, listed
 from tutelage.data.records import Record, Source, is_blank
 from tutelage.data.rows import Unusable
@@ -35,14 +35,13 @@ def gather_log(source: Source) -> None:
         else:
             conversations[str(record[ids[0]])].append((place, record))
     source.notes[f"messages gathered into conversations by {ids[0]}"] = sum(map(len, conversations.values()))
-    order = among(columns, names.LOG_TURN) + among(columns, names.LOG_TIME)
-    clocks = [Clock(column, (record for _, record in source.records)) for column in order]
+    sort_keys = find_sort_keys(columns, [record for _, record in source.records])
     fields = {"role": roles[0], "content": contents[0]} | {key(c): c for c in among(columns, _MESSAGE_FIELDS)}
     source.records = []
     for conversation, entries in conversations.items():
         place, records = entries[0][0], [record for _, record in entries]
         try:
-            records = _in_order(records, clocks, roles[0], source.notes)
+            records = _in_order(records, sort_keys, roles[0], source.notes)
         except UserError as error:
             source.unusable.append(Unusable(place, str(error)))
             continue
@@ -53,12 +52,12 @@ def gather_log(source: Source) -> None:
         source.records.append((place, {"id": conversation, "messages": messages}))
 
 
-def _in_order(records: list[Record], clocks: list[Clock], role: str, notes: Counter[str]) -> list[Record]:
-    """By the first column that can be read throughout."""
-    for clock in clocks:
-        if ordered := clock.in_order(records, role):
-            notes[f"conversations put in order by {clock.column}"] += ordered != records
+def _in_order(records: list[Record], sort_keys: list[SortKey], role: str, notes: Counter[str]) -> list[Record]:
+    """Sort by the first key that can be read in every message."""
+    for sort_key in sort_keys:
+        if ordered := sort_key.sorted(records, role):
+            notes[f"conversations put in order by {sort_key}"] += ordered != records
             return ordered
-    if clocks:
-        notes[f"conversations left in the file's order, since {clocks[0].column} is not a number or a time"] += 1
+    if sort_keys:
+        notes[f"conversations left in the file's order, since {sort_keys[0]} is not a number or a time"] += 1
     return records

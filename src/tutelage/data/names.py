@@ -24,8 +24,8 @@ HISTORY = _names("history 历史")
 TOOLS = _names("tools functions")
 TEXT = _names("text 文本")
 
-# These are the prompt or the response only when no column has a plainer name: beside `response`, a `category` is
-# just a note on the row.
+# Fallbacks for the prompt and the response, used only if no column has a name from above. Beside `response`, a
+# `category` only describes the row.
 LOOSE_PROMPT = (
     CONTEXT | TEXT | _names("message content sentence utterance review request user human 内容 句子 评论 用户")
 )
@@ -33,6 +33,13 @@ LABEL = _names("label labels category intent sentiment class 标签 类别 分�
 
 # Columns that cannot be the label of a text.
 METADATA = _names("id idx index uuid url title source meta metadata date timestamp language lang column_1 编号 序号")
+
+# Columns that describe a row and cannot be its answer, by the last word of their names.
+NOTE_WORDS = METADATA | _names("at by time name email author annotator split file link")
+
+# A multiple-choice question's options: a list, or a column each, such as "A", "option_b" or "choice 3".
+OPTION_LIST = _names("choices options endings 选项")
+OPTION = re.compile(r"[a-j]|(option|choice|ending|opt?|选项)_?[a-j\d]")
 
 # Feedback.
 CHOSEN = _names(
@@ -56,7 +63,9 @@ LOG_ID = _names(
 LOG_ROLE = _names("role from speaker sender author 角色")
 LOG_CONTENT = _names("content message text value utterance body 内容 消息")
 LOG_TURN = _names("turn turn_id turn_index position sequence 轮次")
-LOG_TIME = _names("timestamp time created_at sent_at 时间")
+LOG_TIME = _names("timestamp time datetime date_time time_of_day hour ts created created_at sent sent_at 时间 时刻")
+LOG_SENT = _names("message msg sent created local utc")  # as in "message_time", and unlike "response_time"
+LOG_DATE = _names("date day datum fecha 日期")
 
 KNOWN = MESSAGES | PROMPT | RESPONSE | SYSTEM | LOOSE_PROMPT | LABEL | CHOSEN | REJECTED | LOG_ID | LOG_ROLE
 
@@ -77,7 +86,7 @@ def among(columns: Iterable[str], names: Collection[str]) -> list[str]:
 
 
 def listed(names: Collection[str], most: int = 12) -> str:
-    """Names for a one-line message. They may really be cells of a table that has no header, so long ones are cut."""
+    """Join names for a one-line message. Long ones are cut, since in a table with no header they are whole cells."""
     shown = [" ".join(name.split()) for name in list(names)[:most]]
     shown = [name if len(name) <= 40 else f"{name[:37]}..." for name in shown]
     return ", ".join(shown) + (f" and {len(names) - most} more" if len(names) > most else "")
