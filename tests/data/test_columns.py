@@ -40,7 +40,7 @@ def test_messages_may_be_json_in_a_cell(load, said):
 @pytest.mark.parametrize(
     ("header", "columns", "message"),
     [
-        ("id,Subject,Fix", None, "a.csv: .*columns are: id, Subject, Fix.*--columns prompt=Subject,response=Fix"),
+        ("id,Subject,Fix", None, "a.csv: .*columns are: id, Subject, Fix.*--columns prompt=COLUMN,response=COLUMN$"),
         ("question,answer,reply", None, r"could be the response \(answer, reply\)"),
         ("question,answer,answer", None, "could be the response"),
         ("id,text,topic", None, "--columns text=text or --columns prompt=text,response=topic"),
@@ -52,3 +52,55 @@ def test_messages_may_be_json_in_a_cell(load, said):
 def test_unclear_columns_are_never_guessed(load, header, columns, message):
     with pytest.raises(UserError, match=message):
         load("a.csv", f"{header}\n1,2,3\n", columns=columns)
+
+
+@pytest.mark.parametrize(
+    ("table", "suggestion"),
+    [
+        ("question,A,B,C,D,label\n2+2?,3,5,4,6,C", "prompt=question+A+B+C+D,response=label"),
+        ("question,a,b,answer\n2+2?,3,4,b", "prompt=question+a+b,response=answer"),
+        ("question,option1,option2,answer\n2+2?,3,4,2", "prompt=question+option1+option2,response=answer"),
+        ("question,A,B,answer,reply\n2+2?,3,4,B,4", "prompt=question+A+B,response=COLUMN"),
+        ("Category,Question,Resolution\nBilling,Why?,Refund", "prompt=Question,response=COLUMN"),
+        ("intent,message,What we said\nbill,Why?,We refund it in 3 days.", "prompt=COLUMN,response=COLUMN"),
+        ("user,issue,reply\nann,My card was declined twice,Sorry", "prompt=COLUMN,response=reply"),
+        ("question,answer,reply\nQ,A,B", "prompt=question,response=COLUMN"),
+        ("Fix,Subject\nRestart,Crash", "prompt=COLUMN,response=COLUMN"),
+        ("text,type,channel\nHi,chat,email", "prompt=text,response=COLUMN"),
+    ],
+)
+def test_a_doubtful_answer_is_asked_for_and_no_wrong_column_is_suggested(load, table, suggestion):
+    with pytest.raises(UserError) as caught:
+        load("a.csv", table, stage="sft")
+    assert str(caught.value).endswith(f"--columns {suggestion}")
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "text,label,channel\nQ1,A1,email",
+        "question,label,score,user_id,created_at,split\nQ1,A1,0.5,ann,9 Jan 2024,train",
+        "user,assistant\nQ1,A1",
+        "Q,A\nQ1,A1",
+    ],
+)
+def test_columns_that_only_describe_a_row_raise_no_doubt(load, said, table):
+    assert said(load("a.csv", table)) == [("Q1", "A1")]
+
+
+def test_a_prompt_never_expects_a_guessed_answer(load):
+    for table, expected in ("question,A,B,label\nQ,x,y,B", "B"), ("Category,Question,Resolution\nBill,Q,Refund", None):
+        assert load("a.csv", table, stage="grpo").rows[0].expected == expected
+
+
+@pytest.mark.parametrize(
+    ("header", "lookalike"),
+    [
+        ("text,type,channel", "How do I log in?,question,chat"),
+        ("text,type,channel", "Help,question,chat"),
+        ("Subject,Kind,Via", "How do I log in again,question,chat"),
+    ],
+)
+def test_values_that_look_like_column_names_are_not_the_header(load, header, lookalike):
+    with pytest.raises(UserError, match=f"{header.split(',')[1]}, {header.split(',')[2]}"):
+        load("a.csv", f"Tickets\n{header}\nCard declined,complaint,email\n{lookalike}\nCrash,bug,email\n")

@@ -12,6 +12,10 @@ from tutelage.data.records import Record, is_blank
 from tutelage.errors import UserError
 
 Choice = dict[str, str]  # `--columns`, parsed: part of a row -> one column, or several joined by +
+Parts = dict[str, tuple[str, ...]]  # part of a row -> its columns
+
+_ANY = "COLUMN"  # stands in a suggestion for a column that only the user can name
+_PROSE = 16  # bytes in an average cell; names and tags are shorter
 
 
 @dataclass(frozen=True)
@@ -73,11 +77,13 @@ def find_layout(columns: list[str], records: list[Record], choice: Choice, for_p
         _check_paired(parts, columns)
         return Layout(**parts)
     free = [column for column in columns if column not in Layout(**parts).columns]
+    options = _options(free)
+    free = [column for column in free if column not in options]  # so that option A is not taken for "A", the answer
 
     def find(part: str, *tiers: frozenset[str], needed: bool = True) -> bool:
         candidates = next((found for tier in tiers if (found := among(free, tier))), [])
         if part not in parts and len(candidates) > 1 and needed:
-            raise _unclear(f"more than one column could be the {part} ({listed(candidates)})", columns, parts)
+            raise _unclear(f"more than one column could be the {part} ({listed(candidates)})", columns, choice)
         if part not in parts and len(candidates) == 1:
             parts[part] = (candidates[0],)
             free.remove(candidates[0])
@@ -95,25 +101,62 @@ def find_layout(columns: list[str], records: list[Record], choice: Choice, for_p
     if parts.keys() & {"prompt", "response"} or not find("messages", names.MESSAGES):
         answered = compared or find("response", names.RESPONSE, names.LABEL, needed=not for_prompts)
         if not (answered or for_prompts or "prompt" in parts or among(free, names.PROMPT)):
-            return _plain_text(columns, parts)
+            return _plain_text(columns, parts, choice)
         if find("prompt", names.PROMPT, names.LOOSE_PROMPT):
             parts["prompt"] += () if "prompt" in choice else tuple(among(free, names.CONTEXT))
         elif not compared:
-            raise _unclear("no column has a usual name for the prompt", columns, parts)
+            raise _unclear("no column has a usual name for the prompt", columns, choice)
         elif not choice:
             _check_no_prompt(free, records, parts)
+        if options and "response" in parts and not (for_prompts or choice):
+            prompt = "+".join([*parts["prompt"], *options])
+            raise UserError(
+                f"the questions have options ({listed(options)}), which the model would not see. To show them, pass "
+                + _option(f"prompt={prompt},response={parts['response'][0]}")
+            )
         find("history", names.HISTORY)
         if "response" in parts and not for_prompts:
             find("reasoning", names.REASONING, needed=False)
     find("system", names.SYSTEM)
     find("tools", names.TOOLS)
+    for part in ("prompt", "response"):
+        if part in parts and part not in choice and (rivals := _rivals(part, parts, free, records)):
+            cause = f"the {part} could be {parts.pop(part)[0]}, or another column ({listed(rivals)})"
+            if part == "prompt" or not for_prompts:
+                raise _unclear(cause, columns, choice)
     if not compared and not among(parts.get("response", ()), names.LABEL):
         free = [column for column in among(free, names.VERDICT) if _holds_thumbs(records, column)]
         find("label", names.VERDICT)
     return Layout(**parts)
 
 
-def _check_paired(parts: dict[str, tuple[str, ...]], columns: list[str]) -> None:
+def _options(columns: list[str]) -> list[str]:
+    """The columns that hold a multiple-choice question's options."""
+    each = [column for column in columns if names.OPTION.fullmatch(key(column))]
+    return each if each[1:] and any(key(column)[-1] in "b2" for column in each) else among(columns, names.OPTION_LIST)
+
+
+def _rivals(part: str, parts: Parts, free: list[str], records: list[Record]) -> list[str]:
+    """Unknown columns that may be the `part`, if it was found by a name such as `category` or `user`."""
+
+    def length(column: str) -> float:
+        texts = [text for record in records if isinstance(text := record.get(column), str) and text]
+        return sum(len(text.encode()) for text in texts if re.search(r"[^\W\d]{2}", text)) / max(len(texts), 1)
+
+    found = parts[part][0]
+    if part == "response" and key(found) in names.LABEL:
+        # A question expects an answer of any length. Beside a text, only prose is likelier than the label.
+        shortest = 0 if among(parts.get("prompt", ()), names.PROMPT) else max(_PROSE, length(found))
+    elif part == "prompt" and key(found) in ("user", "用户", "context") and length(found) < _PROSE:
+        shortest = _PROSE
+    else:
+        return []
+    understood = names.KNOWN - names.LOOSE_PROMPT | names.REASONING | names.VERDICT
+    unknown = [c for c in free if key(c) not in understood and key(c).rpartition("_")[2] not in names.NOTE_WORDS]
+    return [column for column in unknown if length(column) > shortest]
+
+
+def _check_paired(parts: Parts, columns: list[str]) -> None:
     if len(found := parts.keys() & {"chosen", "rejected"}) == 1:
         raise UserError(
             f"there is a {found.pop()} answer, but none to compare it with. The columns are: {listed(columns)}. "
@@ -121,7 +164,7 @@ def _check_paired(parts: dict[str, tuple[str, ...]], columns: list[str]) -> None
         )
 
 
-def _check_no_prompt(free: list[str], records: list[Record], parts: dict[str, tuple[str, ...]]) -> None:
+def _check_no_prompt(free: list[str], records: list[Record], parts: Parts) -> None:
     """Answers that do not bring their prompt are plain texts, unless an unknown column might hold it."""
     first = records[0]
     answer = first.get(parts["chosen"][0]) if "chosen" in parts else ""
@@ -130,19 +173,19 @@ def _check_no_prompt(free: list[str], records: list[Record], parts: dict[str, tu
         named = ",".join(f"{part}={columns[0]}" for part, columns in sorted(parts.items()))
         raise UserError(
             f"the answers could be plain texts, or replies to a prompt in another column ({listed(unknown)}). "
-            f"Say which: {_option(named)} or {_option(f'prompt={unknown[0]}')}"
+            f"Say which: {_option(named)} or {_option(f'prompt={_only(unknown)}')}"
         )
 
 
-def _plain_text(columns: list[str], parts: dict[str, tuple[str, ...]]) -> Layout:
+def _plain_text(columns: list[str], parts: Parts, choice: Choice) -> Layout:
     text = among(columns, names.TEXT)
     if parts or len(text) != 1:
-        raise _unclear("no column has a usual name for the response", columns, parts)
+        raise _unclear("no column has a usual name for the response", columns, choice)
     others = [column for column in columns if key(column) not in names.TEXT | names.METADATA]
     if others:
         raise UserError(
             f"{text[0]} could be plain text, or a prompt whose answer is in another column ({listed(others)}). "
-            f"Say which: {_option(f'text={text[0]}')} or {_option(f'prompt={text[0]},response={others[0]}')}"
+            f"Say which: {_option(f'text={text[0]}')} or {_option(f'prompt={text[0]},response={_only(others)}')}"
         )
     return Layout(text=(text[0],))
 
@@ -167,15 +210,21 @@ def _holds_thumbs(records: list[Record], column: str) -> bool:
     return 2 * len(strays) < len(values) and not any(re.fullmatch(r"-?[\d.]+", str(value)) for value in strays)
 
 
-def _unclear(cause: str, columns: list[str], parts: dict[str, tuple[str, ...]]) -> UserError:
+def _unclear(cause: str, columns: list[str], chosen: Choice) -> UserError:
+    """The message suggests a column only where the user named it, or its name leaves no doubt."""
     if not columns:
         return UserError("the object is empty")
-    spare = [column for column in columns if key(column) not in names.METADATA] or columns
-    response = [*parts.get("response", ()), *among(spare, names.RESPONSE), *among(spare, names.LABEL), spare[-1]][0]
-    spare = [column for column in spare if column != response]
-    prompt = [*parts.get("prompt", ()), *among(spare, names.PROMPT | names.LOOSE_PROMPT), *spare]
-    example = f"prompt={listed(prompt[:1])},response={listed([response])}" if prompt else f"text={listed([response])}"
-    return UserError(f"{cause}. The columns are: {listed(columns)}. Name them, for example {_option(example)}")
+    spare = [column for column in columns if column not in _options(columns)]
+    prompt, response = (_only(among(spare, usual)) for usual in (names.PROMPT, names.RESPONSE))
+    if prompt != _ANY:
+        prompt = "+".join([prompt, *among(spare, names.CONTEXT), *_options(columns)])
+    parts = {"prompt": prompt, "response": response} | chosen if columns[1:] else {"text": _ANY}
+    example = ",".join(f"{part}={column}" for part, column in parts.items())
+    return UserError(f"{cause}. The columns are: {listed(columns)}. Name them with {_option(example)}")
+
+
+def _only(candidates: list[str]) -> str:
+    return candidates[0] if len(candidates) == 1 else _ANY
 
 
 def _option(value: str) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from itertools import zip_longest
 
 from tutelage.data.names import key
 from tutelage.data.records import Source
@@ -10,19 +11,38 @@ Grid = list[tuple[int, list[str]]]  # rows that are not empty: the line where ea
 
 HEADER_SEARCH = 30  # rows
 SURE_HEADER = 2  # known names; a title or a cell of data may be one by chance
-_LONGEST_NAME = 100
+_LONGEST_NAME, _NAME_WORDS = 100, 4  # characters, words
 _RULE = re.compile(r"(:?[-=]{3,}:?)?")  # a cell of the line that Markdown and databases draw under a header
 
 
 def find_header(grid: Grid, known: Collection[str]) -> tuple[int, int]:
-    """Return the header's index in a grid that is not empty, and its count of known names up to `SURE_HEADER`."""
+    """Return the header's index in a grid that is not empty, and its count of known names up to `SURE_HEADER`.
 
-    def count(cells: list[str]) -> int:
-        return min(sum(key(cell) in known for cell in set(cells) if len(cell) <= _LONGEST_NAME), SURE_HEADER)
+    It is the first row with the most known names, unless those are values in a table that starts further up.
+    """
+
+    def names(cells: list[str]) -> set[str]:
+        return {cell for cell in cells if len(cell) <= _LONGEST_NAME and key(cell) in known}
 
     top = [cells for _, cells in grid[:HEADER_SEARCH]]
-    index = max(range(len(top)), key=lambda i: (count(top[i]), count(top[i]) == 0 and sum(map(bool, top[i])) > 1))
-    return index, count(top[index])
+    counts = [min(len(names(cells)), SURE_HEADER) for cells in top]
+    best = max(range(len(top)), key=lambda i: (counts[i], counts[i] == 0 and sum(map(bool, top[i])) > 1))
+    row, row_names = top[best], names(top[best])
+    # A value such as "question" recurs in its column, whereas a header recurs only as a whole.
+    recurs = any(a == b in row_names for other in top if other != row for a, b in zip(row, other, strict=False))
+    is_data = recurs or not all(map(_is_name, row))
+    for index, cells in enumerate(top[:best]):
+        spans_row = all(above or not below for below, above in zip_longest(row[1:], cells[1:], fillvalue=""))
+        could_be_header = spans_row and sum(map(bool, cells)) > 1 and all(map(_is_name, cells))
+        if could_be_header and (is_data or (counts[index] and len(row_names) < sum(map(bool, row)))):
+            return index, counts[index]
+    return best, counts[best]
+
+
+def _is_name(cell: str) -> bool:
+    """Whether a cell could name a column: it is no number and no sentence."""
+    words = key(cell).split("_")
+    return len(words) <= _NAME_WORDS and not words[0].isdigit() and not cell.endswith(tuple(".!?。！？"))
 
 
 def split_header(source: Source, grid: Grid, known: Collection[str]) -> tuple[list[str], Grid]:
@@ -41,6 +61,7 @@ def add_records(source: Source, header: list[str], body: Grid) -> None:
     """A column with no name is called by its number and left out if empty; a name used twice is numbered."""
     columns: dict[str, int] = {}
     for index, name in enumerate(header):
+        name = str(name)  # and not a Cell
         if name in columns:
             name = f"{name} ({index + 1})"
         if name or any(index < len(cells) and cells[index] for _, cells in body):
