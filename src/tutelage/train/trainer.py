@@ -63,6 +63,10 @@ class Trainer:
         self.weights = self.placement.weights()
         self._gradients: dict[str, Any] = {name: weight.grad for name, weight in self.weights.items()}
         self.optimizer = optimizer(self.weights)
+        tensors = {"best": self.weights, "weights": self.weights, **self.optimizer.state}
+        on_ranks = world.gathered({kind: list(names) for kind, names in tensors.items()})
+        self._names = {kind: {name for rank in on_ranks for name in rank[kind]} for kind in tensors}
+        self._names["counters"] = set(self._COUNTERS)
         reuse_freed_memory()
         self.step = self.skipped = self.steps_at_scale = 0
         self._scaled = model.norm.dtype == torch.float16  # whose small gradients would round to 0
@@ -166,10 +170,15 @@ class Trainer:
     @torch.no_grad()
     def restore(self, key: str, whole: Tensor) -> None:
         """Take this process's part of one tensor of a `state`."""
-        kind, name = key.split("/")
+        kind, _, name = key.partition("/")
+        if name not in self._names.get(kind, ()):
+            raise UserError(
+                f"Cannot resume: the checkpoint holds {key}, which this run has no place for. "
+                "Resume with the version of Tutelage that wrote it, or start again with --overwrite."
+            )
         if kind == "counters":
             setattr(self, name, type(getattr(self, name))(whole))
-        elif name in self.weights:
+        elif name in self.weights:  # or else it belongs to another pipeline stage
             part = self.placement.part(name, whole) if whole.ndim else whole
             if kind == "best":
                 self.best[name] = part.cpu()
