@@ -1,15 +1,19 @@
 """The wheel, used from outside the checkout."""
 
+import ast
 import os
 import subprocess
 import sys
 import tomllib
 import zipfile
-from importlib.metadata import Distribution
+from importlib.metadata import Distribution, packages_distributions
 from pathlib import Path
 
 import pytest
 from hatchling.builders.wheel import WheelBuilder
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
 
 from tutelage.cli import main
 
@@ -57,3 +61,28 @@ def test_bash_completes_commands_and_flags(tmp_path, monkeypatch, typed, complet
         $(complete -p tutelage | sed 's/.*-F //; s/ .*//'); echo "${{COMPREPLY[@]}}"
     """
     assert subprocess.check_output(["bash", "-c", script], text=True).split() == [completed]
+
+
+def test_every_library_that_the_source_imports_is_declared():
+    def modules(node):
+        return [alias.name for alias in node.names] if isinstance(node, ast.Import) else [node.module]
+
+    nodes = (node for path in (ROOT / "src").rglob("*.py") for node in ast.walk(ast.parse(path.read_text("utf-8"))))
+    imported = {
+        name.partition(".")[0]
+        for node in nodes
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        for name in modules(node)
+    }
+    declared = {canonicalize_name(Requirement(line).name) for line in PROJECT["dependencies"]}
+    providers = packages_distributions()
+    libraries = imported - sys.stdlib_module_names - {"tutelage", "triton"}  # torch brings Triton where it runs
+    assert {name for name in libraries if not declared & set(map(canonicalize_name, providers[name]))} == set()
+
+
+def test_the_pinned_versions_are_within_the_declared_ranges():
+    lines = (ROOT / "constraints.txt").read_text().splitlines()
+    pins = {canonicalize_name(name): version for name, _, version in (line.partition("==") for line in lines)}
+    for wanted in map(Requirement, PROJECT["dependencies"]):
+        assert pins[canonicalize_name(wanted.name)] in wanted.specifier
+    assert (ROOT / ".python-version").read_text().strip() in SpecifierSet(PROJECT["requires-python"])
