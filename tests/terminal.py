@@ -41,7 +41,7 @@ class Terminal(ExitStack):
                 if language or line.startswith("tutelage "):
                     self.run(*shlex.split(self._local(line), comments=True))
         else:
-            assert language in ("text", "math", "json", "csv"), f"Nothing runs this block:\n{text}"
+            assert language in ("text", "math", "json", "csv", "powershell"), f"Nothing runs this block:\n{text}"
 
     def _local(self, text):
         for written, own in self.addresses.items():
