@@ -3,14 +3,21 @@
 import json
 import re
 import uuid
+from collections.abc import Mapping
 
 from tutelage.errors import UserError
 from tutelage.text.chat import ChatEncoder
 
+# Ollama's own defaults truncate and penalize, so a setting that the model leaves out is written as off.
+_OFF = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
-def modelfile(filename: str, encoder: ChatEncoder) -> str:
+
+def modelfile(filename: str, encoder: ChatEncoder, sampling: Mapping[str, float] = _OFF) -> str:
+    """`sampling` holds the model's defaults, as `load_sampling` gives them."""
     stops = [encoder.tokenizer.spelling(token) for token in sorted(encoder.stop_ids)]
     lines = [f'FROM "./{filename}"', f'TEMPLATE """{_template(encoder) if encoder.template else "{{ .Prompt }}"}"""']
+    for name, value in {**_OFF, **sampling}.items():
+        lines.append(f"PARAMETER {name.replace('repetition', 'repeat')} {value}")
     return "\n".join(lines + [f'PARAMETER stop "{stop}"' for stop in stops if stop]) + "\n"
 
 
