@@ -108,7 +108,9 @@ def test_a_seeded_answer_is_the_same_among_other_requests(ask):
         return ask(f"Question {seed % 3}", seed=seed).choices[0].message.content
 
     with ThreadPoolExecutor(12) as pool:
-        assert list(pool.map(answer, range(12))) == list(map(answer, range(12)))
+        together = list(pool.map(answer, range(12)))
+    assert together == list(map(answer, range(12)))
+    assert len(set(together)) == 12
 
 
 def test_seeded_choices_are_repeatable_and_a_cached_prompt_is_counted(ask):
@@ -134,7 +136,9 @@ def test_a_narrow_top_p_is_greedy(ask):
 def test_streamed_logprobs_are_the_unstreamed_ones(ask):
     fields = {"logprobs": True, "top_logprobs": 3}
     chunks = [chunk.choices[0].logprobs for chunk in ask(stream=True, **fields)]
-    assert [token for part in chunks if part for token in part.content] == ask(**fields).choices[0].logprobs.content
+    whole = ask(**fields).choices[0].logprobs.content
+    assert [token for part in chunks if part for token in part.content] == whole
+    assert [len(token.top_logprobs) for token in whole] == [3] * 20
 
 
 def test_a_window_lets_a_conversation_outgrow_the_context(serve):

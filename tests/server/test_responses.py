@@ -65,7 +65,9 @@ def test_each_item_is_announced_with_its_own_index(server, script, respond, word
 
 
 def test_parse_gives_a_valid_object(server):
-    assert isinstance(server.client.responses.parse(model="", input="Hi", text_format=Find).output_parsed, Find)
+    assert isinstance(
+        server.client.responses.parse(model="", input="Hi", text_format=Find, temperature=0).output_parsed, Find
+    )
 
 
 def test_a_previous_response_is_its_items_without_its_instructions(respond):

@@ -177,7 +177,7 @@ class Assistant:
         shape: Shape | None = None,
         continued: bool = False,
     ) -> Reply:
-        """A chat's next turn, checked but not yet started. The sampler's constraint must be that of `shape`.
+        """A chat's next turn, validated but not yet started. The sampler's constraint must be compiled from `shape`.
 
         A `continued` prompt already holds the start of the turn.
         """
@@ -197,7 +197,7 @@ class Assistant:
         top_logprobs: int | None = None,
         score_from: int | None = None,
     ) -> Reply:
-        """Likewise, for plain text."""
+        """Like `reply`, for a prompt of plain text."""
         request = self._request(prompt, sampler, max_tokens, top_logprobs, score_from)
         return Reply(request, StreamDecoder(self.encoder.tokenizer, _listed(stop)))
 
@@ -212,7 +212,7 @@ class Assistant:
     def _request(
         self, prompt: list[int], sampler: Sampler, limit: int | None, top: int | None, score_from: int | None = None
     ) -> Request:
-        """With no `limit`, an answer may fill the context or, under a window, be as long as the model's own."""
+        """With no `limit`, an answer may fill the context. Under a sliding window it may be one full context long."""
         engine, limit = self.engine, None if limit in NO_LIMIT else limit
         if limit is not None and limit < 1:
             raise UserError(f"max_tokens must be at least 1, or -1 for no limit, not {limit}.")
@@ -241,7 +241,7 @@ class Assistant:
             self._live.pop(reply.request, None)
 
     def step(self) -> list[Reply]:
-        """Move the started replies on, and return each once for each new piece."""
+        """Run one engine step. A reply is returned once for each piece that it gained."""
         with self._lock:
             replies = []
             for output in self.engine.step() if self.engine.busy else []:
@@ -263,7 +263,7 @@ class Assistant:
                 text = ""
 
     def _pieces(self, replies: list[Reply]) -> Iterator[Piece]:
-        """Start all the replies, and yield the pieces of one after another. Leaving early cancels them."""
+        """Start all the replies, and yield the pieces of one after another. Closing the generator cancels them."""
         try:
             for reply in replies:
                 self.start(reply)

@@ -14,7 +14,7 @@ from tutelage.text.thoughts import with_thought
 
 @dataclass(frozen=True)
 class Piece:
-    """A token, and the thought, the text and the parts of calls that it settled, which may be none."""
+    """One token's delta: the reasoning, text and tool-call fragments that it releases. Any may be empty."""
 
     text: str
     calls: list[CallPart]
@@ -35,7 +35,7 @@ class Call:
 
 
 class Reply:
-    """`pieces` fills as the assistant steps, for the reader to empty. The other fields keep the answer so far."""
+    """The engine thread appends to `pieces`, and the reader pops them. The other fields hold the answer so far."""
 
     def __init__(self, request: Request, decoder: StreamDecoder, reader: CallReader | None = None) -> None:
         self.request, self._decoder, self._reader = request, decoder, reader

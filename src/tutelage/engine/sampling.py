@@ -1,4 +1,4 @@
-"""Turns logits into a token. Each request has its own random stream, so its neighbours cannot change its answer."""
+"""Turns logits into a token. Each request has its own random stream, so batching cannot change its answer."""
 
 import math
 from array import array
@@ -120,7 +120,7 @@ def _top_k(logits: np.ndarray, peaks: np.ndarray, k: int) -> np.ndarray:
 
 
 def log_probabilities(logits: np.ndarray, token: int, count: int) -> tuple[float, list[tuple[int, float]]]:
-    """That of a token, and the `count` likeliest tokens with theirs, in order."""
+    """The log-probability of `token`, and the `count` likeliest (token, log-probability) pairs, best first."""
     runs, peaks = by_runs(logits, peak := float(logits.max()))
     offset = peak + math.log(runs.sum())
     if not count:

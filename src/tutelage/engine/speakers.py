@@ -1,4 +1,4 @@
-"""Whatever answers conversations in bulk: a model here, or one behind an OpenAI-compatible endpoint."""
+"""Clients that answer many prompts, as a teacher or a judge: a local model, or an OpenAI-compatible endpoint."""
 
 import os
 import re

@@ -76,7 +76,7 @@ def _stops(config: dict[str, Any]) -> list[int]:
 
 
 def _extra(settings: dict[str, Any]) -> list[str]:
-    """A model's further special tokens, which come as a list or by name."""
+    """The additional special tokens, which tokenizer_config.json gives as a list or as a dict."""
     extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
     tokens = extra.values() if isinstance(extra, dict) else extra
     return [token["content"] if isinstance(token, dict) else token for token in tokens]

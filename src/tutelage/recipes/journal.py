@@ -1,4 +1,4 @@
-"""Answers that are written down as they come, so that a stopped job goes on where it was."""
+"""Logs each answer as it arrives, so that an interrupted job resumes where it stopped."""
 
 import hashlib
 from pathlib import Path
@@ -20,7 +20,8 @@ def answer_all(
     seed: int,
     identity: object = None,
 ) -> list[Answer]:
-    """`identity` is whatever else the answers depend on. A journal of any other job is started again."""
+    """`identity` is whatever else the answers depend on. A journal that another job wrote is discarded."""
+    # Stored journals are matched by this repr. It must hold no set, whose order differs between processes.
     job = [speaker.name, identity, max_tokens, temperature, seed, [(row.prompt, row.tools) for row in rows]]
     head = {"format_version": FORMAT_VERSION, "job": hashlib.sha256(repr(job).encode()).hexdigest()}
     lines = read_log(path)

@@ -1,4 +1,4 @@
-"""Request bodies: read within a limit, and checked field by field."""
+"""Reads a request's body, up to a size limit, and validates its fields."""
 
 import json
 from dataclasses import fields
@@ -16,7 +16,7 @@ from tutelage.text.messages import check_json
 MAX_BODY = 4 * 2**20  # about a million tokens
 MAX_STOPS = 256  # each is searched for after every token
 
-# Bookkeeping, and hints that a model is free to pass over.
+# Fields that do not change the answer, and are ignored.
 BOOKKEEPING = frozenset({"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"})
 BOOKKEEPING |= {"prompt_cache_retention", "prompt_cache_options", "cache_prompt", "keep_alive"}
 # Samplers of llama.cpp, Ollama and vLLM that this server lacks. Clients send them switched off, with these values.
@@ -43,11 +43,11 @@ async def read_body(http: Request) -> bytes:
 
 
 class Body(BaseModel):
-    """A null is an absent field, and an unknown field is refused."""
+    """A null field counts as absent, and an unknown field is a 400."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
     ignored: ClassVar[frozenset[str]] = frozenset()
-    unsupported: ClassVar[dict[str, list[Any]]] = {}  # features that we lack, with the values that ask for nothing
+    unsupported: ClassVar[dict[str, list[Any]]] = {}  # features that we lack, and the values that turn each off
     aliases: ClassVar[dict[str, str]] = {}  # other servers' names for our fields. Ours wins if both are sent
 
     @classmethod
@@ -62,8 +62,8 @@ class Body(BaseModel):
         for alias, name in cls.aliases.items():
             if alias in given:
                 given.setdefault(name, given.pop(alias))
-        for name, harmless in cls.unsupported.items():
-            if name in given and given.pop(name) not in harmless:
+        for name, off in cls.unsupported.items():
+            if name in given and given.pop(name) not in off:
                 raise ApiError(400, f"This server does not support {name}.", name, "unsupported_parameter")
         for name, value in given.items():
             with naming(name):

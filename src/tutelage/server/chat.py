@@ -72,7 +72,7 @@ class Chat(Exchange):
         return self.head("chat.completion") | {"choices": choices, "usage": self.usage()}
 
     def opening(self) -> str:
-        """An answer that may be all calls starts with no content, so that the stream adds up to the whole."""
+        """With tools, content starts as null, so that the deltas of a calls-only answer add up to its message."""
         delta = {"role": "assistant", "content": None if self._tools else ""}
         return "".join(self._event(index, delta) for index in range(len(self.replies)))
 
@@ -105,7 +105,7 @@ def _finish_reason(reply: Reply) -> str | None:
 
 
 def _call_delta(reply: Reply, part: CallPart) -> Json:
-    """A call's id and name are sent once, because clients join whatever is repeated."""
+    """A call's id and name are sent once, because clients concatenate repeated strings."""
     if part.name is None:
         return {"index": part.number, "function": {"arguments": part.arguments}}
     function = {"name": part.name, "arguments": part.arguments}

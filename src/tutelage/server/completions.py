@@ -1,4 +1,4 @@
-"""POST /v1/completions. Its prompt is the model's raw input: no template is added, and markers in it are markers."""
+"""POST /v1/completions. The prompt is raw model input: it gets no chat template, and may hold special tokens."""
 
 import codecs
 import statistics
@@ -42,8 +42,8 @@ class _Token(NamedTuple):
     output: Output | None  # None for a prompt's first token, which nothing predicts
 
 
-class _Place:
-    """Counts the characters of a choice that have been sent."""
+class _TextOffsets:
+    """The character offset of each token in one choice's text, for `text_offset`."""
 
     def __init__(self, start: int) -> None:
         self.started, self._count = False, start
@@ -61,54 +61,54 @@ class Completion(Exchange):
     def __init__(self, assistant: Assistant, request: CompletionRequest) -> None:
         if request.best_of > 1 and (request.stream or request.best_of < request.n):
             raise ApiError(400, "best_of must be at least n, and cannot be streamed.", "best_of")
-        self._request, self._tries = request, max(request.n, request.best_of)
+        self._request, self._best_of = request, max(request.n, request.best_of)
         sampling, limit = request.sampling(assistant), request.max_tokens or 1  # for 0, the one token is not shown
-        top = request.logprobs if self._tries == request.n else request.logprobs or 0
+        top = request.logprobs if self._best_of == request.n else request.logprobs or 0
         score_from = 1 if request.echo and request.logprobs is not None else None
         with naming("prompt"):
             given = _listed(request.prompt)
-            if len(given) * self._tries > MAX_CHOICES:
+            if len(given) * self._best_of > MAX_CHOICES:
                 raise UserError(f"A request may have {MAX_CHOICES} choices over all its prompts.")
             self._prompts = [_encoded(assistant, prompt) for prompt in given]
             replies = [
                 assistant.continuation(prompt.tokens, Sampler(sampling, choice), limit, request.stop, top, score_from)
                 for prompt in self._prompts
-                for choice in range(self._tries)
+                for choice in range(self._best_of)
             ]
         starts = [0 if request.echo else len(prompt.text) for prompt in self._prompts]
-        self._places = [_Place(start) for start in starts for _ in range(self._tries)]
+        self._offsets = [_TextOffsets(start) for start in starts for _ in range(self._best_of)]
         super().__init__("cmpl-", assistant, request, replies)
 
     def whole(self) -> Json:
         kept = []
-        for first in range(0, len(self.replies), self._tries):
-            tries = list(range(first, first + self._tries))
-            if self._tries > self._request.n:
-                tries.sort(key=lambda index: -_mean_logprob(self.replies[index]))
-            kept += tries[: self._request.n]
+        for first in range(0, len(self.replies), self._best_of):
+            candidates = list(range(first, first + self._best_of))
+            if self._best_of > self._request.n:
+                candidates.sort(key=lambda index: -_mean_logprob(self.replies[index]))
+            kept += candidates[: self._request.n]
         choices = [self._choice(index, list(self.replies[index].pieces)) | {"index": i} for i, index in enumerate(kept)]
         return self.head(self.chunk_kind) | {"choices": choices, "usage": self.usage()}
 
     def chunk(self, index: int, piece: Piece) -> str:
         return event(self.chunk_head | {"choices": [self._choice(index, [piece])]})
 
-    def written(self) -> int:
-        return super().written() if self._request.max_tokens else 0
+    def completion_tokens(self) -> int:
+        return super().completion_tokens() if self._request.max_tokens else 0
 
     def _choice(self, index: int, pieces: list[Piece]) -> Json:
-        request, prompt, place = self._request, self._prompts[index // self._tries], self._places[index]
+        request, prompt, offsets = self._request, self._prompts[index // self._best_of], self._offsets[index]
         text, tokens = "", []
-        if request.echo and not place.started:
+        if request.echo and not offsets.started:
             outputs = [None, *self.replies[index].scored]
             text, tokens = prompt.text, list(map(_Token, prompt.tokens, outputs))[prompt.added :]
-        place.started, finish = True, pieces[-1].finish if request.max_tokens else "length"
+        offsets.started, finish = True, pieces[-1].finish if request.max_tokens else "length"
         if request.max_tokens:
             text += "".join(piece.text for piece in pieces)
             tokens += [_Token(piece.output.token, piece.output) for piece in pieces if piece.output.finish != "stop"]
-        logprobs = None if request.logprobs is None else self._logprobs(tokens, place)
+        logprobs = None if request.logprobs is None else self._logprobs(tokens, offsets)
         return {"text": text, "index": index, "logprobs": logprobs, "finish_reason": finish}
 
-    def _logprobs(self, tokens: list[_Token], place: _Place) -> Json:
+    def _logprobs(self, tokens: list[_Token], offsets: _TextOffsets) -> Json:
         own = [self.token(token, output.logprob if output else 0) for token, output in tokens]
         tops = [
             output and {top["token"]: top["logprob"] for top in [*(self.token(*p) for p in output.alternatives), entry]}
@@ -118,7 +118,7 @@ class Completion(Exchange):
             "tokens": [entry["token"] for entry in own],
             "token_logprobs": [output and entry["logprob"] for (_, output), entry in zip(tokens, own, strict=True)],
             "top_logprobs": tops,
-            "text_offset": [place.offset_of(bytes(entry["bytes"])) for entry in own],
+            "text_offset": [offsets.offset_of(bytes(entry["bytes"])) for entry in own],
         }
 
 

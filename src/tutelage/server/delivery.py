@@ -1,4 +1,4 @@
-"""Sends an exchange to its client, and ends it the moment that the client leaves."""
+"""Sends a response, whole or streamed, and aborts generation as soon as the client disconnects."""
 
 import asyncio
 from contextlib import suppress
@@ -11,7 +11,7 @@ from tutelage.server.exchange import Exchange
 from tutelage.server.recent import Recent
 from tutelage.server.worker import Ticket, Worker
 
-PATIENCE = 60  # seconds for a client whose buffers are full to read on
+SEND_TIMEOUT = 60  # seconds before a client that has stopped reading is dropped
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
@@ -27,40 +27,40 @@ class Delivery(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._worker.start(self._ticket)
         work = self._stream(send) if self._exchange.stream else self._whole(scope, receive, send)
-        answer, hang_up = asyncio.create_task(work), asyncio.ensure_future(receive())  # the body has been read
+        answer, disconnect = asyncio.create_task(work), asyncio.ensure_future(receive())  # only a disconnect is left
         try:
-            await asyncio.wait([answer, hang_up], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([answer, disconnect], return_when=asyncio.FIRST_COMPLETED)
             if answer.done():
                 answer.result()
         except asyncio.CancelledError:  # the time for a graceful shutdown is up
             self._ticket.error = ApiError(503, "The server is shutting down.")
-            self._ticket.news.set()
+            self._ticket.updated.set()
             await asyncio.wait([answer], timeout=1)
         finally:
             answer.cancel()
-            hang_up.cancel()
+            disconnect.cancel()
             self._worker.end(self._ticket)
 
-    async def _news(self) -> None:
-        await self._ticket.news.wait()
-        self._ticket.news.clear()
+    async def _wait_for_update(self) -> None:
+        await self._ticket.updated.wait()
+        self._ticket.updated.clear()
         if self._ticket.error:
             raise self._ticket.error
 
-    def _remember(self) -> None:
-        """This comes before the last byte is sent, so that a rating can follow at once."""
+    def _store(self) -> None:
+        """Runs before the last byte is sent, so that the client can rate or continue the answer at once."""
         if conversation := self._exchange.conversation():
             self._recent.add(self._exchange.id, conversation)
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         def finished() -> JSONResponse:
-            self._remember()
+            self._store()
             return JSONResponse(self._exchange.whole())
 
         replies = self._exchange.replies
         try:
             while not all(reply.finish in ("stop", "length") for reply in replies):
-                await self._news()
+                await self._wait_for_update()
             large = sum(reply.tokens + len(reply.scored) for reply in replies) > 500
             response = await asyncio.to_thread(finished) if large else finished()
         except ApiError as error:
@@ -70,11 +70,11 @@ class Delivery(Response):
     async def _stream(self, send: Send) -> None:
         exchange, unfinished = self._exchange, len(self._exchange.replies)
         await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
-        text = exchange.opening()  # it waits for the first token, so that the engine is not kept waiting for a write
+        text = exchange.opening()  # sent with the first token, so that no write competes with the prefill
         with suppress(TimeoutError):
             while unfinished:
                 try:
-                    await self._news()
+                    await self._wait_for_update()
                 except ApiError as error:
                     text, unfinished = text + exchange.failure(error), 0
                 else:
@@ -83,8 +83,8 @@ class Delivery(Response):
                             text += exchange.chunk(index, piece := reply.pieces.popleft())
                             unfinished -= bool(piece.finish)
                     if not unfinished:
-                        self._remember()
+                        self._store()
                         text += exchange.closing()
-                async with asyncio.timeout(PATIENCE):
+                async with asyncio.timeout(SEND_TIMEOUT):
                     await send({"type": "http.response.body", "body": text.encode(), "more_body": bool(unfinished)})
                 text = ""

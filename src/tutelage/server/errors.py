@@ -25,7 +25,7 @@ class ApiError(Exception):
 
 @contextmanager
 def naming(param: str) -> Iterator[None]:
-    """A user's mistake in here is a 400 that names this field."""
+    """Turns a UserError raised in the block into a 400 whose `param` is this request field."""
     try:
         yield
     except UserError as error:

@@ -1,4 +1,4 @@
-"""One request's replies, and how its API words them: whole, or as server-sent events."""
+"""The base class that formats one request's replies for its API, as one JSON body or as server-sent events."""
 
 import json
 import time
@@ -16,7 +16,7 @@ from tutelage.server.recent import Conversation
 
 Json = dict[str, Any]
 
-FLOOR = -9999.0  # OpenAI's log-probability for a token that is all but impossible
+MIN_LOGPROB = -9999.0  # OpenAI's log-probability for a token that is all but impossible
 
 
 def event(value: Json, name: str | None = None) -> str:
@@ -24,7 +24,7 @@ def event(value: Json, name: str | None = None) -> str:
 
 
 class Exchange(ABC):
-    """A stream is `opening`, a `chunk` for each piece, and `closing`. Unstreamed, pieces stay in their replies."""
+    """A stream is `opening`, a `chunk` for each piece, and `closing`. Without streaming, `whole` is called."""
 
     def __init__(self, prefix: str, assistant: Assistant, request: Generation, replies: list[Reply]) -> None:
         self.id, self.created = prefix + uuid.uuid4().hex, int(time.time())
@@ -48,7 +48,7 @@ class Exchange(ABC):
         return event(error.body)
 
     def conversation(self) -> Conversation | None:
-        """What to keep in memory, once the replies are finished, for a rating or a next turn."""
+        """The finished conversation, if it is to be kept in memory for a rating or a later turn."""
         return None
 
     def head(self, kind: str) -> Json:
@@ -61,22 +61,22 @@ class Exchange(ABC):
         return self.head(self.chunk_kind) | ({"usage": None} if self._with_usage else {})
 
     def usage(self) -> Json:
-        """A prompt counts once, however many replies it has."""
+        """A prompt's tokens count once, however many choices share it."""
         firsts = {id(reply.request.prompt): reply.request for reply in reversed(self.replies)}.values()
-        read, written = sum(len(request.prompt) for request in firsts), self.written()
+        prompt_tokens, completion_tokens = sum(len(request.prompt) for request in firsts), self.completion_tokens()
         thought = {"reasoning_tokens": sum(reply.thought_tokens for reply in self.replies)}
         return {
-            "prompt_tokens": read,
-            "completion_tokens": written,
-            "total_tokens": read + written,
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(request.reused for request in firsts)},
         } | ({"completion_tokens_details": thought} if self.assistant.encoder.thought_format else {})
 
-    def written(self) -> int:
+    def completion_tokens(self) -> int:
         return sum(reply.tokens for reply in self.replies)
 
     def logprobs(self, outputs: Iterable[Output]) -> list[Json]:
-        """Each token but an end token, with its alternatives."""
+        """OpenAI's logprobs entry for each token except the end token."""
         return [
             self.token(output.token, output.logprob) | {"top_logprobs": [self.token(*p) for p in output.alternatives]}
             for output in outputs
@@ -85,4 +85,8 @@ class Exchange(ABC):
 
     def token(self, token: int, logprob: float) -> Json:
         raw = self.assistant.encoder.tokenizer.bytes_of(token)
-        return {"token": raw.decode(errors="backslashreplace"), "logprob": max(FLOOR, logprob), "bytes": list(raw)}
+        return {
+            "token": raw.decode(errors="backslashreplace"),
+            "logprob": max(MIN_LOGPROB, logprob),
+            "bytes": list(raw),
+        }

@@ -46,7 +46,7 @@ class ResponseRequest(TurnRequest):
         return self.reasoning.effort
 
     def messages(self, recent: Recent) -> list[Message]:
-        """Thoughts and calls are items of their own here, and parts of the assistant's message in a template."""
+        """The input as chat messages: reasoning and function_call items are merged into the assistant's message."""
         turns: list[Any] = []
         thought = ""
         items = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
@@ -73,7 +73,7 @@ class ResponseRequest(TurnRequest):
         return parse_messages(turns) if turns else []
 
     def fitted(self, assistant: Assistant, messages: list[Message], tools: list[Tool] | None) -> list[Message]:
-        """With truncation `auto`, the oldest rounds go until the rest fits. The system prompt stays."""
+        """With truncation `auto`, drop the oldest user turns and their answers until the rest fits."""
         if self.truncation == "disabled" or assistant.engine.slides:
             return messages
         rounds = [index for index, message in enumerate(messages) if message["role"] == "user"] or [0]
@@ -116,6 +116,6 @@ def _stored_item(item_id: str, recent: Recent) -> Any:
 
 
 def _thought_in(item: dict[str, Any]) -> str:
-    """A summary, or what is encrypted, is another model's, which only it could read."""
+    """A reasoning item's text. Summaries and encrypted content come from other models, and are left out."""
     parts = item["content"] if isinstance(item.get("content"), list) else []
     return "\n".join(part["text"] for part in parts if isinstance(part, dict) and isinstance(part.get("text"), str))

@@ -1,4 +1,4 @@
-"""POST /v1/responses. An answer's items are its thought and its words, if it has any, and then its calls."""
+"""POST /v1/responses. The output is an optional reasoning item, an optional message, then the function calls."""
 
 import itertools
 from dataclasses import replace
@@ -18,7 +18,7 @@ class Response(Exchange):
         self._request, self._tools, self._history = request, request.offered(), []
         if request.previous_response_id is not None:
             earlier = recent.response(request.previous_response_id, "previous_response_id")
-            instructed = bool(earlier.response and earlier.response["instructions"])  # those hold for one response
+            instructed = bool(earlier.response and earlier.response["instructions"])  # which are not inherited
             self._history = [*earlier.messages[instructed:], *earlier.answers]
         with naming("input"):
             system = [{"role": "system", "content": request.instructions}] if request.instructions else []
@@ -32,7 +32,7 @@ class Response(Exchange):
         replies = request.replies(assistant, self._messages, params, request.text.get("format"), limit, top)
         super().__init__("resp_", assistant, request, replies)
         self._sampling = request.sampling(assistant)
-        self._reply, self._numbers = replies[0], itertools.count()
+        self._reply, self._sequence_numbers = replies[0], itertools.count()
         self._opened = 0  # items announced so far; the last is still being written
         self._logprobs: list[Json] = []
 
@@ -40,10 +40,10 @@ class Response(Exchange):
         reply, usage = self._reply, self.usage()
         self._logprobs += [entry for piece in reply.pieces for entry in self._logprobs_of(piece)]
         reply.pieces.clear()
-        return self._unfinished() | {
+        return self._in_progress() | {
             "status": self._status,
             "incomplete_details": {"reason": "max_output_tokens"} if reply.finish == "length" else None,
-            "output": [self._item(index, done=True) for index in range(self._items)],
+            "output": [self._item(index, done=True) for index in range(self._item_count)],
             "usage": {
                 "input_tokens": usage["prompt_tokens"],
                 "input_tokens_details": usage["prompt_tokens_details"] | {"cache_write_tokens": 0},
@@ -54,32 +54,33 @@ class Response(Exchange):
         }
 
     def opening(self) -> str:
-        return "".join(self._event(kind, response=self._unfinished()) for kind in ("created", "in_progress"))
+        return "".join(self._event(kind, response=self._in_progress()) for kind in ("created", "in_progress"))
 
     def chunk(self, index: int, piece: Piece) -> str:
         text, logprobs = "", self._logprobs_of(piece)
         if piece.thought:
-            text += "" if self._opened else self._open_next()
-            text += self._about_item("reasoning_text.delta", content_index=0, delta=piece.thought)
-        if piece.text or (logprobs and self._worded and self._opened == self._reasoned + 1):
-            text += "" if self._opened > self._reasoned else self._open_next()
-            text += self._about_item("output_text.delta", content_index=0, delta=piece.text, logprobs=logprobs)
+            text += "" if self._opened else self._open_item()
+            text += self._item_event("reasoning_text.delta", content_index=0, delta=piece.thought)
+        if piece.text or (logprobs and self._has_message and self._opened == self._has_reasoning + 1):
+            text += "" if self._opened > self._has_reasoning else self._open_item()
+            text += self._item_event("output_text.delta", content_index=0, delta=piece.text, logprobs=logprobs)
         self._logprobs += logprobs
         for part in piece.calls:
             if part.name:
-                text += self._open_next()
+                text += self._open_item()
             else:
-                text += self._about_item("function_call_arguments.delta", delta=part.arguments)
+                text += self._item_event("function_call_arguments.delta", delta=part.arguments)
         return text
 
     def closing(self) -> str:
-        text = "".join(self._open_next() for _ in range(self._opened, self._items))
-        return text + self._close() + self._event(self._status, response=self.whole())
+        text = "".join(self._open_item() for _ in range(self._opened, self._item_count))
+        return text + self._close_item() + self._event(self._status, response=self.whole())
 
     def failure(self, error: ApiError) -> str:
-        """The event is flat, and also holds the usual error, which is what makes the official client raise."""
+        """The spec's flat error event, plus a nested `error` object, which makes the openai client raise."""
         return event(
-            error.body["error"] | error.body | {"type": "error", "sequence_number": next(self._numbers)}, "error"
+            error.body["error"] | error.body | {"type": "error", "sequence_number": next(self._sequence_numbers)},
+            "error",
         )
 
     def conversation(self) -> Conversation | None:
@@ -93,18 +94,20 @@ class Response(Exchange):
         return "incomplete" if self._reply.finish == "length" else "completed"
 
     @property
-    def _reasoned(self) -> bool:
+    def _has_reasoning(self) -> bool:
         return bool(self._reply.thought)
 
     @property
-    def _worded(self) -> bool:
-        return bool(self._reply.text or not (self._reply.calls or (self._reasoned and self._status == "incomplete")))
+    def _has_message(self) -> bool:
+        return bool(
+            self._reply.text or not (self._reply.calls or (self._has_reasoning and self._status == "incomplete"))
+        )
 
     @property
-    def _items(self) -> int:
-        return self._reasoned + self._worded + len(self._reply.calls)
+    def _item_count(self) -> int:
+        return self._has_reasoning + self._has_message + len(self._reply.calls)
 
-    def _unfinished(self) -> Json:
+    def _in_progress(self) -> Json:
         echoed = "instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "previous_response_id"
         settings = "store", "tool_choice", "tools", "top_logprobs", "truncation"
         return {
@@ -123,11 +126,11 @@ class Response(Exchange):
         }
 
     def _item(self, index: int, done: bool) -> Json:
-        status = "in_progress" if not done else self._status if index == self._items - 1 else "completed"
+        status = "in_progress" if not done else self._status if index == self._item_count - 1 else "completed"
         content = [self._part(index, done)] if done else []
-        if index < self._reasoned:
+        if index < self._has_reasoning:
             return {"id": f"rs_{self.id[5:]}", "type": "reasoning", "status": status, "summary": [], "content": content}
-        if index < self._reasoned + self._worded:
+        if index < self._has_reasoning + self._has_message:
             return {
                 "id": f"msg_{self.id[5:]}",
                 "type": "message",
@@ -135,12 +138,12 @@ class Response(Exchange):
                 "status": status,
                 "content": content,
             }
-        call = self._reply.calls[index - self._reasoned - self._worded]
+        call = self._reply.calls[index - self._has_reasoning - self._has_message]
         fields = {"call_id": call.id, "name": call.name, "arguments": call.arguments if done else ""}
         return {"id": f"fc_{self.id[5:]}_{index}", "type": "function_call", "status": status} | fields
 
     def _part(self, index: int, done: bool) -> Json:
-        if index < self._reasoned:
+        if index < self._has_reasoning:
             return {"type": "reasoning_text", "text": self._reply.thought if done else ""}
         text, logprobs = (self._reply.text, self._logprobs) if done else ("", [])
         return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
@@ -148,30 +151,32 @@ class Response(Exchange):
     def _logprobs_of(self, piece: Piece) -> list[Json]:
         return [] if self._reply.request.top_logprobs is None or piece.thinking else self.logprobs([piece.output])
 
-    def _open_next(self) -> str:
-        """Clients need an item, and its part, announced before any of its text."""
-        text, index = self._close() if self._opened else "", self._opened
+    def _open_item(self) -> str:
+        """Close the current item and announce the next. Clients need that before any of its deltas."""
+        text, index = self._close_item() if self._opened else "", self._opened
         self._opened += 1
         text += self._event("output_item.added", output_index=index, item=self._item(index, done=False))
-        if index < self._reasoned + self._worded:
-            text += self._about_item("content_part.added", content_index=0, part=self._part(index, done=False))
+        if index < self._has_reasoning + self._has_message:
+            text += self._item_event("content_part.added", content_index=0, part=self._part(index, done=False))
         return text
 
-    def _close(self) -> str:
+    def _close_item(self) -> str:
         item = self._item(self._opened - 1, done=True)
         if item["type"] == "message":
-            text = self._about_item("output_text.done", content_index=0, text=self._reply.text, logprobs=self._logprobs)
+            text = self._item_event("output_text.done", content_index=0, text=self._reply.text, logprobs=self._logprobs)
         elif item["type"] == "reasoning":
-            text = self._about_item("reasoning_text.done", content_index=0, text=self._reply.thought)
+            text = self._item_event("reasoning_text.done", content_index=0, text=self._reply.thought)
         else:
-            text = self._about_item("function_call_arguments.done", name=item["name"], arguments=item["arguments"])
+            text = self._item_event("function_call_arguments.done", name=item["name"], arguments=item["arguments"])
         for part in item.get("content", []):
-            text += self._about_item("content_part.done", content_index=0, part=part)
+            text += self._item_event("content_part.done", content_index=0, part=part)
         return text + self._event("output_item.done", output_index=self._opened - 1, item=item)
 
-    def _about_item(self, kind: str, **fields: Any) -> str:
+    def _item_event(self, kind: str, **fields: Any) -> str:
         index = self._opened - 1
         return self._event(kind, item_id=self._item(index, done=False)["id"], output_index=index, **fields)
 
     def _event(self, kind: str, **fields: Any) -> str:
-        return event({"type": f"response.{kind}", "sequence_number": next(self._numbers)} | fields, f"response.{kind}")
+        return event(
+            {"type": f"response.{kind}", "sequence_number": next(self._sequence_numbers)} | fields, f"response.{kind}"
+        )

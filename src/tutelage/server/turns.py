@@ -42,14 +42,14 @@ class TurnRequest(Generation):
         raise NotImplementedError
 
     def encoder(self, assistant: Assistant) -> ChatEncoder:
-        """A template's switch has two settings, so every effort but the least means thinking."""
+        """Templates only turn thinking on or off, so any reasoning effort above minimal turns it on."""
         thinking = self.chat_template_kwargs.enable_thinking
         if thinking is None and self.effort is not None:
             thinking = self.effort not in ("none", "minimal")
         return assistant.encoder.with_thinking(thinking)
 
     def offered(self) -> list[Tool] | None:
-        """The tools that the model is shown. One that may call none is shown none, or it would write calls as text."""
+        """The tools for the prompt. With tool_choice none they are left out, or the model would write calls as text."""
         with naming("tools"):
             tools = parse_tools(self.tools) or []
             names = [tool["function"]["name"] for tool in tools]
@@ -69,7 +69,7 @@ class TurnRequest(Generation):
         top_logprobs: int | None,
         n: int = 1,
     ) -> list[Reply]:
-        """`params` name the fields that hold the conversation and the answer's format."""
+        """`params` are the names of the messages field and the format field, for error messages."""
         encoder, tools, continued = self.encoder(assistant), self.offered(), self.continue_final_message
         if not (continued or self.add_generation_prompt):
             raise ApiError(400, "add_generation_prompt: false needs continue_final_message.", "add_generation_prompt")

@@ -13,32 +13,32 @@ from tutelage.server.errors import ApiError
 from tutelage.server.exchange import Exchange
 from tutelage.server.metrics import Metrics
 
-FRAME = 1 / 60  # seconds between a fast stream's writes. Each takes a core from the kernels, and no eye sees more
+FLUSH_INTERVAL = 1 / 60  # seconds between a stream's writes, each of which takes CPU time from the kernels
 
 _log = logging.getLogger("uvicorn.error")
 
 
 @dataclass(eq=False)
 class Ticket:
-    """An exchange in progress. Its pieces wait in its replies, so a slow reader holds up no other."""
+    """A request in flight. Its output is buffered in its replies, so a slow client never blocks the engine."""
 
     exchange: Exchange
-    news: asyncio.Event = field(default_factory=asyncio.Event)
-    began: float = field(default_factory=time.perf_counter)
+    updated: asyncio.Event = field(default_factory=asyncio.Event)
+    arrived_at: float = field(default_factory=time.perf_counter)
     error: ApiError | None = None
 
 
 class Worker:
-    """Only its thread starts, steps and cancels replies. The other methods are for the event loop."""
+    """Only the engine thread starts, steps and cancels replies. The event loop calls the public methods."""
 
     def __init__(self, capacity: int, metrics: Metrics) -> None:
         """`capacity` is the most replies that may be running or waiting."""
         self._capacity, self._metrics = capacity, metrics
         self._admitted: set[Ticket] = set()
-        self._orders: queue.SimpleQueue[tuple[Ticket, bool] | None] = queue.SimpleQueue()
-        self._live: dict[Reply, Ticket] = {}
-        self._unwoken: set[asyncio.Event] = set()
-        self._due = 0.0
+        self._commands: queue.SimpleQueue[tuple[Ticket, bool] | None] = queue.SimpleQueue()
+        self._active: dict[Reply, Ticket] = {}
+        self._pending_wakeups: set[asyncio.Event] = set()
+        self._next_flush = 0.0
 
     def __enter__(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -46,7 +46,7 @@ class Worker:
         self._thread.start()
 
     def __exit__(self, *_: object) -> None:
-        self._orders.put(None)
+        self._commands.put(None)
         self._thread.join()
 
     def check_room(self, replies: int) -> None:
@@ -59,62 +59,63 @@ class Worker:
     def start(self, ticket: Ticket) -> None:
         self.check_room(len(ticket.exchange.replies))
         self._admitted.add(ticket)
-        self._orders.put((ticket, True))
+        self._commands.put((ticket, True))
 
     def end(self, ticket: Ticket) -> None:
-        """Free all that a ticket holds, whether it has finished or not."""
+        """Release a request's slots and KV cache, whether or not it has finished."""
         self._admitted.discard(ticket)
-        self._orders.put((ticket, False))
+        self._commands.put((ticket, False))
 
     def _run(self) -> None:
-        while self._take_orders():
+        while self._drain_commands():
             self._step()
 
-    def _take_orders(self) -> bool:
-        while not (self._live and self._orders.empty()):
-            if not self._obey(self._orders.get()):
+    def _drain_commands(self) -> bool:
+        """Blocks while nothing is running. Returns False on shutdown."""
+        while not (self._active and self._commands.empty()):
+            if not self._execute(self._commands.get()):
                 return False
         return True
 
-    def _obey(self, order: tuple[Ticket, bool] | None) -> bool:
-        if order:
-            ticket, start = order
+    def _execute(self, command: tuple[Ticket, bool] | None) -> bool:
+        if command:
+            ticket, start = command
             try:
                 for reply in ticket.exchange.replies if start else []:
-                    self._live[reply] = ticket
+                    self._active[reply] = ticket
                     ticket.exchange.assistant.start(reply)
             except Exception as failure:
                 self._fail(ticket, failure)
             if not start:
                 self._cancel(ticket)
-        return bool(order)
+        return bool(command)
 
     def _step(self) -> None:
-        for assistant in {ticket.exchange.assistant for ticket in self._live.values()}:
+        for assistant in {ticket.exchange.assistant for ticket in self._active.values()}:
             try:
                 replies = assistant.step()
             except Exception as failure:
-                for ticket in {ticket for ticket in self._live.values() if ticket.exchange.assistant is assistant}:
+                for ticket in {ticket for ticket in self._active.values() if ticket.exchange.assistant is assistant}:
                     self._fail(ticket, failure)
                 continue
             self._metrics.wrote(len(replies))
-            for reply in filter(self._live.__contains__, replies):
-                ticket = self._live.pop(reply) if reply.finish else self._live[reply]
+            for reply in filter(self._active.__contains__, replies):
+                ticket = self._active.pop(reply) if reply.finish else self._active[reply]
                 if reply.tokens == 1:
-                    self._metrics.started(time.perf_counter() - ticket.began, len(reply.request.prompt))
+                    self._metrics.started(time.perf_counter() - ticket.arrived_at, len(reply.request.prompt))
                 if reply.tokens == 1 or reply.finish:
-                    self._due = 0.0
+                    self._next_flush = 0.0
                 if reply.request.failure:
                     self._fail(ticket, reply.request.failure)
                 elif reply.finish or ticket.exchange.stream:
-                    self._unwoken.add(ticket.news)
-        if self._unwoken and (now := time.perf_counter()) >= self._due:
-            self._loop.call_soon_threadsafe(_wake, self._unwoken)
-            self._unwoken, self._due = set(), now + FRAME
+                    self._pending_wakeups.add(ticket.updated)
+        if self._pending_wakeups and (now := time.perf_counter()) >= self._next_flush:
+            self._loop.call_soon_threadsafe(_wake, self._pending_wakeups)
+            self._pending_wakeups, self._next_flush = set(), now + FLUSH_INTERVAL
 
     def _cancel(self, ticket: Ticket) -> None:
         for reply in ticket.exchange.replies:
-            self._live.pop(reply, None)
+            self._active.pop(reply, None)
             ticket.exchange.assistant.cancel(reply)
 
     def _fail(self, ticket: Ticket, failure: Exception) -> None:
@@ -123,7 +124,7 @@ class Worker:
         cause = failure if isinstance(failure, UserError) else "The server's log has the cause."
         ticket.error = ApiError(400 if isinstance(failure, SchemaError) else 500, f"Generation failed. {cause}")
         self._cancel(ticket)
-        self._loop.call_soon_threadsafe(ticket.news.set)
+        self._loop.call_soon_threadsafe(ticket.updated.set)
 
 
 def _wake(readers: set[asyncio.Event]) -> None:
