@@ -81,6 +81,12 @@ def test_an_answer_is_never_run_and_cannot_hang_any_thread(monkeypatch, tmp_path
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.parametrize("spec", ["exact:reward_model.ground_truth", "number:reward_model", "number:sums.1"])
+def test_a_reference_may_be_nested(spec):
+    record = {"reward_model": {"style": "rule", "ground_truth": ["42"]}, "sums": [41, 42]}
+    assert [paid(spec, answer, None, **record) for answer in ("42", "41")] == [1, 0]
+
+
 def test_the_other_checks():
     assert paid("exact", " Card  Arrival.\n", "card arrival") == paid("exact:truth", "0", None, truth=0) == 1
     assert [paid("regex:[A-D]:\\d", text) for text in ("B:1\n", "A:1 B:2", "")] == [1, 0, 0]

@@ -15,7 +15,7 @@ def describe(source: Source, layouts: Counter[Layout]) -> list[str]:
         parts += [f"{layout} ({count(rows, 'row')})" for layout, rows in layouts.items()]
     elif not source.format.startswith("plain text"):
         parts += map(str, layouts)
-    used = {column for layout in layouts for column in layout.columns}
+    used = {name for layout in layouts for column in layout.columns for name in (column, column.partition(".")[0])}
     if unused := [column for column in source.columns() if column not in used]:
         parts.append(f"unused columns: {listed(unused)}")
     notes = [f"{note}: {times:,}" for note, times in source.notes.items() if times]

@@ -1,26 +1,12 @@
-"""The parts of a row that say what people thought: rankings and thumbs, and the transcripts that they often come in."""
+"""Checks the preference data in a row: rankings, and good or bad labels."""
 
-import re
 import reprlib
 
 from tutelage.data.names import thumb
 from tutelage.data.records import Record, is_blank
+from tutelage.data.transcripts import read_transcript as read_transcript
 from tutelage.errors import UserError
 from tutelage.text.messages import Message
-
-_SPEAKER = re.compile(r"(?:\A\s*+|(?<!\n)\n++)(Human|Assistant): ?")
-
-
-def read_transcript(text: str) -> list[Message]:
-    """The turns of "Human: ... Assistant: ...", or none if the text is not that. A last empty turn is only a cue."""
-    before, *parts = _SPEAKER.split(text)
-    if before or parts[:1] != ["Human"] or "Assistant" not in parts[::2]:
-        return []
-    turns = [
-        {"role": "user" if speaker == "Human" else "assistant", "content": said.strip()}
-        for speaker, said in zip(parts[::2], parts[1::2], strict=True)
-    ]
-    return turns if turns[-1]["content"] else turns[:-1]
 
 
 def as_ranking(prompt: list[Message], candidates: list[list[Message]]) -> tuple[list[Message], tuple[str, ...]]:

@@ -6,13 +6,14 @@ from collections.abc import Collection, Iterator
 from itertools import islice
 from typing import Any
 
+from tutelage.data.foreign import is_foreign
 from tutelage.data.names import RANKED, among
-from tutelage.data.records import Record, Source, split_lines
+from tutelage.data.records import Record, Source, parse_float, split_lines
 from tutelage.errors import UserError
 from tutelage.text.messages import kind_of
 
 # Dataframes write a missing value as NaN, and people type line breaks and tabs straight into strings.
-_DECODER = json.JSONDecoder(strict=False, parse_constant=lambda _: None)
+_DECODER = json.JSONDecoder(strict=False, parse_float=parse_float, parse_constant=lambda _: None)
 _GAP = re.compile(r"(?:[\s,]|//.*|```.*)*+")  # between rows: commas, comments, the code fence of a pasted answer
 _OBJECT_START = re.compile(r'[\s\[]*\{\s*"')
 
@@ -37,6 +38,8 @@ def read_json(source: Source, text: str, known: Collection[str], by_line: bool =
 
 def _rows_inside(whole: Record, known: Collection[str]) -> tuple[str, list[Any]] | None:
     """How a file's one object holds its rows, and those rows, unless it is a row itself."""
+    if is_foreign(whole):
+        return None
     parts = list(whole.values())
     objects = bool(parts) and all(part and isinstance(part, dict) for part in parts)
     if objects and all(part.keys() == parts[0].keys() for part in parts) and all(map(str.isdecimal, parts[0])):

@@ -8,13 +8,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from tutelage.data.account import describe
+from tutelage.data.api_logs import join_batches
 from tutelage.data.columns import Choice, Layout, find_layout, header_names, parse_choice
 from tutelage.data.files import read_source
+from tutelage.data.foreign import convert, gather_trees
 from tutelage.data.hub import fetch, on_hub
 from tutelage.data.logs import gather_log
+from tutelage.data.names import key
+from tutelage.data.nested import lookup
 from tutelage.data.records import Record, Source
 from tutelage.data.rows import Dataset, Row, Unusable
-from tutelage.data.shapes import make_row
+from tutelage.data.shapes import RowMaker
 from tutelage.data.stages import misfit, taken_by
 from tutelage.errors import UserError
 
@@ -38,7 +42,7 @@ def read(
     choice = parse_choice(columns)
     files = [Path(path).expanduser() for path in paths]
     namesakes = Counter(file.name for file in files)
-    dataset = Dataset([], [], [], {})
+    dataset, sources = Dataset([], [], [], {}), []
     for file in files:
         if on_hub(file):
             split = fetch(file, in_memory=True)
@@ -48,11 +52,15 @@ def read(
             name = file.name if namesakes[file.name] == 1 else str(file)
             source = read_source(name, data, header_names(choice), sheet, encoding)
             dataset.hashes[str(file.resolve())] = hashlib.sha256(data).hexdigest()
+        sources.append(source)
+    joined = join_batches(sources)
+    for source in sources:
         if not choice:
+            gather_trees(source)
             gather_log(source)
         rows, layouts = rows_of(source, choice, stage)
         source.unusable.sort(key=lambda row: position(row.place))
-        if not rows:
+        if not rows and source not in joined:
             raise _nothing_usable(source)
         dataset.rows.extend(rows)
         dataset.unusable.extend(source.unusable)
@@ -71,30 +79,79 @@ def _bytes(file: Path) -> bytes:
 
 def rows_of(source: Source, choice: Choice, stage: str | None) -> tuple[list[Row], Counter[Layout]]:
     for_prompts = "prompt" in taken_by(stage or "", set())
-    layouts = _layouts(source, choice, for_prompts)
+    originals = _convert(source, choice, stage)
+    groups: dict[tuple[str, ...], list[Record]] = defaultdict(list)
+    for _, record in source.records:
+        groups[tuple(record)].append(record)
+    layouts = _layouts(source, groups, choice, for_prompts)
+    sharing: dict[Layout | str, list[Record]] = defaultdict(list)
+    for keys, records in groups.items():
+        sharing[layouts[keys]] += records
+    makers = {
+        layout: RowMaker(layout, records, stage, choice, source.notes)
+        for layout, records in sharing.items()
+        if isinstance(layout, Layout)
+    }
     made: list[tuple[Row, Layout]] = []
-    for place, record in source.records:
+    for (place, record), original in zip(source.records, originals, strict=True):
         layout = layouts[tuple(record)]
         if isinstance(layout, str):
-            source.unusable.append(Unusable(place, layout, record))
+            source.unusable.append(Unusable(place, layout, original))
             continue
         try:
             if stage != "pretrain":  # which tokenizes a block at a time
                 _check_length(record, layout)
-            made.append((make_row(place, record, layout, source.notes, for_prompts), layout))
+            row = makers[layout](place, record)
+            made.append((row if original is record else replace(row, record=original), layout))
         except UserError as error:
-            source.unusable.append(Unusable(place, str(error), record))
+            source.unusable.append(Unusable(place, str(error), original))
 
     if stage == "sft" and all(row.label is not False for row, _ in made):  # good answers alone are examples
         made = [(replace(row, label=None) if row.label else row, layout) for row, layout in made]
     kinds = taken_by(stage, {row.kind for row, _ in made})
-    source.unusable += [Unusable(row.place, misfit(row), row.record) for row, _ in made if row.kind not in kinds]
+    source.unusable += [Unusable(r.place, misfit(r, layout), r.record) for r, layout in made if r.kind not in kinds]
     made = [(row, layout) for row, layout in made if row.kind in kinds]
     if any(row.ranked and row.messages for row, _ in made):  # then a pair without a prompt has lost it
         lost = [row for row, _ in made if row.ranked and not row.messages]
         source.unusable += [Unusable(row.place, "it has no prompt, as other rows do", row.record) for row in lost]
         made = [(row, layout) for row, layout in made if row.messages or not row.ranked]
     return [row for row, _ in made], Counter(layout for _, layout in made)
+
+
+def _convert(source: Source, choice: Choice, stage: str | None) -> list[Record]:
+    """Convert other tools' formats, and give each dotted name of `--columns` a column.
+
+    Returns what each record was in the file, which is what reward functions and `tutelage answer` are given.
+    """
+    wanted = {name.strip() for columns in choice.values() for name in [columns, *columns.split("+")]}
+    dotted = [name for name in sorted(wanted) if "." in name]
+    ranking = "ranking" in taken_by(stage or "", set())
+
+    def with_dotted(record: Record) -> Record:
+        nested = {name: value for name in dotted if (value := lookup(record, name)) is not None}
+        return record | nested if nested else record
+
+    def named_in(record: Record) -> set[str]:
+        return set(map(key, record)) & set(map(key, wanted)) if wanted else set()
+
+    given, source.records, originals = source.records, [], []
+    for place, record in given:
+        notes: Counter[str] = Counter()
+        plain = with_dotted(record)
+        try:
+            converted = [] if stage == "pretrain" else list(map(with_dotted, convert(record, ranking, notes) or []))
+        except UserError as error:
+            if not named_in(plain):
+                source.unusable.append(Unusable(place, str(error), record))
+                continue
+            converted = []
+        if converted and named_in(plain) <= named_in(converted[0]):  # or --columns names what conversion replaces
+            source.notes.update(notes)
+        else:
+            converted = [plain]
+        source.records += [(place, each) for each in converted]
+        originals += converted if len(converted) > 1 else [record]
+    return originals
 
 
 def _check_length(record: Record, layout: Layout) -> None:
@@ -119,11 +176,10 @@ def _characters(value: object) -> int:
     return length
 
 
-def _layouts(source: Source, choice: Choice, for_prompts: bool) -> dict[tuple[str, ...], Layout | str]:
+def _layouts(
+    source: Source, groups: dict[tuple[str, ...], list[Record]], choice: Choice, for_prompts: bool
+) -> dict[tuple[str, ...], Layout | str]:
     """A layout, or the reason for none, for each set of keys: the rows of a JSON file need not be alike."""
-    groups: dict[tuple[str, ...], list[Record]] = defaultdict(list)
-    for _, record in source.records:
-        groups[tuple(record)].append(record)
     every_column = source.columns()
     layouts: dict[tuple[str, ...], Layout | str] = {}
     for keys, records in groups.items():

@@ -7,6 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 from tutelage.data.rows import Unusable
+from tutelage.text.messages import to_json
 
 Record = dict[str, Any]
 
@@ -33,6 +34,35 @@ class Source:
 
     def columns(self) -> list[str]:
         return list(dict.fromkeys(column for _, record in self.records for column in record))
+
+
+class WrittenFloat(float):
+    """A number that keeps its spelling in the file, such as 12.50 or 1e3."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def parse_float(text: str) -> float:
+    if repr(number := float(text)) != text:
+        number = WrittenFloat(text)
+        number.text = text
+    return number
+
+
+def json_as_written(value: object) -> str:
+    """Like `to_json`, which would respell a `WrittenFloat`."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{to_json(name)}: {json_as_written(item)}" for name, item in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(json_as_written, value))}]"
+    return str(value) if isinstance(value, WrittenFloat) else to_json(value)
+
+
+def without(record: Record, *columns: str | None) -> Record:
+    return {name: value for name, value in record.items() if name not in columns}
 
 
 def is_blank(value: object) -> bool:

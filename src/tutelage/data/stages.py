@@ -1,8 +1,12 @@
 """Which stages take which kinds of row."""
 
 import shlex
+from dataclasses import asdict, replace
 
-from tutelage.data.names import listed
+from tutelage.data.columns import Layout
+from tutelage.data.names import METADATA, RESPONSE, among, key, listed
+from tutelage.data.nested import reference_column
+from tutelage.data.records import is_blank
 from tutelage.data.rows import Kind, Row
 
 STAGES: dict[Kind, tuple[str, ...]] = {
@@ -33,12 +37,32 @@ def purpose(kind: Kind) -> str:
     return f"{_NAMES[kind]}, for {' or '.join(f'`tutelage {stage}`' for stage in STAGES[kind])}"
 
 
-def misfit(row: Row) -> str:
+def misfit(row: Row, layout: Layout) -> str:
     """Why a stage does not take a row, and what would."""
-    reason, columns = f"this is {purpose(row.kind)}", list(row.record)
-    if row.kind == "prompt" and len(columns) > 1:
-        example = shlex.quote(f"response={listed(columns[-1:])}")
-        return f"{reason}. If one of {listed(columns)} holds the answer, name it, as in --columns {example}"
+    reason = f"this is {purpose(row.kind)}"
+    if row.kind == "prompt" and not layout.response and (spare := _spare_columns(row, layout)):
+        answered = replace(layout, messages=(), prompt=layout.prompt or layout.messages, response=(spare[0],))
+        answered = answered if len(spare) == 1 else replace(answered, response=("COLUMN",))
+        holder = spare[0] if len(spare) == 1 else f"one of {listed(spare)}"
+        return f"{reason}. If {holder} holds the answer, name it, as in {columns_option(answered)}"
     if row.kind == "thumb":
-        return f"{reason}. To use every answer whatever its label, name the other columns with --columns"
+        return f"{reason}. To use every answer whatever its label, pass {columns_option(replace(layout, label=()))}"
+    if row.kind == "ranking" and layout.response:
+        return f"{reason}. If each list is one answer, pass {columns_option(layout)}"
     return reason
+
+
+def columns_option(layout: Layout) -> str:
+    """The `--columns` that asks for exactly this layout."""
+    parts = ",".join(f"{part}={'+'.join(columns)}" for part, columns in asdict(layout).items() if columns)
+    return f"--columns {shlex.quote(parts)}"
+
+
+def _spare_columns(row: Row, layout: Layout) -> list[str]:
+    """The unused columns that might hold a prompt's answer."""
+    if column := reference_column(row.record):
+        return [column]
+    if layout.text or not layout.columns <= row.record.keys():  # --columns would name a converted record's columns
+        return []
+    unused = [column for column in row.record if column not in layout.columns and key(column) not in METADATA]
+    return among(unused, RESPONSE) or [column for column in unused if not is_blank(row.record[column])]

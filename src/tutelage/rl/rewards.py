@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from tutelage.data.names import listed
+from tutelage.data.nested import as_reference, lookup, reference_column
+from tutelage.data.records import json_as_written
 from tutelage.data.rows import Row
 from tutelage.errors import RewardError, UserError
 from tutelage.formats.hf_model import check_head
@@ -69,7 +71,8 @@ class Rewards:
         for (weight, _), scorer in zip(self.sources, self.models, strict=True):
             gap = "" if continued or scorer.encoder.template else "\n\n"
             texts = [scorer.encoder.whole(row.messages, gap + answer, row.tools) for row, answer in pairs]
-            scores = scorer.score_tokens(texts)
+            context = scorer.model.config.context  # a longer text loses its start, and keeps the answer
+            scores = scorer.score_tokens([tokens[-context:] for tokens in texts])
             if not math.isfinite(sum(scores)):
                 raise RewardError(f"{scorer.name} gives scores that are not finite. Train or download it again.")
             totals = [total + weight * score for total, score in zip(totals, scores, strict=True)]
@@ -95,14 +98,18 @@ def _built_in(spec: re.Match[str], rows: list[Row]) -> Check:
         return lambda answer, _: is_json(answer)
 
     def expected(row: Row) -> str:
-        value = row.record.get(column) if column else row.expected
-        return "" if value is None else str(value)
+        value = lookup(row.record, column) if column else row.expected
+        if isinstance(value, dict) and (inner := reference_column(value)):
+            value = lookup(value, inner)
+        if (reference := as_reference(value)) is None and value and kind == "exact":
+            return json_as_written(value)
+        return reference or ""
 
     for row in rows:
         if not expected(row).strip() or (kind == "number" and final_answer(expected(row)) is None):
             raise UserError(
                 f"{row.place} has no {'answer' if kind == 'exact' else 'final number'} for --reward {spec[0]}. "
-                f"Its columns are: {listed(row.record)}. Name one with --reward {kind}:COLUMN."
+                f"Its columns are: {listed(row.record)}. Name one with --reward {kind}:COLUMN, or {kind}:COLUMN.KEY."
             )
     if kind == "exact":
         return lambda answer, row: same_text(answer, expected(row))

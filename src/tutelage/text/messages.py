@@ -66,16 +66,16 @@ def role_of(speaker: str) -> str | None:
 
 
 def as_text(value: object, what: str) -> str:
-    """Return a string as it is and a number as JSON spells it."""
+    """Return a string as it is and a number as it was written."""
     if isinstance(value, str):
         try:
             value.encode()
         except UnicodeEncodeError as error:
             raise UserError(f"{what} holds half of a character (lone surrogate {value[error.start]!a})") from None
         return value
-    if type(value) is int or (type(value) is float and math.isfinite(value)):
+    if type(value) is int or (isinstance(value, float) and math.isfinite(value)):
         return str(value)
-    raise UserError(f"{what} must be text, not {'NaN or infinity' if type(value) is float else kind_of(value)}")
+    raise UserError(f"{what} must be text, not {'NaN or infinity' if isinstance(value, float) else kind_of(value)}")
 
 
 def from_json(value: object, what: str) -> object:
@@ -106,7 +106,7 @@ def check_json(value: object, what: str, depth: int = 0) -> None:
 
 def kind_of(value: object) -> str:
     """Name a value's type in the words of someone who wrote JSON."""
-    return "null" if value is None else _KINDS.get(type(value), type(value).__name__)
+    return "null" if value is None else next((name for kind, name in _KINDS.items() if isinstance(value, kind)), "")
 
 
 def _alias(speaker: str) -> str:
