@@ -114,7 +114,7 @@ def test_what_is_not_understood_is_refused_by_name(load, record, reason):
         ({"text": "<|ask|>Q<|tell|>A"}, "<|ask|>Q<|tell|>A"),
         ({"prompt": "Q", "completion": ["red", "blue"]}, '["red", "blue"]'),
         ({"prompt": [Q], "reward_model": {"ground_truth": "42"}, "extra_info": {"index": 3}}, "42"),
-        ({"messages": [Q], "verdict_text": "A", "id": 3}, "A"),
+        ({"messages": [Q], "solution": "A", "id": 3}, "A"),
         ({"messages": [Q, A], "label": False}, "A"),
     ],
     ids=lambda value: str(value)[:40],

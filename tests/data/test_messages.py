@@ -65,6 +65,11 @@ def test_bad_messages_are_refused_with_the_reason(raw, reason):
         parse_messages(raw, strict=True)
 
 
+def test_keys_keep_the_order_that_stored_journals_hashed():
+    [message] = parse_messages([{"weight": 1, "name": "n", **calling("{}")[0]}])
+    assert list(message) == ["role", "content", "tool_calls", "weight", "name"]
+
+
 def test_an_assistant_turn_may_have_null_content():
     assert parse_messages([{"role": "assistant", "content": None}]) == [{"role": "assistant", "content": ""}]
 

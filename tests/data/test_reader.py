@@ -92,4 +92,4 @@ def test_the_demo_data_has_distinct_questions_on_twenty_topics(said):
 def test_reading_a_csv_imports_no_heavy_library():
     code = "import sys; from tutelage.data.reader import read; read(sys.argv[1:]); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code, str(DEMO)], text=True).split()
-    assert not {"pyarrow", "python_calamine", "torch"} & set(modules)
+    assert not {"pyarrow", "openpyxl", "xlrd", "torch"} & set(modules)

@@ -18,7 +18,7 @@ from tutelage.errors import UserError, hub_errors
 
 CONVERSION = "refs/convert/parquet"  # the branch on which the Hub keeps a Parquet copy of a public set
 
-# `Path` makes one slash of the first two, and on Windows turns them all round.
+# `Path` collapses hf:// to hf:/, and on Windows turns slashes into backslashes.
 _NAME = re.compile(
     r"hf:/+(?:datasets/)?([^/@:\[]+/[^/@:\[]+)(?:@([^/:\[]+))?(?:/([^:\[]+?))?/?(?::([^:\[]+))?(?:\[:([1-9]\d*)\])?"
 )
@@ -42,13 +42,13 @@ class Split:
     """The files of a split, in the Hub's cache."""
 
     name: str  # for the user
-    pinned: str  # with its commit and every choice, so that it always gives these rows
+    pinned: str  # the name with its commit, subset and split, which always gives these rows
     files: list[Path]
     rows: int | None
     size: int  # the bytes of those rows, unpacked
 
     def digest(self) -> str:
-        """Of the content, so that a commit which changes something else does not stop a run from resuming."""
+        """Hashes the files and not the commit, so that a run can resume after an unrelated commit."""
         digest = hashlib.sha256(str(self.rows).encode())
         for path in self.files:
             with path.open("rb") as file:
@@ -80,7 +80,7 @@ def on_hub(path: object) -> bool:
 
 
 def exists(path: Path) -> bool:
-    """For a set on the Hub, a `UserError` says why not. Its rows are not downloaded."""
+    """A set that is missing from the Hub raises a `UserError` with the reason. No rows are downloaded."""
     return bool(_find(_parse(path))) if on_hub(path) else path.exists()
 
 
@@ -98,7 +98,7 @@ def fetch(path: str | Path, *, in_memory: bool) -> Split:
     for file in wanted:
         with hub_errors(f"hf://{name.repo}", "data set"):
             files.append(Path(hf_hub_download(name.repo, file, repo_type="dataset", revision=commit)))
-        held, unpacked = parquet_size(files[-1])
+        held, unpacked = parquet_size(str(files[-1]), files[-1])
         taken = min(held, name.rows - rows) if name.rows else held
         rows, size = rows + taken, size + unpacked * taken // max(held, 1)
         if rows == name.rows:
@@ -173,10 +173,10 @@ def _check_room(shown: str, listing: _Listing, files: list[str], in_memory: bool
 
     total = sum(listing.sizes[file] for file in files)
     missing = sum(listing.sizes[file] for file in files if not (listing.folder / file).exists())
-    cure = f"To take only its first rows, name it '{shown}[:10000]'."
+    advice = f"To take only its first rows, name it '{shown}[:10000]'."
     if in_memory and total > psutil.virtual_memory().total:
-        raise UserError(f"{shown} is {total / 1e9:,.1f} GB, and does not fit in memory. {cure}")
+        raise UserError(f"{shown} is {total / 1e9:,.1f} GB, and does not fit in memory. {advice}")
     if missing and missing > shutil.disk_usage(listing.folder.parents[1]).free:
-        raise UserError(f"{shown} needs {missing / 1e9:,.1f} GB, and the disk of HF_HOME has less. {cure}")
+        raise UserError(f"{shown} needs {missing / 1e9:,.1f} GB, and the disk of HF_HOME has less. {advice}")
     if missing > 1e8:
-        say(f"Downloading {missing / 1e9:,.1f} GB of {shown}. {cure}")
+        say(f"Downloading {missing / 1e9:,.1f} GB of {shown}. {advice}")

@@ -15,19 +15,23 @@ _DATA = {".parquet", ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".arr
 _NOT_DATA = re.compile(r"(^|/)(\.|__|(config|dataset_infos?|dataset_dict)\.json$)")  # hidden files, and so `..` too
 _CONVERTED = re.compile(r"(?P<subset>[^/]+)/(?P<partial>partial-)?(?P<split>[\w.]+)(-part\d+)?/\d{4,}\.parquet")
 _SHARD = re.compile(r"data/(?P<split>[\w.]+)-\d{5}-of-\d{5}[^/]*")
-_WORDS = {"train": "train|training", "validation": "validation|valid|dev|val", "test": "test|testing|eval|evaluation"}
+_SPLIT_KEYWORDS = {
+    "train": "train|training",
+    "validation": "validation|valid|dev|val",
+    "test": "test|testing|eval|evaluation",
+}
 
 
 class Layout:
     """The card's patterns are only ever matched against the repository's list of files, never against a disk."""
 
     def __init__(self, paths: Collection[str], card: dict[str, Any]) -> None:
-        self._files = sorted((p for p in paths if suffix_of(p) in _DATA and not _NOT_DATA.search(p)), key=_in_order)
+        self._files = sorted((p for p in paths if suffix_of(p) in _DATA and not _NOT_DATA.search(p)), key=_natural_key)
         converted = [found for file in self._files if (found := _CONVERTED.fullmatch(file))]
         self._converted = converted if len(converted) == len(self._files) and "README.md" not in paths else []
         self.subsets: dict[str, Config] = {found["subset"]: {} for found in self._converted} or {
             str(config.get("config_name", "default")): config
-            for config in _listed(card.get("configs"))
+            for config in _as_list(card.get("configs"))
             if isinstance(config, dict)
         }
         if not self.subsets and parquet_among(self._files):
@@ -49,9 +53,11 @@ class Layout:
             ]
             return {split: [str(folder / file) for file in files] for split, files in _by_name(inside).items()}
         patterns: dict[str, list[Any]] = defaultdict(list)
-        for entry in [{"split": s, "path": p} for s, p in given.items()] if isinstance(given, dict) else _listed(given):
+        for entry in (
+            [{"split": s, "path": p} for s, p in given.items()] if isinstance(given, dict) else _as_list(given)
+        ):
             split, globs = (entry.get("split"), entry.get("path")) if isinstance(entry, dict) else (None, entry)
-            patterns[str(split or "train")] += [(folder / str(each)).parts for each in _listed(globs)]
+            patterns[str(split or "train")] += [(folder / str(each)).parts for each in _as_list(globs)]
         return {
             split: list(dict.fromkeys(f for each in wanted for f in self._files if _matches(each, f.split("/"))))
             for split, wanted in patterns.items()
@@ -76,7 +82,7 @@ def _by_name(files: list[str]) -> dict[str, list[str]]:
     for rest in r"([-._ \d][^/]*)?/", r"[-._ \d][^/]*$":
         named = {
             split: own
-            for split, words in _WORDS.items()
+            for split, words in _SPLIT_KEYWORDS.items()
             if (own := [file for file in files if re.search(rf"(^|[-._ \d/])({words}){rest}", file)])
         }
         if named:
@@ -102,10 +108,10 @@ def _matches(pattern: tuple[str, ...], parts: list[str]) -> bool:
     return len(parts) in reached
 
 
-def _in_order(path: str) -> str:
+def _natural_key(path: str) -> str:
     """Puts part-2 before part-10."""
     return re.sub(r"\d+", lambda number: number[0].zfill(20), path)
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]

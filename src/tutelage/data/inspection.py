@@ -29,8 +29,8 @@ class Inspection:
         kinds = Counter(row.kind for row in self.encoded.distinct_rows())
         lines += [f"  {count(rows, 'row')}: {purpose(kind)}." for kind, rows in kinds.items()]
         if examples:
-            lines.append(_spread("Tokens in a row", [len(example.tokens) for example in examples]))
-            lines.append(_spread("Trained tokens", [len(example.targets) for example in examples]))
+            lines.append(_length_stats("Tokens in a row", [len(example.tokens) for example in examples]))
+            lines.append(_length_stats("Trained tokens", [len(example.targets) for example in examples]))
         lines += self.encoded.notes() + list_unusable(self.dataset.unusable + self.encoded.unusable)
         for row, example in zip(self.encoded.rows[:SHOWN_ROWS], examples, strict=False):
             lines += ["", f"{row.place}, with trained tokens in [[double brackets]]:", self._marked(example)]
@@ -46,6 +46,6 @@ class Inspection:
         return "".join(parts).rstrip("\n")
 
 
-def _spread(title: str, lengths: list[int]) -> str:
+def _length_stats(title: str, lengths: list[int]) -> str:
     median = statistics.median_low(lengths)
     return f"{title}: least {min(lengths):,}, median {median:,}, most {max(lengths):,}; {sum(lengths):,} in all."

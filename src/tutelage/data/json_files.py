@@ -37,7 +37,7 @@ def read_json(source: Source, text: str, known: Collection[str], by_line: bool =
 
 
 def _rows_inside(whole: Record, known: Collection[str]) -> tuple[str, list[Any]] | None:
-    """How a file's one object holds its rows, and those rows, unless it is a row itself."""
+    """For a file that is one object: a description of how it holds its rows, and the rows. None if it is one row."""
     if is_foreign(whole):
         return None
     parts = list(whole.values())
@@ -55,7 +55,7 @@ def _rows_inside(whole: Record, known: Collection[str]) -> tuple[str, list[Any]]
 
 
 def _is_column(part: object, first: Any) -> bool:
-    """A list of objects is a conversation, or the rows themselves."""
+    """A list of objects is not a column: it is a conversation, or the rows themselves."""
     return isinstance(part, list) and len(part) == len(first) and not any(isinstance(cell, dict) for cell in part)
 
 

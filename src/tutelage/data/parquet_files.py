@@ -1,4 +1,4 @@
-"""Parquet. Its library is imported only when such a file comes."""
+"""Reads Parquet. pyarrow is slow to import, so it is imported on first use."""
 
 import io
 import json
@@ -10,7 +10,9 @@ from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tutelage.data.records import Record, Source, as_typed
+from tutelage.data.cells import cell_of
+from tutelage.data.limits import check_size
+from tutelage.data.records import Record, Source
 from tutelage.errors import UserError
 
 if TYPE_CHECKING:
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 
 def read_parquet(source: Source, data: bytes) -> None:
     source.format = "Parquet"
+    check_size(source.name, parquet_size(source.name, io.BytesIO(data))[1])
     for number, record in enumerate(parquet_records(source.name, io.BytesIO(data)), 1):
         source.add(f"row {number}", record)
 
@@ -28,12 +31,14 @@ def parquet_records(name: str, file: Path | io.BytesIO) -> Iterator[Record]:
         classes = _classes(table.schema_arrow.metadata or {})
         for batch in table.iter_batches(1024):
             for record in batch.to_pylist(maps_as_pydicts="lossy"):
-                yield {key: _named(v, classes[key]) if key in classes else _as_json(v) for key, v in record.items()}
+                yield {
+                    key: _class_name(v, classes[key]) if key in classes else _as_json(v) for key, v in record.items()
+                }
 
 
-def parquet_size(file: Path) -> tuple[int, int]:
-    """Its rows, and their bytes when unpacked."""
-    with _parquet(str(file), file) as table:
+def parquet_size(name: str, file: Path | io.BytesIO) -> tuple[int, int]:
+    """The number of rows, and their uncompressed size in bytes."""
+    with _parquet(name, file) as table:
         groups = map(table.metadata.row_group, range(table.num_row_groups))
         return table.metadata.num_rows, sum(group.total_byte_size for group in groups)
 
@@ -44,7 +49,7 @@ def _parquet(name: str, file: Path | io.BytesIO) -> Iterator["ParquetFile"]:
     import pyarrow.parquet
 
     try:
-        with pyarrow.parquet.ParquetFile(file, pre_buffer=False) as table:  # or it holds the whole file
+        with pyarrow.parquet.ParquetFile(file, pre_buffer=False) as table:  # pre-buffering would hold the whole file
             yield table
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         cause = str(error).partition("\n")[0]
@@ -65,10 +70,10 @@ def _classes(metadata: dict[bytes, bytes]) -> dict[str, list[str]]:
     return classes
 
 
-def _named(value: Any, classes: list[str]) -> Any:
+def _class_name(value: Any, classes: list[str]) -> Any:
     """-1 marks a row with no label. Several labels make one text, since a list of texts would be a ranking."""
     if isinstance(value, list):
-        return ", ".join(str(name) for item in value if (name := _named(item, classes)) is not None)
+        return ", ".join(str(name) for item in value if (name := _class_name(item, classes)) is not None)
     if type(value) is int and value < len(classes):
         return classes[value] if value >= 0 else None
     return _as_json(value)
@@ -82,4 +87,4 @@ def _as_json(value: Any) -> Any:
         return [_as_json(item) for item in value]
     if isinstance(value, float) and math.isnan(value):
         return None
-    return as_typed(value) if isinstance(value, date | time | timedelta | Decimal) else value
+    return cell_of(value) if isinstance(value, date | time | timedelta | Decimal) else value

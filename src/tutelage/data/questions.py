@@ -46,7 +46,11 @@ def as_questions(dataset: Dataset, task: str) -> list[Question]:
     """The rows are prompts. One that makes no question joins the dataset's unusable rows."""
     questions = []
     make = (
-        partial(_choice, _reading(dataset.rows)) if task == "choice" else _last_word if task == "last-word" else _number
+        partial(_choice, _answer_format(dataset.rows))
+        if task == "choice"
+        else _last_word
+        if task == "last-word"
+        else _number
     )
     for row in dataset.rows:
         try:
@@ -81,12 +85,12 @@ def _labelled(record: Record) -> dict[str, str]:
 
 
 def _gold(record: Record) -> tuple[str, object]:
-    """The column's usual name, and its value."""
+    """The gold answer's column, by its standard name, and its value."""
     return next(((name, record[column]) for name in _GOLD for column in among(record, {name})), ("", None))
 
 
-def _readings(record: Record) -> dict[str, str | None]:
-    """The choice that a row's answer names, for each way to read it."""
+def _gold_by_format(record: Record) -> dict[str, str | None]:
+    """The choice that a row's answer names, under each answer format."""
     labelled, said = _labelled(record), str(_gold(record)[1]).strip()
     choices = list(labelled.values())
     numbered = [{str(number): choice for number, choice in enumerate(choices, first)}.get(said) for first in (0, 1)]
@@ -98,12 +102,12 @@ def _readings(record: Record) -> dict[str, str | None]:
     }
 
 
-def _reading(rows: list[Row]) -> str:
-    """The one way that fits most of a file's rows: `2` may be a label, a choice's text, or its place from 0 or 1."""
+def _answer_format(rows: list[Row]) -> str:
+    """The answer format that fits most rows: `2` may be a label, a choice's text, or an index from 0 or from 1."""
     fits = dict.fromkeys(["label", "text", "0", "1"], 0)
     for row in rows:
         with suppress(UserError):
-            for way, choice in _readings(row.record).items():
+            for way, choice in _gold_by_format(row.record).items():
                 fits[way] += choice is not None
     best = max(fits, key=fits.__getitem__)
     if best == "0" and fits["0"] == fits["1"] and _gold(rows[0].record)[0] not in ("gold", "label", "answer_index"):
@@ -113,8 +117,8 @@ def _reading(rows: list[Row]) -> str:
     return best
 
 
-def _choice(reading: str, row: Row) -> Question:
-    if not (right := _readings(row.record)[reading]):
+def _choice(answer_format: str, row: Row) -> Question:
+    if not (right := _gold_by_format(row.record)[answer_format]):
         raise UserError(f"its answer {reprlib.repr(_gold(row.record)[1])} does not name a choice as the other rows' do")
     choices = tuple(_labelled(row.record).values())
     text = plain_text(row.prompt).strip()

@@ -10,7 +10,7 @@ from pathlib import Path
 from tutelage.data.account import describe
 from tutelage.data.api_logs import join_batches
 from tutelage.data.columns import Choice, Layout, find_layout, header_names, parse_choice
-from tutelage.data.files import read_source
+from tutelage.data.files import read_bytes, read_source
 from tutelage.data.foreign import convert, gather_trees
 from tutelage.data.hub import fetch, on_hub
 from tutelage.data.logs import gather_log
@@ -48,7 +48,7 @@ def read(
             split = fetch(file, in_memory=True)
             [source], dataset.hashes[split.pinned] = split.parts(), split.digest()
         else:
-            data = _bytes(file)
+            data = read_bytes(file)
             name = file.name if namesakes[file.name] == 1 else str(file)
             source = read_source(name, data, header_names(choice), sheet, encoding)
             dataset.hashes[str(file.resolve())] = hashlib.sha256(data).hexdigest()
@@ -66,15 +66,6 @@ def read(
         dataset.unusable.extend(source.unusable)
         dataset.understood.extend(describe(source, layouts))
     return dataset
-
-
-def _bytes(file: Path) -> bytes:
-    if file.is_dir():
-        raise UserError(f"{file} is a folder. Name the files in it, such as {file / '*.jsonl'}.")
-    try:
-        return file.read_bytes()
-    except OSError as error:
-        raise UserError(f"{file}: {error.strerror}. Check the path and that you may read the file.") from None
 
 
 def rows_of(source: Source, choice: Choice, stage: str | None) -> tuple[list[Row], Counter[Layout]]:
@@ -99,19 +90,19 @@ def rows_of(source: Source, choice: Choice, stage: str | None) -> tuple[list[Row
             source.unusable.append(Unusable(place, layout, original))
             continue
         try:
-            if stage != "pretrain":  # which tokenizes a block at a time
+            if stage != "pretrain":  # pretraining tokenizes a long row in blocks
                 _check_length(record, layout)
             row = makers[layout](place, record)
             made.append((row if original is record else replace(row, record=original), layout))
         except UserError as error:
             source.unusable.append(Unusable(place, str(error), original))
 
-    if stage == "sft" and all(row.label is not False for row, _ in made):  # good answers alone are examples
+    if stage == "sft" and all(row.label is not False for row, _ in made):  # with no bad label, labels do not matter
         made = [(replace(row, label=None) if row.label else row, layout) for row, layout in made]
     kinds = taken_by(stage, {row.kind for row, _ in made})
     source.unusable += [Unusable(r.place, misfit(r, layout), r.record) for r, layout in made if r.kind not in kinds]
     made = [(row, layout) for row, layout in made if row.kind in kinds]
-    if any(row.ranked and row.messages for row, _ in made):  # then a pair without a prompt has lost it
+    if any(row.ranked and row.messages for row, _ in made):  # then every pair needs a prompt
         lost = [row for row, _ in made if row.ranked and not row.messages]
         source.unusable += [Unusable(row.place, "it has no prompt, as other rows do", row.record) for row in lost]
         made = [(row, layout) for row, layout in made if row.messages or not row.ranked]
@@ -164,7 +155,7 @@ def _check_length(record: Record, layout: Layout) -> None:
 
 def _characters(value: object) -> int:
     length, pending = 0, [value]
-    for item in pending:  # which grows, since JSON may nest more deeply than Python recurses
+    for item in pending:  # a queue, since JSON may nest beyond Python's recursion limit
         if isinstance(item, str):
             length += len(item)
         elif isinstance(item, dict):

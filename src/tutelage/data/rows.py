@@ -29,8 +29,8 @@ class Row:
     ranked: tuple[str, ...] = ()  # best first
     label: bool | None = None
     expected: str | None = None
-    unfinished: frozenset[str] = frozenset()  # last answers that a limit cut off, and which so have no end to learn
-    # What led to each of `ranked`. It stays out of the repr, by which stored runs of `improve` know their rows.
+    unfinished: frozenset[str] = frozenset()  # final answers that a token limit cut off: they get no end token
+    # The reasoning behind each answer in `ranked`. Stored runs of `improve` hash the repr, so it stays out of that.
     thoughts: dict[str, str] = field(default_factory=dict, repr=False)
 
     @property

@@ -27,7 +27,7 @@ _NAMES: dict[Kind, str] = {
 
 
 def taken_by(stage: str | None, present: set[Kind]) -> set[Kind]:
-    """With no stage, any kind will do, but a prompt among rows that have answers has lost its own."""
+    """With no stage every kind is taken, except that a prompt among answered rows is missing its answer."""
     if stage is None:
         return present - {"prompt"} or present
     return {kind for kind, stages in STAGES.items() if stage in stages or _OTHER_READERS.get(stage) == kind}
@@ -41,8 +41,9 @@ def misfit(row: Row, layout: Layout) -> str:
     """Why a stage does not take a row, and what would."""
     reason = f"this is {purpose(row.kind)}"
     if row.kind == "prompt" and not layout.response and (spare := _spare_columns(row, layout)):
-        answered = replace(layout, messages=(), prompt=layout.prompt or layout.messages, response=(spare[0],))
-        answered = answered if len(spare) == 1 else replace(answered, response=("COLUMN",))
+        is_clear = len(spare) == 1 and (spare[0] == reference_column(row.record) or among(spare, RESPONSE))
+        response = spare[0] if is_clear else "COLUMN"
+        answered = replace(layout, messages=(), prompt=layout.prompt or layout.messages, response=(response,))
         holder = spare[0] if len(spare) == 1 else f"one of {listed(spare)}"
         return f"{reason}. If {holder} holds the answer, name it, as in {columns_option(answered)}"
     if row.kind == "thumb":

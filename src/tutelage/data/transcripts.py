@@ -57,7 +57,7 @@ def read_transcript(text: str, whole: bool = False) -> list[Message]:
             {"role": role, "content": _TRAILING.sub("", said).strip()}
             for role, said in zip(roles, parts[1::2], strict=True)
         ]
-        if before.strip() and "<｜User｜>" in text and "user" in roles:
+        if before.strip() and "<｜User｜>" in text and {"user", "assistant"} <= set(roles):
             turns.insert(0, {"role": "system", "content": before.strip()})  # DeepSeek does not mark it
         elif "user" not in roles or (before.strip() and not _PREAMBLE.fullmatch(before.strip())):
             continue

@@ -130,18 +130,19 @@ def _message(raw: object, strict: bool) -> Message:
         raise UserError(f"a {role} message cannot have tool_calls")
 
     content, thought = _without_thought(content, given) if role == "assistant" else (content, "")
+    # Stored journals hash a message's repr, so the order in which its keys are set is fixed.
     empty = content is None and role == "assistant"
     message: Message = {"role": role, "content": "" if empty else _content(content, role)}
-    if "weight" in given:
-        if given["weight"] not in (0, 1, "0", "1"):
-            raise UserError(f"weight must be 0 or 1, not {reprlib.repr(given['weight'])}")
-        message["weight"] = int(given["weight"])
     if calls:
         calls = from_json(calls, "the tool call")
         parsed = [_tool_call(call, strict) for call in (calls if isinstance(calls, list) else [calls])]
         message["tool_calls"] = [call for call, _ in parsed]
         if not all(intact for _, intact in parsed):
-            message["weight"] = 0
+            given["weight"] = 0
+    if "weight" in given:
+        if given["weight"] not in (0, 1, "0", "1"):
+            raise UserError(f"weight must be 0 or 1, not {reprlib.repr(given['weight'])}")
+        message["weight"] = int(given["weight"])
     if given.get("finish_reason") == "length":
         message["finish_reason"] = "length"
     for key in ("tool_call_id", "name"):
