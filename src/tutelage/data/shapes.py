@@ -8,6 +8,7 @@ import statistics
 from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
+from typing import Any
 
 from tutelage.data import names
 from tutelage.data.api_logs import answers_in
@@ -41,7 +42,7 @@ class RowMaker:
         self.for_prompts = "prompt" in kinds  # then a row of any kind gives its prompt
         self.keeps_text = stage == "pretrain"
 
-        def values[T](columns: tuple[str, ...], kind: type[T]) -> list[T]:
+        def values(columns: tuple[str, ...], kind: type) -> list[Any]:
             return [value for column in columns[-1:] for r in records if isinstance(value := r.get(column), kind)]
 
         legacy = layout.response == ("completion",)
