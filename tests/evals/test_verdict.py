@@ -36,7 +36,7 @@ def test_a_run_ends_with_a_verdict_on_the_model_as_served(tuned):
     assert (verdict.exact.against.value, verdict.exact.model.value) == (0, 1)
     assert verdict.drift.low > 0
     assert json.loads((tuned.out / "run.json").read_text())["verdict"]["outcome"] == "better"
-    page = Page(tuned.out / "report.html")
+    page = Page(tuned.report)
     assert "polyline" in page.tags
     assert verdict.samples[0].prompt in page.text
     assert not page.attributes & {"src", "href"}

@@ -15,6 +15,8 @@ from tiny import until
 import tutelage
 from tutelage.errors import UserError
 from tutelage.formats import files
+from tutelage.formats.hub import locate
+from tutelage.formats.private import private_folder
 from tutelage.train.checkpoints import Checkpoints
 from tutelage.train.run import read_metrics
 
@@ -23,12 +25,14 @@ resource = pytest.importorskip("resource")
 
 @contextmanager
 def crashes(folder):
-    """Gives what a kill would leave of a folder just before each file takes its name or is deleted, by that file."""
+    """Gives what a kill would leave of a folder and its private one, just before each file is renamed or deleted."""
     left = []
 
     def before(name, change, *paths, **keywords):
         if keywords.get("dir_fd") or (str(paths[-1]).startswith(str(folder)) and os.path.lexists(paths[0])):
             copy = shutil.copytree(folder, folder.with_name(f"crash-{len(left)}"))
+            if private_folder(folder).exists():
+                shutil.copytree(private_folder(folder), private_folder(copy))
             left.append((f"{name} {os.path.relpath(paths[-1], folder)}", copy))
         return change(*paths, **keywords)
 
@@ -58,7 +62,8 @@ def test_a_kill_at_any_write_resumes_to_the_same_files(train, stage, unbroken, c
     with crashes(tmp_path / "out") as left:
         train(stage, tmp_path / "out")
     own = "step-00000002", " config.json", "start/config.json", "corpus/train", "teacher/"
-    chosen = [(moment, out) for moment, out in left if stage == "sft" or any(part in moment for part in own)]
+    writes = [(moment, out) for moment, out in left if "unlink" not in moment or "step-" in moment]
+    chosen = [(moment, out) for moment, out in writes if stage == "sft" or any(part in moment for part in own)]
     assert len(chosen) >= 2
     for moment, out in chosen:
         train(stage, out, resume=True)
@@ -66,13 +71,19 @@ def test_a_kill_at_any_write_resumes_to_the_same_files(train, stage, unbroken, c
         assert losses(out) == losses(unbroken(stage)), moment
 
 
-def test_a_kill_while_an_earlier_run_is_cleared_leaves_one_that_resumes(train, unbroken, contents, tmp_path):
-    with crashes(out := shutil.copytree(unbroken("pretrain"), tmp_path / "out")) as left:
-        train("pretrain", out, overwrite=True)
-    moments = [moment for moment, _ in left]
-    for moment, out in left[1 : moments.index("replace run.json") : 2]:
-        train("pretrain", out, resume=True)
-        assert contents(out) == contents(unbroken("pretrain")), moment
+def test_a_kill_while_overwriting_leaves_one_whole_model_and_resumes(train, unbroken, contents, tmp_path):
+    def model_in(folder):
+        files = contents(locate(folder).folder)
+        return {name: data for name, data in files.items() if not name.startswith((".", "checkpoints"))}
+
+    with crashes(out := shutil.copytree(unbroken("sft"), tmp_path / "out")) as left:
+        train("sft", out, overwrite=True, full=True)
+    old, new = model_in(unbroken("sft")), model_in(out)
+    found = [[old, new].index(model_in(copy)) for _, copy in left]
+    assert found == sorted(found) and set(found) == {0, 1}
+    for moment, copy in [*left[1::6], left[-4]]:
+        train("sft", copy, resume=True, full=True)
+        assert contents(copy) == contents(out), moment
 
 
 def test_what_a_kill_left_of_a_checkpoint_is_deleted(train, unbroken, contents, tmp_path):

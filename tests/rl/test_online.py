@@ -35,7 +35,7 @@ def test_a_known_reward_rises(rl, stage, options):
     assert verdict.win_rate.model.low > 0.5
     assert metrics[-1]["kl"] > 1
     assert max(line["engine_gap"] for line in metrics) < 0.05  # so the engine has followed the weights
-    page = (result.out / "report.html").read_text("utf-8")
+    page = result.report.read_text("utf-8")
     assert all(title in page for title in ("Reward by step", "KL from", "Tokens in an answer", "Step 10:", "Win rate"))
 
 

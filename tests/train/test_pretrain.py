@@ -16,8 +16,10 @@ from transformers import AutoTokenizer
 
 import tutelage
 from tutelage.data.corpus import Corpus
+from tutelage.formats.files import read_log
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import locate
+from tutelage.formats.private import STEP_SAMPLES, private_folder
 from tutelage.options import ReadOptions
 from tutelage.train.muon import Muon
 from tutelage.train.run import read_metrics
@@ -44,7 +46,7 @@ def test_each_preset_learns_and_loads_in_transformers(text, tmp_path, preset):
     assert verdict.loss.model.high < math.log(400) - 1.5
     last = read_metrics(tmp_path)[-1]
     assert last["eval_bits_per_byte"] == pytest.approx(verdict.bits_per_byte.model.value, abs=1e-3)
-    assert last["sample"]
+    assert read_log(private_folder(tmp_path) / STEP_SAMPLES)[-1]["sample"]
 
     tokens = load_encoder(locate(tmp_path)).tokenizer.ids("Where's my bike?  猫🙂 1234\n")
     assert AutoTokenizer.from_pretrained(tmp_path).encode("Where's my bike?  猫🙂 1234\n") == tokens

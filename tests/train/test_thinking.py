@@ -84,8 +84,8 @@ def test_a_reward_sees_the_answer_alone(tuned, reasoned, tmp_path):
 
 def test_a_student_learns_its_teachers_thoughts_if_it_is_to_think(tuned, model, tmp_path):
     data = write_rows(tmp_path / "in.jsonl", [{"prompt": f"Order 3: paint it {colour}"} for colour in COLOURS])
-    out = tutelage.distill(data, model=model, teacher=str(tuned.out), out=tmp_path / "out", thinking="on", **QUICK).out
-    assert '"red", "stop", "They said red."' in (out / "teacher/answers.jsonl").read_text()
+    tutelage.distill(data, model=model, teacher=str(tuned.out), out=tmp_path / "out", thinking="on", **QUICK)
+    assert '"red", "stop", "They said red."' in (tmp_path / "out.private/teacher/answers.jsonl").read_text()
 
 
 def test_the_rows_decide_unless_the_flag_does(model, reasoned, colours, tiny, tmp_path, capsys):

@@ -13,6 +13,7 @@ from cyclopts import App, Parameter
 import tutelage
 from tutelage.cli.sections import Sections
 from tutelage.console import is_heard, printable, printable_json, say
+from tutelage.formats.private import REPORT, private_folder
 from tutelage.options import (
     AnswerOptions,
     DistillOptions,
@@ -72,7 +73,7 @@ def _print(result: object) -> None:
 def _print_result(result: "Result") -> None:
     if result.verdict:
         _print(f"{result.verdict}\n")
-    _print(f"Saved in {result.out}, with report.html.")
+    _print(f"Saved in {result.out}. The report is {result.report}.")
 
 
 def _print_json(value: Any) -> None:
@@ -318,7 +319,7 @@ def improve(model: str, /, *, options: Annotated[ImproveOptions, FLAGS]) -> None
     result = tutelage.improve(model, **asdict(options))
     _print(result.verdict)
     if result.out:
-        _print(f"\nSaved in {result.out}, with report.html.")
+        _print(f"\nSaved in {result.out}. The report is {private_folder(result.out) / REPORT}.")
     if result.switch or options.promote:
         _print(result.switch or "It was not promoted.")
     elif result.verdict.outcome == "better":

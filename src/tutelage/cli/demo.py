@@ -16,7 +16,8 @@ def tune(out: Path) -> str:
     say("Teaching a model the support desk of Pedalo, an invented bicycle-rental app. The data is model-written.")
     with as_file(files("tutelage") / "bundled/support_desk.csv") as data:
         result = tutelage.sft(data, model=MODEL, out=out, resume=True)
-    assert result.verdict
+    if not result.verdict:  # the run has said why
+        return f"Saved in {result.out}."
     lines = ["", "Questions that it was not trained on:", ""]
     for sample in result.verdict.samples[:SHOWN]:
         for label, text in ("Question", sample.prompt), ("Before", sample.against or ""), ("After", sample.answer):
@@ -24,4 +25,4 @@ def tune(out: Path) -> str:
                 textwrap.fill(text, 100, initial_indent=f"{label:10}", subsequent_indent=" " * 10, max_lines=3)
             )
         lines.append("")
-    return "\n".join([*lines, str(result.verdict), "", f"The full report: {result.out / 'report.html'}"])
+    return "\n".join([*lines, str(result.verdict), "", f"The full report: {result.report}"])

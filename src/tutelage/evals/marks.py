@@ -26,7 +26,8 @@ def load(model: Model, options: EvalOptions) -> tuple[Assistant, int]:
     """The model, and the length at which its rows are cut."""
     assistant = Assistant(model, options)
     assistant.encoder = assistant.encoder.with_system(options.system)
-    return assistant, choose_max_length(options.max_length, assistant.engine.context)
+    engine = assistant.engine  # whose cache may hold less than the model's context
+    return assistant, min(choose_max_length(options.max_length, engine.model.config.context), engine.context)
 
 
 def with_shots(row: Row, shots: Sequence[Row]) -> Row:

@@ -4,8 +4,8 @@ import errno
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 
 from tutelage.errors import UserError
 
+STAGING = ".tutelage-next"  # inside --out: where a run works while an earlier one is still there
 _NO_ROOM = None, errno.ENOSPC, errno.EDQUOT, errno.EFBIG  # NumPy gives no number
 
 
@@ -44,16 +45,41 @@ def replacing(path: Path) -> Iterator[Path]:
 def remove(path: Path) -> None:
     """A file or a folder, which is never left half there under its own name."""
     with writing(path):
+        shutil.rmtree(_partial(path), ignore_errors=True)  # from a removal that was killed
         if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path if path.suffix == ".partial" else path.rename(_partial(path)))
+            shutil.rmtree(path.rename(_partial(path)))
         else:
-            path.unlink()
+            path.unlink(missing_ok=True)
 
 
-def remove_partial(folder: Path) -> None:
-    """What a killed process left of a `replacing` or a `remove`."""
-    for path in folder.glob(_partial(Path("*")).name):
+def matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    """The files that match glob patterns, in the patterns' order."""
+    return [path for pattern in patterns for path in sorted(folder.glob(pattern)) if path.is_file()]
+
+
+def remove_partial(folder: Path, patterns: Iterable[str]) -> None:
+    """Delete what a killed process left while `replacing` these files."""
+    for path in matching(folder, [str(_partial(Path(pattern))) for pattern in patterns]):
         remove(path)
+
+
+def remove_all(folder: Path, patterns: Sequence[str]) -> None:
+    """Delete the matching files, and the subfolders that this leaves empty."""
+    remove_partial(folder, patterns)
+    for path in matching(folder, patterns):
+        remove(path)
+        for parent in path.relative_to(folder).parents[:-1]:
+            with suppress(OSError):
+                (folder / parent).rmdir()
+
+
+def link(source: Path, target: Path) -> None:
+    """Give a file a second name, or copy it where the file system cannot."""
+    with replacing(target) as partial:
+        try:
+            partial.hardlink_to(source)
+        except OSError:
+            shutil.copyfile(source, partial)
 
 
 def _partial(path: Path) -> Path:

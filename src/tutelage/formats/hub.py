@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tutelage.errors import UserError, hub_errors
-from tutelage.formats.files import read_json
+from tutelage.formats.files import STAGING, read_json
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _TOKENIZER_SETTINGS = "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json"
@@ -85,7 +85,8 @@ def _locate(model: str | Path, revision: str | None, adapters: tuple[str, ...]) 
     """`adapters` names those whose base is being looked for. One may name its own folder, if that holds a model too."""
     name, folder = str(model), Path(model).expanduser()
     if folder.is_dir():
-        source = Source(str(folder.resolve()), folder)
+        staged = (folder / STAGING / "config.json").exists() and not (folder / "config.json").exists()
+        source = Source(str(folder.resolve()), folder := folder / STAGING if staged else folder)  # mid-overwrite
     elif isinstance(model, Path) or folder.exists() or name.startswith((".", "/", "~")):
         raise UserError(f"{name} is not a folder. Give a model's folder, or its name on Hugging Face.")
     else:

@@ -28,6 +28,7 @@ from tutelage.recipes.pretrain import pretrain
 from tutelage.recipes.reward import reward
 from tutelage.recipes.sft import sft
 from tutelage.rl.rewards import anchored
+from tutelage.train.run import check_tensorboard
 
 _STAGES: dict[str, tuple[Callable[..., Result], type[TrainOptions]]] = {
     "pretrain": (pretrain, PretrainOptions),
@@ -120,7 +121,8 @@ class _Recipe:
         if "reward" in given:
             given["reward"] = [anchored(str(spec), self._model) for spec in _listed(given["reward"])]
         self._made[name] = self._latest["reward" if stage == "reward" else "model"] = str(given["out"])
-        return _Step(name, stage, data, kind.of(given))
+        check_tensorboard(options := kind.of(given))
+        return _Step(name, stage, data, options)
 
     def _beside(self, path: object) -> Path:
         return Path(str(path)) if on_hub(path) else (self._path.parent / Path(str(path)).expanduser()).resolve()

@@ -34,7 +34,6 @@ from tutelage.parallel.placement import Objective
 from tutelage.recipes.job import Data, Job, Result, read_rows
 from tutelage.recipes.journal import answer_all
 from tutelage.rl.actor import Actor
-from tutelage.text.thoughts import with_thought
 from tutelage.train.divergence import Divergence
 from tutelage.train.fit import fit
 from tutelage.train.logprobs import negative_log_likelihood
@@ -111,14 +110,14 @@ def _with_teachers_answers(job: Job[DistillOptions], local: Source | None) -> tu
     asked = [
         row if row.messages[0]["role"] == "system" else replace(row, messages=system + row.messages) for row in prompts
     ]
-    answers = answer_all(speaker, asked, job.folder.path / "teacher/answers.jsonl", options.max_tokens, 0, options.seed)
+    answers = answer_all(
+        speaker, asked, job.folder.private / "teacher/answers.jsonl", options.max_tokens, 0, options.seed
+    )
 
     rows: list[list[Row]] = [[], []]
     for number, (row, answer) in enumerate(zip(prompts, answers, strict=True)):
-        if answer.text.strip():
-            turn = with_thought({"role": "assistant", "content": answer.text}, answer.thought) | (
-                {"finish_reason": "length"} if answer.ending == "length" else {}
-            )
+        if answer.text.strip() or answer.calls:
+            turn = answer.message()
             context = [message | {"weight": 0} for message in row.messages]
             rows[number >= len(held)].append(replace(row, messages=[*context, turn], unfinished=cut_off(turn)))
     if silent := len(prompts) - sum(map(len, rows)):
@@ -139,7 +138,7 @@ def _train(job: Job[DistillOptions], student: Student, logits_of: Source | None)
         else:
             loss = Divergence(teacher.head, options.temperature or TEMPERATURE, options.hard_weight)
             remembered = world.prepared(
-                cache := job.folder.path / "teacher", partial(teacher.remember, held + examples, cache)
+                cache := job.folder.private / "teacher", partial(teacher.remember, held + examples, cache)
             )
             held, examples = remembered[: len(held)], remembered[len(held) :]
         objective = partial(teacher.objective, loss=loss)

@@ -24,7 +24,7 @@ from tutelage.formats.hf_model import load_config
 from tutelage.formats.hub import locate
 from tutelage.options import EvalOptions
 from tutelage.recipes.job import Data
-from tutelage.report.page import check_replaceable, write_report
+from tutelage.report.page import check_is_report, write_report
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ _JUDGES = {"dpo": judge_preferences, "kto": judge_preferences, "reward": judge_r
 
 def evaluate(model: str | Path, data: Data, options: EvalOptions) -> Verdict:
     if report := options.report and Path(options.report).expanduser():
-        check_replaceable(report)
+        check_is_report(report)
     verdict = _verdict(model, data, options)
     if report:
         write_report(report, verdict)

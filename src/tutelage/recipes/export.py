@@ -28,9 +28,9 @@ def export(model: str | Path, options: ExportOptions) -> Path:
         check_free(target, options.overwrite)
     file = Gguf(source.short_name, raw_config(source)["model_type"], load_config(source), encoder)
     recipe = modelfile(path.name, encoder)
-    weights, fidelity = quantized(source, 4, options) if calibrates else (load_for_serving(source, quant), None)
+    weights, measure = quantized(source, 4, options) if calibrates else (load_for_serving(source, quant), None)
     file.write(path, weights, quant)
-    if fidelity:
-        say(str(fidelity.with_size(path.stat().st_size)))
     write_text(beside, recipe)
+    if measure:
+        say(str(measure(path)))
     return path

@@ -15,17 +15,19 @@ from tutelage.data.rows import Row
 from tutelage.data.thinking import choose_thinking
 from tutelage.errors import UserError
 from tutelage.evals.verdict import Verdict
+from tutelage.formats import private
+from tutelage.formats.files import read_log
 from tutelage.formats.hf_model import check_head, load_config
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import Source, locate
-from tutelage.options import EvalOptions, TrainOptions, is_on
+from tutelage.options import EvalOptions, FolderOptions, TrainOptions, is_on
 from tutelage.parallel import world
-from tutelage.report.page import write_report
+from tutelage.report.page import check_is_report, write_report
 from tutelage.text.chat import ChatEncoder
-from tutelage.train.folder import RunFolder
+from tutelage.train.folder import Record, RunFolder
 from tutelage.train.memory import plan_memory
 from tutelage.train.plan import Options, choose_rows, resolve
-from tutelage.train.run import read_metrics
+from tutelage.train.run import check_tensorboard, read_metrics
 from tutelage.train.student import Student
 
 Data = Sequence[str | Path]
@@ -36,12 +38,18 @@ class Result:
     out: Path
     verdict: Verdict | None  # None if no rows were held out
     stopped: str | None = None  # why a guard ended the run
+    report: Path | None = None  # the page with the answers, in the private folder
+    evaluation_error: str | None = None  # why there is no verdict, though rows were held out
 
 
 class Rows(NamedTuple):
     train: list[Row]
     held: list[Row]
     inputs: dict[str, Any]  # what identifies them in run.json
+
+
+def open_folder(options: FolderOptions, model: str | None) -> RunFolder:
+    return RunFolder(options, model, lambda _: None)
 
 
 def read_rows(stage: str, data: Data, options: TrainOptions) -> Rows:
@@ -56,7 +64,7 @@ class Job(Generic[Options]):
 
     def __init__(self, stage: str, data: Data | Rows, options: Options, start: Source | None = None) -> None:
         """`start` takes the place of `options.model`."""
-        self.stage, self.folder = stage, RunFolder(options, options.model)
+        self.stage, self.folder = stage, open_folder(options, options.model)
         self.train_rows, self.held_rows, self._hashes = (
             data if isinstance(data, Rows) else read_rows(stage, data, options)
         )
@@ -127,26 +135,55 @@ def finish(
     train_and_save: Callable[[], None],
     judge: Callable[[], Verdict | None],
 ) -> Result:
-    """Claim the folder and, unless its run is finished, train. The leader alone judges and reports."""
+    """Claim the folder and, unless its run is finished, train. Only the leader evaluates and reports."""
 
-    def claim(stack: ExitStack) -> dict[str, Any]:
+    def claim(stack: ExitStack) -> tuple[Path, Record]:
+        check_is_report(folder.private / private.REPORT)
         stack.enter_context(folder.claimed(stage, options, inputs, models))
-        return folder.record
+        if not _is_done(folder.record):
+            private.claim_cache(private.make_private_folder(folder.out), folder.record["run_id"])
+        return folder.path, folder.record
 
-    def conclude() -> dict[str, Any]:
-        verdict = judge()
-        write_report(folder.path / "report.html", verdict, folder.record, read_metrics(folder.path))
-        folder.update(finished=True, verdict=verdict and verdict.as_json())
-        return folder.record
-
+    check_tensorboard(options)
     if len(set(world.gathered((*inputs["data"].values(), *inputs["eval_data"].values())))) > 1:
         raise UserError("The machines do not have the same data. Copy the first one's files to the others.")
     with ExitStack() as stack:
-        folder.record = world.from_leader(partial(claim, stack))
-        if folder.record["finished"]:
-            say(f"{folder.path} is already finished.")
-        else:
-            train_and_save()
-            folder.record = world.from_leader(conclude)
-    verdict = folder.record["verdict"] and Verdict.from_json(folder.record["verdict"])
-    return Result(folder.path, verdict, folder.record.get("stopped"))
+        folder.path, folder.record = world.from_leader(partial(claim, stack))
+        if _is_done(folder.record):
+            say(f"{folder.out} is already finished.")
+            return world.from_leader(partial(_result, folder))
+        train_and_save()
+        return world.from_leader(partial(_conclude, folder, judge))
+
+
+def _is_done(record: Record) -> bool:
+    return record["finished"] and not record.get("evaluation_failed")
+
+
+def _conclude(folder: RunFolder, evaluate: Callable[[], Verdict | None]) -> Result:
+    """Publish the saved model, evaluate it and write the reports. The run is finished even if evaluating fails."""
+    folder.publish()
+    verdict, failure = None, None
+    try:
+        verdict = evaluate()
+    except Exception as error:
+        failure = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+        say(f"The model is saved, but evaluating it failed: {failure}\nThe same command with --resume tries again.")
+    record, metrics = folder.record | {"evaluation_failed": bool(failure)}, read_metrics(folder.out)
+    private.write_samples(folder.private, record["run_id"], verdict.as_json()["samples"] if verdict else [])
+    step_samples = read_log(folder.private / private.STEP_SAMPLES)
+    write_report(folder.private / private.REPORT, verdict, record, metrics, step_samples)
+    verdict = verdict and replace(verdict, samples=[])
+    write_report(folder.out / private.REPORT, verdict, record, metrics)
+    folder.update(finished=True, evaluation_failed=bool(failure), verdict=verdict and verdict.as_json())
+    return replace(_result(folder), evaluation_error=failure)  # the message is never stored: it may quote a row
+
+
+def _result(folder: RunFolder) -> Result:
+    record = folder.record
+    samples = private.read_samples(folder.private, record["run_id"])
+    verdict = record["verdict"] and Verdict.from_json(record["verdict"] | {"samples": samples or []})
+    report = folder.private / private.REPORT
+    if samples is None or not report.exists():  # the model was copied without its private folder
+        report = folder.out / private.REPORT
+    return Result(folder.out, verdict, record.get("stopped"), report)

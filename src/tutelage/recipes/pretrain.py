@@ -1,7 +1,6 @@
 """Pretraining: minimise -log p(token | the text before it), in a new model or an existing one."""
 
 import math
-import shutil
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -14,6 +13,7 @@ from tutelage.data.corpus import Corpus
 from tutelage.data.examples import choose_max_length
 from tutelage.evals.text import bits_per_byte, continuations, judge_text
 from tutelage.evals.verdict import Verdict
+from tutelage.formats.files import remove
 from tutelage.formats.hf_config import parse_config
 from tutelage.formats.hf_model import check_head, load_config, save_model
 from tutelage.formats.hf_text import load_encoder, save_encoder
@@ -24,7 +24,7 @@ from tutelage.kernels.packing import GROUP, round_up
 from tutelage.options import PretrainOptions
 from tutelage.parallel import world
 from tutelage.parallel.launch import on_ranks
-from tutelage.recipes.job import Data, Result, finish
+from tutelage.recipes.job import Data, Result, finish, open_folder
 from tutelage.rl.actor import Actor
 from tutelage.text.bpe import train_tokenizer
 from tutelage.text.chat import ChatEncoder
@@ -45,8 +45,8 @@ RATES = {"muon": 6e-3, "adamw": 3e-3}  # at a depth of 4
 
 @on_ranks
 def pretrain(data: Data, options: PretrainOptions) -> Result:
-    folder = RunFolder(options, options.model)
-    corpus = Corpus(data, options, but=folder.path.resolve())
+    folder = open_folder(options, options.model)
+    corpus = Corpus(data, options, but=folder.out.resolve())
     given = Corpus([options.eval_data], options) if options.eval_data else None
     if start := locate(options.model) if options.model else None:
         check_head(start, scalar=False)
@@ -60,16 +60,16 @@ def pretrain(data: Data, options: PretrainOptions) -> Result:
     held: list[Example] = []
 
     def train() -> None:
-        scratch = folder.path / "corpus"
+        scratch = folder.private / "corpus"
         source = start or world.prepared(scratch, partial(_new_source, scratch, corpus, options))
         held.extend(_train(source, corpus, given, folder, options, plan))
+        if world.leads():
+            remove(scratch / "start")
 
     def judge() -> Verdict | None:
         return judge_text(folder.path, start, held, options.device) if held else None
 
-    result = finish(folder, "pretrain", options, inputs, [start] if start else [], train, judge)
-    shutil.rmtree(folder.path / "corpus/start", ignore_errors=True)
-    return result
+    return finish(folder, "pretrain", options, inputs, [start] if start else [], train, judge)
 
 
 def _for_existing(options: PretrainOptions, source: Source) -> PretrainOptions:
@@ -134,7 +134,7 @@ def _train(
 
     def rows_of(name: str, texts: Corpus) -> Rows:
         return Rows(
-            world.prepared(folder.path / "corpus", partial(Shards, folder.path / "corpus", name, texts, encoder)),
+            world.prepared(cache := folder.private / "corpus", partial(Shards, cache, name, texts, encoder)),
             options.max_length or 0,
             options.seed,
         )

@@ -1,5 +1,6 @@
 """Shrinks a model, and measures what that costs on text that the calibration did not see."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from tutelage.engine.assistant import load_for_serving
@@ -14,8 +15,8 @@ from tutelage.model.transformer import Transformer
 from tutelage.options import CalibrationOptions, QuantizeOptions
 from tutelage.quant.calibration import calibrate
 from tutelage.quant.rounding import BITS, quantize_vocabulary
+from tutelage.recipes.job import open_folder
 from tutelage.recipes.quantize_texts import choose_texts
-from tutelage.train.folder import RunFolder
 
 
 def quantize(model: str | Path, options: QuantizeOptions) -> Fidelity:
@@ -23,17 +24,19 @@ def quantize(model: str | Path, options: QuantizeOptions) -> Fidelity:
     if stored_bits(source):
         raise UserError(f"{source.name} is already quantized. Start from the model that it was made from.")
     check_head(source, scalar=False)
-    folder = RunFolder(options, source.name)
+    folder, bits = open_folder(options, source.name), BITS[options.quant]
     with folder.claimed("quantize", options, {}, [source]):
-        small, result = quantized(source, BITS[options.quant], options)
+        small, measure = quantized(source, bits, options)
         save_encoder(folder.path, load_encoder(source), source)
-        save_quantized(folder.path, small, raw_config(source), BITS[options.quant])
-        result = result.with_size((folder.path / WEIGHTS).stat().st_size)
+        save_quantized(folder.path, small, raw_config(source), bits)
+        folder.publish()
+        result = measure(folder.out / WEIGHTS)
         folder.update(finished=True, fidelity=result.as_json())
     return result
 
 
-def quantized(source: Source, bits: int, options: CalibrationOptions) -> tuple[Transformer, Fidelity]:
+def quantized(source: Source, bits: int, options: CalibrationOptions) -> tuple[Transformer, Callable[[Path], Fidelity]]:
+    """The quantized model, and a function that measures it once it is safely in a file."""
     texts = choose_texts(source, bits, options)
     if bits == 4:
         reuse_freed_memory()
@@ -42,4 +45,9 @@ def quantized(source: Source, bits: int, options: CalibrationOptions) -> tuple[T
         quantize_vocabulary(small)
     else:
         small = load_for_serving(source, "int8")
-    return small, fidelity(load_for_serving(source, "none"), small, texts.check, f"int{bits}", texts.checks_given)
+
+    def measure(file: Path) -> Fidelity:
+        exact = load_for_serving(source, "none")
+        return fidelity(exact, small, texts.check, f"int{bits}", texts.checks_given).with_size(file.stat().st_size)
+
+    return small, measure

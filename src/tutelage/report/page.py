@@ -18,14 +18,18 @@ _RL_PLOTS = {
 }
 
 
-def check_replaceable(path: Path) -> None:
+def check_is_report(path: Path) -> None:
     """Only a report may be written over."""
     if path.exists() and not (path.is_file() and b"<title>Tutelage report</title>" in path.read_bytes()):
         raise UserError(f"{path} already exists, and is not a report. Choose another name.")
 
 
 def write_report(
-    path: Path, verdict: Verdict | None, record: dict[str, Any] | None = None, metrics: Sequence[dict[str, Any]] = ()
+    path: Path,
+    verdict: Verdict | None,
+    record: dict[str, Any] | None = None,
+    metrics: Sequence[dict[str, Any]] = (),
+    step_samples: Sequence[dict[str, Any]] = (),
 ) -> None:
     """`record` and `metrics` are a run's run.json and metrics.jsonl."""
 
@@ -38,6 +42,6 @@ def write_report(
     }
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
     page = environment.get_template("page.html").render(
-        verdict=verdict, record=record, metrics=metrics, charts=charts, frame=chart
+        verdict=verdict, record=record, metrics=metrics, step_samples=step_samples, charts=charts, frame=chart
     )
     write_text(path, page)

@@ -3,6 +3,7 @@
 import reprlib
 from collections import Counter
 
+from tutelage.console import say
 from tutelage.data.split import prompt_key
 from tutelage.rl.rewards import Rewards
 from tutelage.rl.rollouts import Rollout
@@ -29,8 +30,9 @@ def collapsed(rollouts: list[Rollout], rewards: Rewards, max_same: float) -> str
         return None
     if _is_label(answer, rollouts, rewards):
         return None
+    say(f"The repeated answer is {reprlib.repr(answer)}.")  # the reason is stored with the model, so it quotes nothing
     return (
-        f"the answers have collapsed: {times} of {len(rollouts)}, to different prompts, are {reprlib.repr(answer)}. "
+        f"the answers have collapsed: {times} of {len(rollouts)}, to different prompts, are the same. "
         "Mend the reward or raise --kl; --max-same 0 turns this guard off"
     )
 

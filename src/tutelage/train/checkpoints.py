@@ -15,6 +15,7 @@ from tutelage.parallel import state as moving
 from tutelage.parallel import world
 
 FORMAT_VERSION = 1
+PATTERN = f"step-{'[0-9]' * 8}.safetensors"
 
 
 class Checkpoints:
@@ -23,7 +24,7 @@ class Checkpoints:
 
     def paths(self) -> list[Path]:
         """Oldest first."""
-        return sorted(self.folder.glob("step-*.safetensors"))
+        return sorted(self.folder.glob(PATTERN))
 
     def save(self, step: int, state: dict[str, Tensor], keep: int) -> None:
         outline, tensors = moving.whole(state)

@@ -1,107 +1,195 @@
-"""The folder of a run: who may write it, and its record, run.json."""
+"""A run's folder: who may write it, its record (run.json), and how it replaces an earlier run.
+
+An overwriting run works in a staging subfolder, and the earlier run is untouched until the new model is whole.
+"""
 
 import json
-from collections.abc import Iterator, Sequence
+import uuid
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from tutelage.errors import Changed, UserError
-from tutelage.formats.files import check_version, holding, is_same, read_json, remove, remove_partial, write_json
+from tutelage.formats import files, private
+from tutelage.formats.files import STAGING
 from tutelage.formats.hf_model import check_weights
 from tutelage.formats.hub import Source
 from tutelage.options import FitOptions, FolderOptions, flag
 from tutelage.parallel import world
-from tutelage.train.checkpoints import Checkpoints
+from tutelage.train import checkpoints
 
-FORMAT_VERSION = 1
+type Record = dict[str, Any]
+
+FORMAT_VERSION = 2
 LOCK = ".lock"
+EVENTS_SUFFIX = ".tutelage"  # tells our TensorBoard files from other programs'
 
-# What a run writes, and so all that --overwrite deletes. config.json goes first: with it, a folder counts as a model.
-_WRITTEN = (
-    "config.json generation_config.json model.safetensors model-*-of-*.safetensors model.safetensors.index.json "
-    "model.quantized.safetensors tokenizer.json tokenizer_config.json chat_template.jinja adapter checkpoints "
-    "tensorboard corpus teacher metrics.jsonl report.html"
-)
+_TOKENIZER = "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+_WEIGHTS = "model.safetensors", "model-{0}-of-{0}.safetensors".format("[0-9]" * 5), "model.safetensors.index.json"
 _LITTER = {LOCK, ".DS_Store", "Thumbs.db", "desktop.ini", ".run.json.partial"}
-# Options that a resumed run may change. Data is compared by its hashes, wherever it lies.
+# Options that a resumed run may change. Data is compared by its hashes, wherever it is stored.
 _FREE = {"out", "resume", "overwrite", "save_every", "keep", "tensorboard", "device", "eval_data"}
 _FREE |= {"saver", "micro_batch", "memory", "compile", "dp", "zero", "tp", "pp"}
 
 
+def latest_record(out: Path) -> Record:
+    """The record of the last run that was started in a folder, even if it has not yet replaced an earlier one."""
+    return _read_record(out / STAGING) or _read_record(out)
+
+
 class RunFolder:
-    def __init__(self, options: FolderOptions, model: str | None) -> None:
-        """`model` is the one that the run starts from."""
-        self.path = Path(options.out).expanduser()
-        self.checkpoints = Checkpoints(self.path / "checkpoints")
-        self.record: dict[str, Any] = {}
+    """`out` is --out. `path` is where the run writes now: `out`, or until `publish` its staging subfolder."""
+
+    def __init__(self, options: FolderOptions, model: str | None, check_replaceable: Callable[[Path], None]) -> None:
+        """`model` is the starting model. `check_replaceable` raises if the model in a folder is still needed."""
+        self.out = self.path = Path(options.out).expanduser()
+        self.private = private.private_folder(self.out)
+        self.record: Record = {}
+        self._staging, self._check_replaceable = self.out / STAGING, check_replaceable
         if world.leads():
             if model:
-                self._keep_out_of(model)
-            self._check(options)
+                self._check_not_read(model)
+            self._check_options(options)
 
-    def _keep_out_of(self, model: str) -> None:
-        if is_same(self.path, model):
-            raise UserError(f"--out is the folder of {model}, which this run reads. Choose another folder.")
-
-    def _check(self, options: FolderOptions) -> dict[str, Any]:
-        """The record of an earlier run that has results here, if the options allow for one."""
-        path = self.path
-        earlier = read_json(path / "run.json")
-        if earlier.get("made_by") != "tutelage":
-            if path.is_file() or (path.exists() and {entry.name for entry in path.iterdir()} - _LITTER):
-                raise UserError(f"{path} holds something else, and is never overwritten. Choose another --out.")
-            return {}
-        check_version(path / "run.json", earlier["format_version"], FORMAT_VERSION)
-        worth_keeping = ["config.json", "teacher", *["corpus"] * options.resumes]
-        if not (self.checkpoints.paths() or any((path / name).exists() for name in worth_keeping)):
-            return {}
-        if not (options.resumes or options.overwrite):
-            cures = "--resume or --overwrite" if isinstance(options, FitOptions) else "--overwrite"
-            raise UserError(f"{path} holds an earlier run. Add {cures}, or choose another --out.")
-        return earlier
+    @property
+    def checkpoints(self) -> checkpoints.Checkpoints:
+        return checkpoints.Checkpoints(self.path / "checkpoints")
 
     @contextmanager
-    def claimed(
-        self, stage: str, options: FolderOptions, inputs: dict[str, Any], models: Sequence[Source]
-    ) -> Iterator[None]:
-        """Hold the folder for a run with these resolved options. `inputs` identifies the data.
+    def claimed(self, stage: str, options: FolderOptions, inputs: Record, models: Sequence[Source]) -> Iterator[None]:
+        """Lock the folder for a run with these resolved options. `inputs` identifies the data.
 
-        Nothing is written or deleted until all the models that the run reads are known to be there.
+        Nothing is written or deleted until all the models that the run reads are known to be whole.
         """
         for source in models:
-            self._keep_out_of(source.name)
+            for each in source.lineage:
+                self._check_not_read(each.name)
             check_weights(source)
-        inputs = inputs | {"models": {source.name: source.identity() for source in models}}
-        with holding(self.path, self.path / LOCK):
-            record = {"made_by": "tutelage", "format_version": FORMAT_VERSION, "stage": stage, "finished": False}
-            record |= inputs | {"options": json.loads(json.dumps(vars(options), default=_name))}
-            earlier = self._check(options)
-            remove_partial(self.path)
-            remove_partial(self.checkpoints.folder)
-            if earlier and options.resumes:
-                if differences := _differences(earlier, record) or _changed_weights(earlier, record, models):
-                    raise Changed(
-                        f"Cannot resume {self.path}: {'; '.join(differences)}. Undo that, or choose another --out."
-                    )
-                self.record = earlier | {"finished": earlier["finished"] and (self.path / "config.json").exists()}
-            else:
-                self._clear()
-                self.update(**record)
+        record = {"made_by": "tutelage", "format_version": FORMAT_VERSION, "stage": stage, "finished": False}
+        record |= inputs | {"run_id": uuid.uuid4().hex, "models": {source.name: source.identity() for source in models}}
+        record |= {"options": json.loads(json.dumps(vars(options), default=_name))}
+        with files.holding(self.out, self.out / LOCK):
+            self._check_options(options)
+            if not _read_record(self._staging):  # only what a kill left
+                files.remove(self._staging)
+            elif _has_model(self._staging) and not _has_model(self.out):  # `publish` was interrupted
+                self._swap()
+            if not (options.resumes and self._resume(record, models)):
+                self._start(record)
             yield
 
     def update(self, **facts: Any) -> None:
         self.record |= facts
         if world.leads():
-            write_json(self.path / "run.json", self.record)
+            files.write_json(self.path / "run.json", self.record)
 
-    def _clear(self) -> None:
-        for path in [path for pattern in _WRITTEN.split() for path in self.path.glob(pattern)]:
-            remove(path)
+    def publish(self) -> None:
+        """Put the saved model in the place of the earlier run, if there is one."""
+        self.update(format_version=FORMAT_VERSION)  # an older run may have been resumed
+        if self.path != self.out:
+            self._check_replaceable(self.out)
+            self._swap()
+            self.path = self.out
+
+    def _check_not_read(self, model: str) -> None:
+        if files.is_same(self.out, model):
+            raise UserError(f"--out is the folder of {model}, which this run reads. Choose another folder.")
+
+    def _check_options(self, options: FolderOptions) -> None:
+        out = self.out
+        if not _read_record(out):
+            if out.is_file() or (out.exists() and {entry.name for entry in out.iterdir()} - _LITTER):
+                raise UserError(f"{out} holds something else, and is never overwritten. Choose another --out.")
+        elif self._has_results() and not (options.resumes or options.overwrite):
+            cures = "--resume or --overwrite" if isinstance(options, FitOptions) else "--overwrite"
+            raise UserError(f"{out} holds an earlier run. Add {cures}, or choose another --out.")
+
+    def _has_results(self) -> bool:
+        """Whether an earlier run left a model, a checkpoint, or a teacher's answers, which may have been paid for."""
+        if not (earlier := _read_record(self.out)):
+            return False
+        cache = self.private if private.cache_owner(self.private) == earlier.get("run_id", "") else self.out
+        saved = files.matching(self.out, ["config.json", f"checkpoints/{checkpoints.PATTERN}", f"{STAGING}/run.json"])
+        return bool(saved or (earlier["stage"] == "distill" and files.matching(cache, private.CACHES["distill"])))
+
+    def _resume(self, record: Record, models: Sequence[Source]) -> bool:
+        """Take up the interrupted overwriting run, or else the one in --out, whichever has these inputs and options."""
+        refusals = []
+        for path in self._staging, self.out:
+            if not (earlier := _read_record(path)):
+                continue
+            if differences := _differences(earlier, record) or _changed_weights(earlier, record, models):
+                refusals.append("; ".join(differences))
+                continue
+            private.move_rows_out(path)
+            files.remove_partial(path, _written(earlier))
+            self.path, self.record = path, _read_record(path)
+            self.record["finished"] &= _has_model(path)
+            return True
+        if self._has_results():
+            raise Changed(f"Cannot resume {self.out}: {refusals[0]}. Undo that, or choose another --out.")
+        return False
+
+    def _start(self, record: Record) -> None:
+        earlier = _read_record(self.out)
+        ours = files.matching(self.out, _written(earlier))
+        if theirs := [path for path in files.matching(self.out, _written(record)) if path not in ours]:
+            raise UserError(f"{theirs[0]} is not the earlier run's, and this one would replace it. Move it away.")
+        if self._has_results():
+            self._check_replaceable(self.out)
+            files.remove(self._staging)
+            self.path = self._staging
+        else:
+            self._clear(earlier)
+        self.update(**record)
+
+    def _clear(self, earlier: Record) -> None:
+        files.remove_all(self.out, _written(earlier))
+        files.remove_all(self.private, [private.REPORT, private.SAMPLES] * bool(earlier))
+
+    def _swap(self) -> None:
+        """The staged model stays whole throughout, and `locate` finds it, so there is always a model to load."""
+        record = _read_record(self._staging)
+        self._clear(_read_record(self.out))
+        files.write_json(self.out / "run.json", record)
+        for path in reversed(files.matching(self._staging, _written(record))):
+            files.link(path, self.out / path.relative_to(self._staging))
+        files.remove(self._staging)
+
+
+def _has_model(folder: Path) -> bool:
+    return (folder / "config.json").exists()
+
+
+def _read_record(folder: Path) -> Record:
+    if (record := files.read_json(folder / "run.json")).get("made_by") != "tutelage":
+        return {}
+    files.check_version(folder / "run.json", record["format_version"], FORMAT_VERSION)
+    return record
+
+
+def _written(record: Record) -> list[str]:
+    """Patterns for the files that a run writes, and so for all that --overwrite deletes.
+
+    config.json marks a whole model, so it is first to be deleted and last to be written.
+    """
+    if not record:
+        return []
+    if record["stage"] == "quantize":
+        return ["config.json", *_TOKENIZER, "model.quantized.safetensors"]
+    names = ["config.json", *_TOKENIZER, *_WEIGHTS, "metrics.jsonl", "report.html"]
+    names += [f"checkpoints/{checkpoints.PATTERN}", f"tensorboard/events.out.tfevents.*{EVENTS_SUFFIX}"]
+    if not (record["options"]["full"] or record["options"].get("student_layers")):
+        names += [f"adapter/{name}" for name in ("adapter_config.json", "adapter_model.safetensors", *_TOKENIZER)]
+    if "run_id" not in record:  # from before there were private folders
+        names += private.CACHES.get(record["stage"], [])
+        names += ["tensorboard/events.out.tfevents.*[0-9]"] * bool(record["options"].get("tensorboard"))
+    return names
 
 
 def _name(value: object) -> str:
-    """A path's or a function's, as it will be in another process."""
+    """A path or a function, as text that is the same in every process."""
     return str(value) if isinstance(value, Path) else getattr(value, "__qualname__", type(value).__name__)
 
 

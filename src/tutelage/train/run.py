@@ -1,4 +1,4 @@
-"""Goes with a recipe's loop: shows progress, logs metrics, saves checkpoints, and saves before Ctrl-C takes effect."""
+"""The bookkeeping of a training loop: progress, metrics, checkpoints, and a last save on Ctrl-C."""
 
 import importlib.util
 import math
@@ -15,9 +15,10 @@ from torch import Tensor
 from tutelage.console import progress, say
 from tutelage.errors import UserError
 from tutelage.formats.files import add_to_log, read_log, write_log
+from tutelage.formats.private import STEP_SAMPLES, split_metrics
 from tutelage.options import TrainOptions
 from tutelage.parallel import world
-from tutelage.train.folder import RunFolder
+from tutelage.train.folder import EVENTS_SUFFIX, RunFolder
 from tutelage.train.trainer import Trainer
 
 METRICS = "metrics.jsonl"
@@ -26,6 +27,11 @@ SAVE_SECONDS = 300  # between checkpoints, without --save-every
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
     return read_log(folder / METRICS)
+
+
+def check_tensorboard(options: TrainOptions) -> None:
+    if options.tensorboard and not importlib.util.find_spec("tensorboard"):
+        raise UserError("--tensorboard needs a package that is missing: pip install tensorboard")
 
 
 class Stateful(Protocol):
@@ -43,8 +49,6 @@ class Run:
     def __init__(
         self, folder: RunFolder, trainer: Trainer, options: TrainOptions, whole: Stateful | None = None
     ) -> None:
-        if options.tensorboard and not importlib.util.find_spec("tensorboard"):
-            raise UserError("--tensorboard needs a package that is missing: pip install tensorboard")
         self._folder, self._trainer, self._options = folder, trainer, options
         self._whole = whole or trainer
 
@@ -57,6 +61,8 @@ class Run:
         history = read_metrics(path)[: trainer.step] if world.leads() else []  # later steps are taken again
         if world.leads():
             write_log(path / METRICS, history)
+            samples = self._folder.private / STEP_SAMPLES
+            write_log(samples, [line for line in read_log(samples) if line["step"] <= trainer.step])
         self.stopped: str | None = world.gathered(history[-1].get("stopped") if history else None)[0]
         self._saved_at = time.perf_counter()
         self._began = self._saved_at - (history[-1]["seconds"] if history else 0)
@@ -69,7 +75,8 @@ class Run:
             if self._options.tensorboard and world.leads():
                 from torch.utils.tensorboard import SummaryWriter
 
-                self._board = stack.enter_context(SummaryWriter(path / "tensorboard", purge_step=trainer.step + 1))
+                board = SummaryWriter(path / "tensorboard", purge_step=trainer.step + 1, filename_suffix=EVENTS_SUFFIX)
+                self._board = stack.enter_context(board)
             self._stack = stack.pop_all()
         return self
 
@@ -90,7 +97,9 @@ class Run:
         step, now = self._trainer.step, time.perf_counter()
         self._tokens, self.stopped = self._tokens + tokens, stopped
         if world.leads():
-            line = {"step": step, **metrics, "tokens": tokens, "seconds": now - self._began}
+            line, texts = split_metrics({"step": step, **metrics, "tokens": tokens, "seconds": now - self._began})
+            if texts:
+                add_to_log(self._folder.private / STEP_SAMPLES, texts)
             add_to_log(self._folder.path / METRICS, line | ({"stopped": stopped} if stopped else {}))
         for name, value in metrics.items():
             if self._board and isinstance(value, int | float):
