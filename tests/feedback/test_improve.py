@@ -1,17 +1,25 @@
+import hashlib
 import json
 import math
+import os
+import pickle
 import random
 import shutil
+import subprocess
+import sys
+from itertools import pairwise
 
 import pytest
+from tiny import chat
 
 import tutelage
 from tutelage.cli import main
 from tutelage.evals.feedback import decide
 from tutelage.evals.intervals import Estimate
 from tutelage.evals.verdict import Metric, Verdict
-from tutelage.feedback.entries import Entries
-from tutelage.feedback.lessons import is_held_out, lessons
+from tutelage.feedback.entries import Entries, Entry
+from tutelage.feedback.erasure import erase_copies
+from tutelage.feedback.lessons import digest, is_held_out, lessons, matches_version_1
 from tutelage.feedback.switches import Switches
 from tutelage.feedback.workspace import Workspace
 from tutelage.recipes.earlier import earlier_rows
@@ -110,11 +118,67 @@ def test_a_second_round_builds_on_the_first_and_on_earlier_data(
     assert earlier_rows(str(second)) == ([], [])
 
 
+def test_a_deleted_rating_leaves_the_reports_and_blocks_no_promotion(teach, tiny, workspace, tmp_path):
+    teach("corrections")
+    options = {"workspace": workspace, "out": tmp_path / "new", "epochs": 1}
+    asked = tutelage.improve(tiny(), **options).verdict.samples[0].prompt
+
+    def copies():
+        return {path.name for path in tmp_path.rglob("*.*") if path.is_file() and asked.encode() in path.read_bytes()}
+
+    assert copies() == {"feedback.db", "report.html", "samples.json"}
+    entries = Entries(Workspace(workspace))
+    entry = entries.get(QUESTIONS.index(asked) + 1)
+    entries.delete(entry.id)
+    erase_copies(Workspace(workspace), entry, tiny())
+    assert copies() == set()
+    result = tutelage.improve(tiny(), resume=True, promote=True, **options)
+    assert (result.switch.new, result.report.exists()) == (str(tmp_path / "new"), True)
+
+
+@pytest.mark.parametrize("change", ["none", "deletion", "digest of version 1"])
+def test_an_unfinished_run_goes_on_unless_its_feedback_was_withdrawn(give, tiny, workspace, tmp_path, capsys, change):
+    for question in "Ticket 1?", "Ticket 2?":
+        give(question, "No.", correction="Thanks!")
+    options = {"workspace": workspace, "out": tmp_path / "new", "steps": 2, "save_every": 1}
+    tutelage.improve(tiny(), **options)
+    record = json.loads((path := tmp_path / "new/run.json").read_text()) | {"finished": False}
+    if change == "deletion":
+        Entries(Workspace(workspace)).delete(1)
+    elif change != "none":
+        record["data"] = dict.fromkeys(
+            record["data"], "b9e7b5274ab1a675fe3baf8f8fbc753b6a4e67e360ef45bb9b88ea4f2d68e9d8"
+        )
+    path.write_text(json.dumps(record))
+    tutelage.improve(tiny(), resume=True, **options)
+    said = capsys.readouterr().err
+    assert ("starts again" in said, "Resuming" in said) == (change == "deletion", change != "deletion")
+    assert json.loads(path.read_text())["finished"]
+
+
+def test_the_digest_is_the_same_in_every_process():
+    cut = [{"role": "assistant", "content": f"Answer {number}, bu", "finish_reason": "length"} for number in range(20)]
+    rows = lessons([Entry("tiny", chat("Hi"), None, better, rejected=worse) for better, worse in pairwise(cut)])
+    code = (
+        "import pickle, sys, tutelage.feedback.lessons as l; r = pickle.load(sys.stdin.buffer); print(l.digest(r), r)"
+    )
+    runs = [
+        subprocess.check_output(
+            [sys.executable, "-c", code], input=pickle.dumps(rows), env=os.environ | {"PYTHONHASHSEED": seed}
+        ).split(maxsplit=1)
+        for seed in ("1", "2")
+    ]
+    assert {found.decode() for found, _ in runs} == {digest(rows)}
+    assert runs[0][1] != runs[1][1]  # these seeds do order the set differently
+    assert all(matches_version_1(hashlib.sha256(text.strip()).hexdigest(), rows) for _, text in runs)
+    assert not matches_version_1(hashlib.sha256(b"other rows").hexdigest(), [])
+
+
 def test_votes_on_one_answer_add_up_and_a_prompt_stays_on_its_side(give, workspace):
-    for rating in "down", "up", "up":
-        give("Hi", "Liked", rating=rating)
-    for rating in "up", "down":
-        give("HI ", "Disputed", rating=rating)
+    for voter, rating in enumerate(["down", "up", "up"]):
+        give("Hi", "Liked", rating=rating, voter=str(voter))
+    for voter, rating in enumerate(["up", "down"]):
+        give("HI ", "Disputed", rating=rating, voter=str(voter))
     give(" hi", "Wrong", correction="Right")
     rows = lessons(Entries(Workspace(workspace)).required())
     assert [(row.answers[0], row.label) for row in rows] == [("Right", None), ("Liked", True)]

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from tiny import chat
 
 import tutelage
+from tutelage.options import ServeOptions
 from tutelage.server.chat import ChatRequest
 from tutelage.server.completions import CompletionRequest
 from tutelage.server.ratings import FeedbackRequest
@@ -40,6 +41,40 @@ def test_a_key_is_checked_when_there_is_one(serve):
         locked.models.list()
     assert refusal.value.code == "invalid_api_key"
     assert locked.with_options(api_key="secret").models.list().data
+
+
+@pytest.mark.parametrize("given", ["options", "environment"])
+def test_others_feedback_needs_the_admin_key(serve, monkeypatch, capsys, given):
+    keys = {"api_key": "user-secret", "admin_key": "admin-secret"}
+    for name, key in keys.items():
+        monkeypatch.setenv(f"TUTELAGE_{name.upper()}", key if given == "environment" else "overridden")
+    server = serve(**keys if given == "options" else {})
+
+    def call(method, path="", token=None, key="user-secret", **body):
+        headers = {"Authorization": f"Bearer {key}"} | ({"X-Feedback-Token": token * 16} if token else {})
+        return server.http.request(method, f"/v1/feedback{path}", headers=headers, json=body or None)
+
+    for token in "ab":
+        call("POST", token=token, messages=chat("Hi", "Hello"), correction=token)
+    assert call("GET", key="overridden").status_code == 401
+    assert {call(*request).status_code for request in [("GET",), ("DELETE", "/1"), ("DELETE", "/1/rating")]} == {403}
+    assert {call("DELETE", path, "b").status_code for path in ("/1", "/1/correction")} == {404}
+    own = call("GET", token="b").json()
+    assert ([entry["correction"] for entry in own["data"]], own["counts"]["corrections"]) == (["b"], 1)
+    assert len(call("GET", key="admin-secret").json()["data"]) == 2
+    shown = (
+        (server.workspace / "feedback.db").read_text("latin-1") + repr(ServeOptions(**keys)) + str(capsys.readouterr())
+    )
+    assert not any(secret in shown for secret in (*keys.values(), "b" * 16))
+    assert call("DELETE", "/2", "b").status_code == call("DELETE", "/1", key="admin-secret").status_code == 200
+
+
+@pytest.mark.parametrize("key", ["api_key", "admin_key"])
+def test_either_key_alone_closes_the_list(serve, key):
+    headers = {"Authorization": "Bearer secret" if key == "api_key" else "Bearer"}
+    assert serve(**{key: "secret"}).http.get("/v1/feedback", headers=headers).status_code == 403
+    with pytest.raises(tutelage.UserError, match=r"must be text\.$"):
+        ServeOptions(**{key: 12345})
 
 
 def test_an_oversized_body_and_an_unknown_route_get_openais_error(ask, server):

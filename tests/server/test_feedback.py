@@ -44,6 +44,70 @@ def test_more_feedback_on_one_answer_updates_its_entry(serve):
     assert listed["counts"] == {"up": 0, "down": 1, "corrections": 1, "comparisons": 0}
 
 
+def test_a_changed_vote_replaces_the_first_however_it_is_sent(serve):
+    server = serve()
+
+    def votes():
+        found = server.http.get("/v1/feedback").json()["data"]
+        for entry in found:
+            server.http.delete(f"/v1/feedback/{entry['id']}")
+        return [entry["rating"] or entry["answer"]["content"] for entry in found]
+
+    for rating in "up", "down":
+        rate(server, messages=chat("Hi", "Hello"), rating=rating)
+    assert votes() == ["down"]
+    for rating, system in ("up", [{"role": "system", "content": "Be brief."}]), ("down", []):
+        rate(server, completion_id="a", messages=[*system, *chat("Hi", f"Hello{' ' * len(system)}")], rating=rating)
+    assert votes() == ["down"]
+    for winner, loser in "AB", "BA":
+        rate(server, completion_id=winner, messages=chat("Hi", winner), rejected=loser)
+    assert votes() == ["B"]
+    first, second = complete(server, seed=1, temperature=1), complete(server, seed=2, temperature=1)
+    for winner, loser in (first, second), (second, first):
+        rate(server, completion_id=winner.id, rejected_id=loser.id)
+    assert votes() == [second.choices[0].message.content]
+
+    for person in "user", "completion_id":
+        for name, rating in ("ann", "up"), ("bob", "down"):
+            rate(server, messages=chat("Hi", "Hello"), rating=rating, **{person: name})
+        assert votes() == ["down", "up"]
+    for correction in "One", "Two", "Two":
+        rate(server, messages=chat("Hi", "Hello"), correction=correction)
+    assert len(votes()) == 2
+
+
+def test_a_correction_is_withdrawn_from_the_database_and_from_exports(serve):
+    server = serve()
+    entry = rate(server, messages=chat("Private?", "No"), rating="down", correction="Secret").json()["id"]
+    rate(server, messages=chat("Other?", "Yes"), rating="up")
+    tutelage.export_feedback(workspace=server.workspace, out=(export := server.workspace / "old/rows.jsonl"))
+
+    def held():
+        stored = b"".join(path.read_bytes() for path in server.workspace.rglob("*.*"))
+        return [word for word in ("Private", "Secret") if word.encode() in stored], export.read_text().count("\n")
+
+    assert held() == (["Private", "Secret"], 3)
+    left = server.http.delete(f"/v1/feedback/{entry}/correction").json()
+    assert (left["rating"], left["correction"], held()) == ("down", None, (["Private"], 2))
+    rate(server, messages=chat("Private?", "No"), rating="up")
+    assert server.http.delete(f"/v1/feedback/{entry}/rating").json()["deleted"]
+    assert held() == ([], 1)
+
+
+def test_a_deleted_conversation_leaves_the_servers_memory(server):
+    winner, loser, unnamed, other = (complete(server, "Forget", seed=seed, temperature=1) for seed in range(4))
+    entries = [
+        rate(server, completion_id=winner.id, rejected_id=loser.id),
+        rate(server, messages=chat("Forget", unnamed.choices[0].message.content), rating="up"),
+    ]
+    for entry in entries:
+        server.http.delete(f"/v1/feedback/{entry.json()['id']}")
+    statuses = [
+        rate(server, completion_id=each.id, rating="up").status_code for each in (winner, loser, unnamed, other)
+    ]
+    assert statuses == [404, 404, 404, 200]
+
+
 def test_an_expired_id_is_a_404_and_messages_still_work(serve):
     server = serve(recent_mb=1, window=64)
     first, *_, last = (complete(server, "word " * 30_000) for _ in range(8))
@@ -84,7 +148,7 @@ def test_the_list_is_paged_newest_first(serve):
 
 
 @pytest.mark.parametrize(
-    ("statement", "words"), [("PRAGMA user_version = 2", "newer"), ("PRAGMA application_id = 1", "another")]
+    ("statement", "words"), [("PRAGMA user_version = 99", "newer"), ("PRAGMA application_id = 1", "another")]
 )
 def test_a_database_that_is_not_ours_to_read_is_refused(tiny, tmp_path, statement, words):
     Workspace(tmp_path).write("SELECT 1")

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from dialects import model_of, scripted
 from playwright.sync_api import expect, sync_playwright
-from tiny import until
+from tiny import chat, until
 
 HTML = '<img src=x onerror="window.ran=1"><script>window.ran=1</script><b>bold</b>'
 MARKDOWN = """## Steps
@@ -87,6 +87,14 @@ def test_a_person_chats_rates_corrects_and_deletes_and_html_stays_text(serve, vi
     expect(page.locator(".correction .plain")).to_have_text(HTML + "!")
     assert [(entry["rating"], entry["correction"]) for entry in saved(server)] == [("down", HTML + "!")]
 
+    button(page, "Withdraw your better answer").click()
+    expect(page.locator(".correction")).to_have_count(0)
+    assert [(entry["rating"], entry["correction"]) for entry in saved(server)] == [("down", None)]
+    button(page, "Write a better answer").click()
+    page.get_by_label("A better answer").fill(HTML + "!")
+    button(page, "Save").click()
+    expect(page.locator(".correction .plain")).to_be_visible()
+
     button(page, "Feedback").click()
     expect(page.locator(".entry dd")).to_have_text(["Be brief.", HTML, HTML, HTML + "!"])
     assert page.locator("main img, main script, main b, #history img").count() == 0
@@ -144,13 +152,16 @@ def test_two_models_are_compared_blind_by_the_keyboard(serve, visit, script, tin
 def test_stop_regenerate_and_history(server, visit, script):
     page = visit(server)
     script("word " * 300, pause=0.05)
-    say(page, "First chat")
+    with page.expect_request("**/chat/completions") as first:
+        say(page, "First chat")
     expect(page.locator(".answer")).to_contain_text("word")
     button(page, "Stop").click()
     expect(page.locator(".answer")).to_contain_text("Cut short")
     until(lambda: not server.assistant.engine.busy)
     script("Short.")
-    button(page, "Regenerate").click()
+    with page.expect_request("**/chat/completions") as second:
+        button(page, "Regenerate").click()
+    assert [sent.value.post_data_json["temperature"] for sent in (first, second)] == [None, 0.7]
     expect(page.locator(".answer .markdown")).to_have_text("Short.")
     expect(button(page, "Send")).to_be_visible()
     button(page, "New chat").click()
@@ -182,6 +193,29 @@ def test_the_page_asks_for_the_key_and_shows_a_refusal(serve, visit):
     expect(page.locator("h1")).to_contain_text("llama")
     say(page, "word " * 300)
     expect(page.locator(".failure")).to_contain_text("context is 256 tokens")
+
+
+def test_a_user_withdraws_their_own_feedback_and_the_admin_sees_everyones(serve, visit, script):
+    server = serve(api_key="secret", admin_key="boss")
+    server.http.headers["Authorization"] = "Bearer boss"
+    server.http.post("/v1/feedback", json={"messages": chat("Someone else's", "Yes"), "rating": "up"})
+    page = visit(server)
+    script("Hello.")
+    page.get_by_label("This server needs its API key").fill("secret")
+    page.keyboard.press("Enter")
+    say(page, "Mine")
+    for pressed, entries in ("true", 2), ("false", 1), ("true", 2):
+        button(page, "Good answer").click()
+        expect(button(page, "Good answer")).to_have_attribute("aria-pressed", pressed)
+        assert len(saved(server)) == entries
+    button(page, "Feedback").click()
+    expect(page.locator(".entry dd")).to_have_text(["Mine", "Hello."])
+    button(page, "Delete feedback").click()
+    expect(page.locator(".entry")).to_have_count(0)
+    button(page, "Show everyone's").click()
+    page.get_by_label("Everyone's feedback needs the admin key").fill("boss")
+    page.keyboard.press("Enter")
+    expect(page.locator(".entry dd")).to_have_text(["Someone else's", "Yes"])
 
 
 def test_a_thought_is_folded_kept_and_sent_with_a_rating(visit, serve, tmp_path, monkeypatch):

@@ -1,17 +1,17 @@
-"""People's feedback, as the workspace keeps it."""
+"""People's feedback, as the workspace stores it."""
 
-import hashlib
 import json
 import sqlite3
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from tutelage.errors import UserError
 from tutelage.feedback.workspace import Workspace
 from tutelage.text.messages import Message, Tool
 
-_JSON = "messages", "tools", "answer", "rejected"
+_JSON_COLUMNS = "messages", "tools", "answer", "rejected"
+_OWNED = "(?1 IS NULL OR owner = ?1)"
 
 
 @dataclass
@@ -29,29 +29,48 @@ class Entry:
     rejected: Message | None = None
     created: int = field(default_factory=lambda: int(time.time()))
     id: int | None = None
+    owner: str | None = None  # the hash of the token that may read and delete it
+    voter: str | None = None  # the hash of the request's `user`
 
     def as_json(self) -> dict[str, Any]:
-        return {"object": "feedback"} | vars(self)
+        return {"object": "feedback"} | {
+            key: value for key, value in vars(self).items() if key not in ("owner", "voter")
+        }
+
+    def revises(self, earlier: "Entry") -> bool:
+        """Whether both are one person's feedback on the same answer, or on the same two answers in either order."""
+        if _gist(self.answer, self.rejected) != _gist(earlier.answer, earlier.rejected):
+            return False
+        if self.completion_id and not self.rejected:  # a client may leave out the system prompt, or early turns
+            same_completion = (self.completion_id, self.choice) == (earlier.completion_id, earlier.choice)
+            return same_completion and _gist(self.messages[-1]) == _gist(earlier.messages[-1])
+        if self.correction and earlier.correction and not (self.owner or self.voter):
+            return self.correction == earlier.correction and self.messages == earlier.messages  # else two people's
+        return (self.messages, self.tools) == (earlier.messages, earlier.tools)
 
 
 class Entries:
+    """A method that takes an `owner` sees only that owner's entries, or all of them if it is None."""
+
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
 
     def save(self, entry: Entry) -> Entry:
-        """Feedback on a completion that already has some updates it, so a request can safely be sent again."""
-        texts = [message and message["content"] for message in (*entry.messages, entry.answer, entry.rejected)]
-        subject = hashlib.sha256(json.dumps([entry.completion_id, entry.choice, texts]).encode()).hexdigest()
-        values = vars(entry) | {"subject": (entry.completion_id and subject) or None}
-        values |= {name: values[name] and json.dumps(values[name], ensure_ascii=False) for name in _JSON}
-        [row] = self._workspace.write(
-            f"INSERT INTO feedback ({', '.join(values)}) VALUES ({', '.join('?' * len(values))}) "
-            "ON CONFLICT (subject) DO UPDATE SET "
-            "rating = coalesce(excluded.rating, rating), correction = coalesce(excluded.correction, correction) "
-            "RETURNING *",
-            *values.values(),
-        )
-        return _entry(row)
+        return self.upsert(entry)[0]
+
+    def upsert(self, entry: Entry) -> tuple[Entry, list[Entry]]:
+        """Store an entry in place of those that it revises, so a changed or repeated vote counts once.
+
+        Returns it as stored, and the entries that it replaced.
+        """
+        with self._workspace.transaction() as database:
+            replaced = [earlier for earlier in _candidates(database, entry) if entry.revises(earlier)]
+            for earlier in reversed(replaced):  # only version 1 stored more than one
+                entry = _merged(earlier, entry)
+                database.execute("DELETE FROM feedback WHERE id = ?", [earlier.id])
+            values = vars(entry) | {name: _to_json(getattr(entry, name)) for name in _JSON_COLUMNS}
+            insert = f"INSERT INTO feedback ({', '.join(values)}) VALUES ({', '.join('?' * len(values))})"
+            return replace(entry, id=database.execute(insert, [*values.values()]).lastrowid), replaced
 
     def about(self, completion_id: str, choice: int) -> Entry | None:
         found = self._workspace.read(
@@ -59,30 +78,73 @@ class Entries:
         )
         return _entry(found[-1]) if found else None
 
+    def all(self) -> list[Entry]:
+        """Oldest first."""
+        return list(map(_entry, self._workspace.read("SELECT * FROM feedback ORDER BY id")))
+
     def required(self) -> list[Entry]:
-        """Every entry, oldest first, for a command that needs some."""
-        if rows := self._workspace.read("SELECT * FROM feedback ORDER BY id"):
-            return list(map(_entry, rows))
+        """`all`, for a command that needs some."""
+        if entries := self.all():
+            return entries
         raise UserError(f"{self._workspace.folder} holds no feedback. Check --workspace, or rate some answers first.")
 
-    def newest(self, limit: int, before: int) -> list[Entry]:
-        rows = self._workspace.read("SELECT * FROM feedback WHERE id < ? ORDER BY id DESC LIMIT ?", before, limit)
-        return list(map(_entry, rows))
+    def newest(self, limit: int, before: int, owner: str | None = None) -> list[Entry]:
+        query = f"SELECT * FROM feedback WHERE {_OWNED} AND id < ?2 ORDER BY id DESC LIMIT ?3"
+        return list(map(_entry, self._workspace.read(query, owner, before, limit)))
 
-    def counts(self) -> dict[str, int]:
-        rows = self._workspace.read(
-            "SELECT total(rating = 'up'), total(rating = 'down'), count(correction), count(rejected) FROM feedback"
-        )
-        return dict(
-            zip(("up", "down", "corrections", "comparisons"), map(int, rows[0] if rows else [0] * 4), strict=True)
-        )
+    def counts(self, owner: str | None = None) -> dict[str, int]:
+        sums = "total(rating = 'up'), total(rating = 'down'), count(correction), count(rejected)"
+        [row] = self._workspace.read(f"SELECT {sums} FROM feedback WHERE {_OWNED}", owner) or [[0] * 4]
+        return dict(zip(("up", "down", "corrections", "comparisons"), map(int, row), strict=True))
 
-    def delete(self, number: int) -> bool:
-        """The entry's text is overwritten in the file."""
-        return bool(self._workspace.read("DELETE FROM feedback WHERE id = ? RETURNING id", number))
+    def get(self, number: int, owner: str | None = None) -> Entry | None:
+        found = self._workspace.read(f"SELECT * FROM feedback WHERE {_OWNED} AND id = ?2", owner, number)
+        return _entry(found[0]) if found else None
+
+    def delete(self, number: int) -> None:
+        self._workspace.read("DELETE FROM feedback WHERE id = ?", number)
+
+    def withdraw(self, number: int, part: Literal["rating", "correction"]) -> Entry | None:
+        """What is left of the entry. One with no feedback left is deleted."""
+        with self._workspace.transaction() as database:
+            database.execute(f"UPDATE feedback SET {part} = NULL WHERE id = ?", [number])
+            database.execute(
+                "DELETE FROM feedback WHERE id = ? AND coalesce(rating, correction, rejected) IS NULL", [number]
+            )
+        return self.get(number)
+
+
+def _candidates(database: sqlite3.Connection, entry: Entry) -> list[Entry]:
+    """The entries of the same person, oldest first. A completion has one reader, so its id stands for the person."""
+    if entry.completion_id and not entry.rejected:
+        where, values = "completion_id = ?", [entry.completion_id]
+    else:  # a comparison that is reversed has the other answer's id
+        where = "owner IS ? AND voter IS ? AND messages = ? AND (completion_id IS NULL OR rejected IS NOT NULL)"
+        values = [entry.owner, entry.voter, _to_json(entry.messages)]  # type: ignore[list-item]
+    return list(map(_entry, database.execute(f"SELECT * FROM feedback WHERE {where} ORDER BY id", values)))
+
+
+def _merged(earlier: Entry, later: Entry) -> Entry:
+    if later.rejected:
+        return replace(later, id=earlier.id, created=earlier.created)
+    given = {name: value for name in ("rating", "correction", "owner") if (value := getattr(later, name))}
+    return replace(earlier, **given)
+
+
+def _gist(*messages: Message | None) -> list[str]:
+    """What messages say, apart from their order, the spaces around them and their calls' ids."""
+    return sorted(
+        json.dumps([message["content"].strip(), [call["function"] for call in message.get("tool_calls", [])]])
+        for message in messages
+        if message
+    )
+
+
+def _to_json(value: object) -> str | None:
+    return None if value is None else json.dumps(value, ensure_ascii=False)
 
 
 def _entry(row: sqlite3.Row) -> Entry:
-    values = dict(row) | {name: row[name] and json.loads(row[name]) for name in _JSON}
+    values = dict(row) | {name: row[name] and json.loads(row[name]) for name in _JSON_COLUMNS}
     del values["subject"]
     return Entry(**values)

@@ -10,7 +10,7 @@ from tutelage.data.feedback import is_words
 from tutelage.data.rows import Row
 from tutelage.errors import UserError
 from tutelage.feedback.entries import Entries, Entry
-from tutelage.feedback.lessons import corrected, example, pair, thumb
+from tutelage.feedback.lessons import corrected, example, is_trainable, pair, thumb
 from tutelage.feedback.workspace import Workspace
 from tutelage.formats.files import check_free, write_text
 from tutelage.options import ExportFeedbackOptions
@@ -18,7 +18,7 @@ from tutelage.options import ExportFeedbackOptions
 
 def _for_sft(entry: Entry) -> Iterator[Row]:
     liked = entry.answer if entry.rating == "up" else None
-    if (answer := corrected(entry) or liked) and (is_words(answer) or "tool_calls" in answer):
+    if (answer := corrected(entry) or liked) and is_trainable(answer) and (is_words(answer) or "tool_calls" in answer):
         yield example(entry, answer)
 
 
@@ -40,20 +40,23 @@ def export(options: ExportFeedbackOptions) -> Path:
     out, entries = Path(options.out).expanduser(), Entries(Workspace(options.workspace)).required()
     if out.suffix.lower() != ".jsonl":
         raise UserError(f"Feedback is exported as JSON lines. Name the file {out.stem or 'feedback'}.jsonl.")
-    natural = {"sft" if entry.correction else "dpo" if entry.rejected else "kto" for entry in entries}
-    stage = options.stage or (natural.pop() if len(natural) == 1 else "kto")
+    fitting = {"sft" if entry.correction else "dpo" if entry.rejected else "kto" for entry in entries}
+    stage = options.stage or (fitting.pop() if len(fitting) == 1 else "kto")
     found = {name: [list(rows(entry)) for entry in entries] for name, rows in _ROWS.items()}
     sizes = {name: sum(map(len, rows)) for name, rows in found.items()}
     others = "".join(f" --stage {name} gives {size:,}." for name, size in sizes.items() if size and name != stage)
     if not sizes[stage]:
         raise UserError(f"None of this feedback makes a row for `tutelage {stage}`.{others}")
-    lines = {name: [_line(row) for rows in each for row in rows] for name, each in found.items()}
-    ours = {line.encode() for each in lines.values() for line in each}
-    check_free(out, options.overwrite or (out.is_file() and ours.issuperset(out.read_bytes().splitlines())))
-    write_text(out, "".join(f"{line}\n" for line in lines[stage]))
+    check_free(out, options.overwrite or (out.is_file() and lines_of(entries) >= set(out.read_bytes().splitlines())))
+    write_text(out, "".join(f"{_line(row)}\n" for rows in found[stage] for row in rows))
     used = sum(map(bool, found[stage]))
     say(f"{count(sizes[stage], 'row')} for `tutelage {stage}`, from {used:,} of {len(entries):,} entries.{others}")
     return out
+
+
+def lines_of(entries: list[Entry]) -> set[bytes]:
+    """Every line that an export of these entries can have, for any stage."""
+    return {_line(row).encode() for rows in _ROWS.values() for entry in entries for row in rows(entry)}
 
 
 def _line(row: Row) -> str:

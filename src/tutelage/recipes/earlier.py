@@ -11,7 +11,7 @@ from tutelage.formats.files import read_json
 from tutelage.options import TrainOptions
 from tutelage.train.plan import choose_rows
 
-_DECIDE_ROWS = "out", "columns", "sheet", "encoding", "seed", "max_rows", "eval_rows"
+_SPLIT_OPTIONS = "out", "columns", "sheet", "encoding", "seed", "max_rows", "eval_rows"
 
 
 def earlier_rows(model: str) -> tuple[list[Row], list[Row]]:
@@ -22,16 +22,16 @@ def earlier_rows(model: str) -> tuple[list[Row], list[Row]]:
     while model not in seen and (record := read_json(Path(model, "run.json"))).get("made_by") == "tutelage":
         seen.add(model)
         if record["stage"] in ("sft", "dpo", "kto"):
-            options = TrainOptions(**{name: record["options"][name] for name in _DECIDE_ROWS})
-            if rows := _unchanged(record, "data", options):
-                given = _unchanged(record, "eval_data", options) if record["eval_data"] else None
+            options = TrainOptions(**{name: record["options"][name] for name in _SPLIT_OPTIONS})
+            if rows := _rows_if_unchanged(record, "data", options):
+                given = _rows_if_unchanged(record, "eval_data", options) if record["eval_data"] else None
                 split = choose_rows(rows, given, options)
                 trained, held = trained + split[0], held + split[1]
         model = next(iter(record["models"]), "")  # the one that the run started from
     return trained, held
 
 
-def _unchanged(record: dict[str, Any], key: str, options: TrainOptions) -> list[Row]:
+def _rows_if_unchanged(record: dict[str, Any], key: str, options: TrainOptions) -> list[Row]:
     try:
         dataset = read(list(record[key]), record["stage"], **options.reading)
         if dataset.hashes == record[key]:

@@ -1,14 +1,15 @@
 """From a workspace's feedback to a better model.
 
-One run learns from all of it, each row by the method that fits: SFT for a correction, DPO for a comparison and KTO for
-a thumb. Held-out feedback chooses nothing, not even the step to keep, so that the verdict on it is a fair test.
+One run trains on all of it: SFT for a correction, DPO (Rafailov et al., 2023) for a comparison, and KTO (Ethayarajh et
+al., 2024) for a thumb. There is no early stopping, so the held-out feedback stays an unbiased test set.
 """
 
-import hashlib
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,29 +19,31 @@ from tutelage.console import count, say
 from tutelage.data.examples import Encoded, encode_rows
 from tutelage.data.rows import Row
 from tutelage.data.split import sample, without_prompts_of
-from tutelage.errors import UserError
 from tutelage.evals.feedback import judge_feedback, too_little
 from tutelage.evals.verdict import Verdict
 from tutelage.feedback.entries import Entries, Entry
-from tutelage.feedback.lessons import is_held_out, lessons
+from tutelage.feedback.erasure import quoting, recorded_runs
+from tutelage.feedback.identity import is_model
+from tutelage.feedback.lessons import digest, is_held_out, lessons, matches_version_1
 from tutelage.feedback.switches import Switch, Switches
 from tutelage.feedback.workspace import Workspace
-from tutelage.formats.files import read_json
 from tutelage.formats.hub import locate
+from tutelage.formats.private import REPORT
 from tutelage.model.transformer import Transformer
 from tutelage.options import FitOptions, ImproveOptions, PreferenceOptions
 from tutelage.parallel import world
 from tutelage.parallel.launch import on_ranks
 from tutelage.recipes.earlier import earlier_rows
-from tutelage.recipes.job import Job, Rows
+from tutelage.recipes.job import Job, Result, Rows
 from tutelage.recipes.kto import thumb_losses, with_mismatches, with_z
 from tutelage.train.fit import fit
+from tutelage.train.folder import latest_record
 from tutelage.train.logprobs import target_logprobs
 from tutelage.train.plan import Schedule
 from tutelage.train.preferences import Answers, first_epoch, mean_pair_loss, with_reference
 
-EARLIER_SHARE = 0.5  # rows of earlier data for each row of feedback
-EARLIER_HELD = 100
+REPLAY_SHARE = 0.5  # rows of earlier data for each row of feedback
+EARLIER_EVAL_ROWS = 100  # to measure forgetting
 _METHODS = {"answer": ("correction", "SFT"), "ranking": ("comparison", "DPO"), "thumb": ("thumb", "KTO")}
 
 
@@ -49,10 +52,11 @@ class Improvement:
     out: Path | None  # None if there was nothing to train on
     verdict: Verdict
     switch: Switch | None = None  # if the model was promoted
+    report: Path | None = None
 
 
 def mixed_loss(model: Transformer, batch: Batch, beta: float) -> tuple[Tensor, int]:
-    """Each row counts once, so an example's loss is its mean over tokens."""
+    """The summed loss, and the count of rows. An SFT row's loss is a mean over tokens, so each row counts once."""
     losses = []
     for item, logprobs in zip(batch.items, batch.by_item(batch.totals(target_logprobs(model, batch))), strict=True):
         first = members(item)[0]
@@ -70,35 +74,65 @@ def mixed_loss(model: Transformer, batch: Batch, beta: float) -> tuple[Tensor, i
 
 @on_ranks
 def improve(model: str | Path, options: ImproveOptions) -> Improvement:
-    workspace, named = Workspace(options.workspace), locate(model).name
+    workspace, named = Workspace(options.workspace), locate(model)
     switches, out = Switches(workspace), Path(options.out).expanduser()
-    if (current := switches.in_place_of(named)) != named:
-        say(f"Starting from {current}, which was promoted in place of {named}.")
-    if any(str(out.resolve()) in (switch.old, switch.new) for switch in switches.standing()):
-        raise UserError(f"{out} is in service, or kept for a rollback. Choose another --out.")
+    if (current := switches.in_place_of(named)) != named.name:
+        say(f"Starting from {current}, which was promoted in place of {named.name}.")
 
-    entries = world.from_leader(Entries(workspace).required)
-    last = read_json(out / "run.json").get("last_feedback") if options.resume else None  # more may have come since
-    entries = [entry for entry in entries if (entry.id or 0) <= last] if last else entries
+    run = world.from_leader(lambda: _run_to_resume(out, workspace, current) if options.resume else {})
+    stored = world.from_leader(Entries(workspace).all if run.get("finished") else Entries(workspace).required)
+    last = run["last_feedback"] if run else stored[-1].id  # feedback that came later waits for the next run
+    entries = [entry for entry in stored if entry.id <= last]
     train, held = _split(entries)
-    if not train:
-        return Improvement(None, too_little("a new model", locate(current).short_name, "There is nothing to train on."))
     earlier, earlier_held = earlier_rows(current)
-    mixed_in = sample(without_prompts_of(held, earlier), round(EARLIER_SHARE * len(train)), options.seed)
-    earlier_held = without_prompts_of(train + mixed_in, [row for row in earlier_held if row.kind in ("answer", "text")])
-    if mixed_in:
-        say(f"Mixed in: {count(len(mixed_in), 'row')} of the model's earlier training data.")
+    replay = sample(without_prompts_of(held, earlier), round(REPLAY_SHARE * len(train)), options.seed)
+    earlier_held = without_prompts_of(train + replay, [row for row in earlier_held if row.kind in ("answer", "text")])
 
-    digest = hashlib.sha256(repr(train + held + mixed_in).encode()).hexdigest()
-    inputs = {"data": {str(workspace.path): digest}, "eval_data": {}, "last_feedback": entries[-1].id}
-    shared = {field.name: getattr(options, field.name) for field in fields(FitOptions)}
-    shared |= {"thinking": options.thinking}
-    training = PreferenceOptions(model=current, beta=options.beta, max_length=options.max_length, patience=0, **shared)
-    job = Job("improve", Rows(train + mixed_in, held, inputs), training)
-    judge = partial(judge_feedback, earlier=sample(earlier_held, EARLIER_HELD, options.seed))
-    verdict = _train(job, judge) or too_little(out.name, job.source.short_name, "No feedback was held out.")
+    data_hash, changed = digest(rows := train + held + replay), False
+    if run and run["options"]["seed"] == options.seed:  # which chooses `replay`; the job refuses another seed
+        [recorded] = run["data"].values()
+        changed = recorded != data_hash and not matches_version_1(recorded, rows)
+        data_hash = data_hash if changed else recorded
+    if run.get("finished") and (changed or current not in run["models"]):
+        say(f"{out} is already finished." + " It was trained on feedback that has changed since." * changed)
+        result = Result(out, run["verdict"] and Verdict.from_json(run["verdict"]), report=out / REPORT)
+    elif not train:
+        return Improvement(None, too_little("a new model", locate(current).short_name, "There is nothing to train on."))
+    else:
+        if changed:
+            say("The data has changed since this run stopped, so it starts again without what was withdrawn.")
+            options = replace(options, resume=False, overwrite=True)
+        if replay:
+            say(f"Mixed in: {count(len(replay), 'row')} of the model's earlier training data.")
+        inputs = {"data": {str(workspace.path): data_hash}, "eval_data": {}, "last_feedback": last}
+        job = Job("improve", Rows(train + replay, held, inputs), _training_options(current, options))
+        judge = partial(judge_feedback, earlier=sample(earlier_held, EARLIER_EVAL_ROWS, options.seed))
+        with quoting(workspace, out, entries) if world.leads() else nullcontext():
+            result = _train(job, judge)
+
+    verdict = result.verdict or too_little(out.name, locate(current).short_name, "No feedback was held out.")
+    if result.evaluation_error:
+        verdict = replace(verdict, reason=f"Evaluating it failed: {result.evaluation_error}")
     promoted = options.promote and verdict.outcome == "better" and world.leads()
-    return Improvement(out, verdict, switches.promote(current, str(out.resolve())) if promoted else None)
+    switch = switches.promote(current, str(out.resolve())) if promoted else None
+    return Improvement(
+        out, verdict, switch, result.report if result.report and result.report.exists() else out / REPORT
+    )
+
+
+def _run_to_resume(out: Path, workspace: Workspace, model: str) -> dict[str, Any]:
+    """The run.json in `out`, if that run started from this model and this workspace's feedback."""
+    run = latest_record(out)
+    if str(workspace.path) not in run.get("data", {}) and out.resolve() not in recorded_runs(workspace):
+        return {}
+    if run.get("stage") != "improve" or not is_model(locate(model), *next(iter(run["models"].items())), workspace):
+        return {}
+    return run | {"finished": run["finished"] and (out / "config.json").exists()}
+
+
+def _training_options(model: str, options: ImproveOptions) -> PreferenceOptions:
+    shared = {field.name: getattr(options, field.name) for field in fields(FitOptions)} | {"thinking": options.thinking}
+    return PreferenceOptions(model=model, beta=options.beta, max_length=options.max_length, patience=0, **shared)
 
 
 def _split(entries: list[Entry]) -> tuple[list[Row], list[Row]]:
@@ -113,7 +147,7 @@ def _split(entries: list[Entry]) -> tuple[list[Row], list[Row]]:
     return [row for row in rows if not is_held_out(row)], [row for row in rows if is_held_out(row)]
 
 
-def _train(job: Job[PreferenceOptions], judge: partial[Verdict]) -> Verdict | None:
+def _train(job: Job[PreferenceOptions], judge: partial[Verdict]) -> Result:
     job.encode(job.original.as_served(), partial(encode_rows, skips=False))  # a correction comes with no thought
     examples = [(example,) for example in _of_kind(job.train, "answer", "text").examples]
     thumbs = with_mismatches(_of_kind(job.train, "thumb"))
@@ -134,7 +168,7 @@ def _train(job: Job[PreferenceOptions], judge: partial[Verdict]) -> Verdict | No
         loss = partial(mixed_loss, beta=job.options.beta)
         return fit(model, loss, take, list, schedule, job.folder, job.options).result()
 
-    return job.complete(lambda: student.save(job.folder.path, train()), judge).verdict
+    return job.complete(lambda: student.save(job.folder.path, train()), judge)
 
 
 def _of_kind(encoded: Encoded, *kinds: str) -> Encoded:

@@ -7,9 +7,9 @@ from contextlib import asynccontextmanager
 from functools import partial
 from importlib.resources import files
 from pathlib import PurePath
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import APIRouter, FastAPI, Path, Query, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
@@ -19,7 +19,6 @@ from starlette.types import ASGIApp
 from tutelage.engine.assistant import Assistant
 from tutelage.engine.engine import SLOTS
 from tutelage.errors import UserError
-from tutelage.feedback.entries import Entries
 from tutelage.options import ServeOptions
 from tutelage.server.body import Generation, read_body
 from tutelage.server.chat import Chat, ChatRequest
@@ -27,22 +26,21 @@ from tutelage.server.completions import Completion, CompletionRequest
 from tutelage.server.delivery import Delivery
 from tutelage.server.errors import ApiError
 from tutelage.server.exchange import Exchange, Json
-from tutelage.server.guard import Guard, Stamp
+from tutelage.server.guard import Guard, Keys, Stamp
 from tutelage.server.metrics import Metrics
 from tutelage.server.models import Models
-from tutelage.server.ratings import FeedbackRequest
+from tutelage.server.ratings import feedback_routes
 from tutelage.server.recent import Recent
 from tutelage.server.response_request import ResponseRequest
 from tutelage.server.responses import Response as ResponseExchange
 from tutelage.server.worker import Worker
 
 _MEDIA = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
-_MAX_ID = 2**63 - 1
 
 
 def create_app(models: Models, options: ServeOptions) -> ASGIApp:
     metrics, recent = Metrics(models), Recent(options.recent_mb * 2**20)
-    worker = Worker(SLOTS + options.max_queue, metrics)
+    worker, keys = Worker(SLOTS + options.max_queue, metrics), Keys(options)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -50,10 +48,10 @@ def create_app(models: Models, options: ServeOptions) -> ASGIApp:
             yield
 
     failures = ApiError, UserError, HTTPException, RequestValidationError, Exception
-    app = FastAPI(lifespan=lifespan, openapi_url=None, exception_handlers=dict.fromkeys(failures, _refuse))
-    app.include_router(_generation(models, worker, recent), prefix="/v1")
-    app.include_router(_feedback(models, recent), prefix="/v1/feedback")
-    app.include_router(_page())
+    app = FastAPI(lifespan=lifespan, openapi_url=None, exception_handlers=dict.fromkeys(failures, _error_response))
+    app.include_router(_generation_routes(models, worker, recent), prefix="/v1")
+    app.include_router(feedback_routes(models, recent, keys), prefix="/v1/feedback")
+    app.include_router(_page_routes())
 
     @app.get("/health")
     async def health() -> Json:
@@ -64,13 +62,13 @@ def create_app(models: Models, options: ServeOptions) -> ASGIApp:
         return Response(metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
     origins = [origin.rstrip("/").lower() for origin in options.cors]
-    guarded: ASGIApp = Guard(app, options.api_key, origins)
+    guarded: ASGIApp = Guard(app, keys, origins)
     if origins:
         guarded = CORSMiddleware(guarded, origins, ["*"], ["*"], expose_headers=["retry-after", "x-request-id"])
     return Stamp(guarded, metrics.responded)
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
+async def _error_response(request: Request, error: Exception) -> Response:
     match error:
         case ApiError():
             return error.response()
@@ -85,7 +83,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
     return ApiError(500, str(error) if isinstance(error, UserError) else "The server's log has the cause.").response()
 
 
-def _generation(models: Models, worker: Worker, recent: Recent) -> APIRouter:
+def _generation_routes(models: Models, worker: Worker, recent: Recent) -> APIRouter:
     router, created = APIRouter(), int(time.time())
 
     def card(assistant: Assistant) -> Json:
@@ -133,35 +131,7 @@ def _generation(models: Models, worker: Worker, recent: Recent) -> APIRouter:
     return router
 
 
-def _feedback(models: Models, recent: Recent) -> APIRouter:
-    router, entries = APIRouter(), Entries(models.workspace)
-
-    @router.post("")
-    async def rate(http: Request) -> Json:
-        def save() -> Json:
-            return entries.save(FeedbackRequest.parse(body).entry(recent, entries, models.current.name)).as_json()
-
-        body = await read_body(http)
-        return await asyncio.to_thread(save)
-
-    @router.get("")
-    def list_entries(
-        limit: Annotated[int, Query(ge=1, le=1000)] = 50, after: Annotated[int, Query(ge=1, le=_MAX_ID)] = _MAX_ID
-    ) -> Json:
-        found = entries.newest(limit + 1, after)
-        data = [entry.as_json() for entry in found[:limit]]
-        return {"object": "list", "data": data, "has_more": len(found) > limit, "counts": entries.counts()}
-
-    @router.delete("/{number}")
-    def delete_entry(number: Annotated[int, Path(ge=0, le=_MAX_ID)]) -> Json:
-        if not entries.delete(number):
-            raise ApiError(404, f"There is no feedback {number}.")
-        return {"id": number, "object": "feedback", "deleted": True}
-
-    return router
-
-
-def _page() -> APIRouter:
+def _page_routes() -> APIRouter:
     router = APIRouter()
     contents = {file.name: file.read_bytes() for file in (files(__package__) / "web").iterdir() if file.is_file()}
 

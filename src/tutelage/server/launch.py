@@ -10,7 +10,7 @@ from tutelage.console import say
 from tutelage.errors import UserError
 from tutelage.options import ServeOptions
 from tutelage.server.app import create_app
-from tutelage.server.guard import is_loopback
+from tutelage.server.guard import Keys, is_loopback
 from tutelage.server.models import Models
 
 GRACE_SECONDS = 30  # for answers in progress, after Ctrl-C or SIGTERM
@@ -25,7 +25,7 @@ def serve(model: str | Path, options: ServeOptions) -> None:
         say(
             f"Serving {models.current.name} ({models.current.description}).\n"
             f"Chat and rate at {url}/ ; ratings go to {models.workspace.folder}. For an OpenAI client:\n"
-            f"  export OPENAI_BASE_URL={url}/v1 OPENAI_API_KEY={'<your key>' if options.api_key else 'unused'}"
+            f"  export OPENAI_BASE_URL={url}/v1 OPENAI_API_KEY={'<your key>' if Keys(options).required else 'unused'}"
         )
         config = uvicorn.Config(
             create_app(models, options), log_level="warning", ws="none", timeout_graceful_shutdown=GRACE_SECONDS
@@ -35,8 +35,8 @@ def serve(model: str | Path, options: ServeOptions) -> None:
 
 
 def _listen(options: ServeOptions) -> socket.socket:
-    if not (options.api_key or is_loopback(options.host)):
-        raise UserError(f"--host {options.host} lets other machines in, so it needs --api-key.")
+    if not (Keys(options).required or is_loopback(options.host)):
+        raise UserError(f"--host {options.host} lets other machines in, so it needs --api-key or TUTELAGE_API_KEY.")
     family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
     try:
         listener = socket.create_server((options.host, options.port), family=family, backlog=2048)

@@ -8,6 +8,7 @@ from typing import Any
 from tutelage.console import say
 from tutelage.engine.assistant import Assistant
 from tutelage.errors import UserError
+from tutelage.feedback.default_workspace import default_workspace
 from tutelage.feedback.switches import Switch, Switches
 from tutelage.feedback.workspace import Workspace
 from tutelage.formats.hub import locate
@@ -18,18 +19,20 @@ POLL_SECONDS = 0.25
 
 
 class Models:
-    """A request keeps the model that it started with, so the old one lives until its last answer ends."""
+    """A request keeps the model that it started with, so a replaced model lives until its last answer ends."""
 
     def __init__(self, model: str | Path, options: ServeOptions) -> None:
         source, self._options = locate(model), options
-        self.workspace = Workspace(options.workspace or Path("workspaces", Path(source.name).name))
+        self.workspace = Workspace(options.workspace) if options.workspace else default_workspace(source)
         self._switches = Switches(self.workspace)
         self._seen = max((switch.id for switch in self._switches.after(0)), default=0)
         self.rival: Assistant | None = None
-        self.current = self._load(self._switches.in_place_of(source.name))
+        if (name := self._switches.in_place_of(source)) != source.name:
+            say(f"{name} was promoted in place of {source.name}.")
+        self.current = self._load(name)
         if options.compare:
             self.rival = self._load(options.compare, draft=None)
-            self._tell_apart(self.current)
+            self._with_unique_name(self.current)
         trim_heap()
 
     def all(self) -> list[Assistant]:
@@ -51,27 +54,27 @@ class Models:
         assistant.chat("Hi", max_tokens=1)  # compiles the kernels, or loads them, before anyone waits on it
         return assistant
 
-    def _tell_apart(self, assistant: Assistant) -> Assistant:
+    def _with_unique_name(self, assistant: Assistant) -> Assistant:
         if self.rival and self.rival.name == assistant.name:
             assistant.name += "-current"
         return assistant
 
     def _watch(self) -> None:
-        complaint = None
+        last_error = None
         while not self._closing.wait(POLL_SECONDS):
             try:
                 for switch in self._switches.after(self._seen):
-                    if switch.old == self.current.source.name:
+                    if switch.old == self.current.source.name or self._switches.replaces(switch, self.current.source):
                         self._switch(switch)
                     self._seen = switch.id
             except UserError as error:
-                if complaint != (complaint := str(error)):
-                    say(complaint)
+                if last_error != (last_error := str(error)):
+                    say(last_error)
 
     def _switch(self, switch: Switch) -> None:
         self._switches.report(switch, "loading")
         try:
-            self.current = self._tell_apart(self._load(switch.new))
+            self.current = self._with_unique_name(self._load(self._switches.target(switch)))
         except Exception as error:
             say(f"Still serving {self.current.name}: {error}")
             self._switches.report(switch, "failed", str(error))

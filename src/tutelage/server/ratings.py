@@ -1,19 +1,103 @@
-"""/v1/feedback: people's ratings, corrections and comparisons, on their way into the workspace."""
+"""/v1/feedback: stores, lists and deletes people's ratings, corrections and comparisons."""
 
-from typing import Any, Literal
+import asyncio
+import hashlib
+from dataclasses import replace
+from typing import Annotated, Any, Literal
 
+from fastapi import APIRouter, Header, Path, Query, Request
 from pydantic import Field
 
 from tutelage.errors import UserError
 from tutelage.feedback.entries import Entries, Entry
-from tutelage.server.body import Body
+from tutelage.feedback.erasure import erase_copies
+from tutelage.server.body import Body, read_body
 from tutelage.server.errors import ApiError, naming
+from tutelage.server.exchange import Json
+from tutelage.server.guard import Keys
+from tutelage.server.models import Models
 from tutelage.server.recent import Recent
 from tutelage.text.messages import parse_messages, parse_tools
 
+_MAX_ID = 2**63 - 1
+_Id = Annotated[int, Path(ge=0, le=_MAX_ID)]
+# A secret that the caller makes up and sends with its feedback. Everyone shares the API key, so that proves nothing.
+_Token = Annotated[str | None, Header(alias="X-Feedback-Token", min_length=16)]
+
+
+def feedback_routes(models: Models, recent: Recent, keys: Keys) -> APIRouter:
+    router, entries = APIRouter(), Entries(models.workspace)
+
+    def owner(http: Request, token: str | None) -> str | None:
+        """Whose entries the caller may read and delete. None means everyone's."""
+        if keys.allow_admin(http.headers):
+            return None
+        if token:
+            return _hashed(token)
+        message = "This needs the server's --admin-key, or the X-Feedback-Token that your own feedback was sent with."
+        raise ApiError(403, message, code="admin_key_required")
+
+    def stored(number: int, owner: str | None) -> Entry:
+        if entry := entries.get(number, owner):
+            return entry
+        raise ApiError(404, f"There is no feedback {number}{' of yours' if owner else ''}.")
+
+    def erase(gone: Entry, left: Entry | None) -> None:
+        """Remove from our other copies what the database no longer has of an entry."""
+        if not left:
+            recent.remove(gone.completion_id or "")
+            for answer in filter(None, [None if gone.completion_id else gone.answer, gone.rejected]):
+                recent.remove_answer(gone.messages, answer)
+        if not left or gone.correction not in (None, left.correction):
+            erase_copies(models.workspace, gone, models.current.source.folder.resolve())
+
+    @router.post("")
+    async def rate(http: Request, token: _Token = None) -> Json:
+        def save() -> Json:
+            request = FeedbackRequest.parse(body)
+            entry = request.entry(recent, entries, models.current.name)
+            entry, replaced = entries.upsert(replace(entry, owner=_hashed(token), voter=_hashed(request.user)))
+            for earlier in replaced:
+                erase(earlier, entry)
+            return entry.as_json()
+
+        body = await read_body(http)
+        return await asyncio.to_thread(save)
+
+    @router.get("")
+    def list_entries(
+        http: Request,
+        token: _Token = None,
+        limit: Annotated[int, Query(ge=1, le=1000)] = 50,
+        after: Annotated[int, Query(ge=1, le=_MAX_ID)] = _MAX_ID,
+    ) -> Json:
+        whose = owner(http, token)
+        found = entries.newest(limit + 1, after, whose)
+        page = {"object": "list", "data": [entry.as_json() for entry in found[:limit]], "has_more": len(found) > limit}
+        return page | {"counts": entries.counts(whose), "scope": "own" if whose else "all"}
+
+    @router.delete("/{number}")
+    def delete_entry(http: Request, number: _Id, token: _Token = None) -> Json:
+        entry = stored(number, owner(http, token))
+        entries.delete(number)
+        erase(entry, None)
+        return {"id": number, "object": "feedback", "deleted": True}
+
+    @router.delete("/{number}/{part}")
+    def withdraw(http: Request, number: _Id, part: Literal["rating", "correction"], token: _Token = None) -> Json:
+        entry = stored(number, owner(http, token))
+        erase(entry, left := entries.withdraw(number, part))
+        return left.as_json() if left else {"id": number, "object": "feedback", "deleted": True}
+
+    return router
+
+
+def _hashed(secret: object) -> str | None:
+    return hashlib.sha256(str(secret).encode()).hexdigest() if secret else None
+
 
 class FeedbackRequest(Body):
-    ignored = frozenset({"user", "metadata"})
+    ignored = frozenset({"metadata"})
 
     completion_id: str | None = None
     choice: int = Field(0, ge=0, lt=128)
@@ -25,19 +109,20 @@ class FeedbackRequest(Body):
     rejected: str | dict[str, Any] | None = None
     rejected_id: str | None = None
     rejected_choice: int = Field(0, ge=0, lt=128)
+    user: Any = None
 
     def entry(self, recent: Recent, entries: Entries, model: str) -> Entry:
         """`model` is the one in service."""
         if self.messages is not None:
-            entry = self._given(model)
+            entry = self._from_messages(model)
         elif self.completion_id is not None:
-            entry = _found(self.completion_id, self.choice, "completion_id", recent, entries)
+            entry = _from_id(self.completion_id, self.choice, "completion_id", recent, entries)
         else:
             raise ApiError(400, "Give the answer's completion_id, or the conversation as messages.", "completion_id")
         entry.rating, entry.correction = self.rating, ((self.correction or "").strip() and self.correction) or None
 
         if self.rejected_id is not None:
-            loser = _found(self.rejected_id, self.rejected_choice, "rejected_id", recent, entries)
+            loser = _from_id(self.rejected_id, self.rejected_choice, "rejected_id", recent, entries)
             if loser.messages != entry.messages:
                 raise ApiError(400, "The two answers are not to the same conversation.", "rejected_id")
             entry.rejected = loser.answer
@@ -54,7 +139,7 @@ class FeedbackRequest(Body):
             raise ApiError(400, "messages must end with the assistant's answer that is rated.", "messages")
         return entry
 
-    def _given(self, model: str) -> Entry:
+    def _from_messages(self, model: str) -> Entry:
         with naming("tools"):
             tools = parse_tools(self.tools)
         with naming("messages"):
@@ -65,7 +150,7 @@ class FeedbackRequest(Body):
         return Entry(self.model or model, messages, tools, answer, self.completion_id, self.choice)
 
 
-def _found(completion_id: str, choice: int, param: str, recent: Recent, entries: Entries) -> Entry:
+def _from_id(completion_id: str, choice: int, param: str, recent: Recent, entries: Entries) -> Entry:
     if kept := recent.get(completion_id):
         if choice >= len(kept.answers):
             raise ApiError(400, f"That completion has no choice {choice}.", "choice")

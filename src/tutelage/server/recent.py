@@ -33,7 +33,7 @@ class Conversation:
 
 
 class Recent:
-    """The oldest go first. They are held as JSON, whose size is known."""
+    """An LRU cache. Conversations are held as JSON, so that their size is known."""
 
     def __init__(self, limit: int) -> None:
         self._entries: OrderedDict[str, str] = OrderedDict()
@@ -48,7 +48,9 @@ class Recent:
                 self.size -= len(self._entries.popitem(last=False)[1]) + _OVERHEAD
 
     def get(self, key: str) -> Conversation | None:
-        text = self._entries.get(key)
+        with self._lock:
+            if text := self._entries.get(key):
+                self._entries.move_to_end(key)
         return Conversation(**json.loads(text)) if text else None
 
     def response(self, key: str, param: str | None = None) -> Conversation:
@@ -61,3 +63,13 @@ class Recent:
         with self._lock:
             if text := self._entries.pop(key, None):
                 self.size -= len(text) + _OVERHEAD
+
+    def remove_answer(self, messages: list[Message], answer: Message) -> None:
+        """Remove the conversations in which these messages got this answer."""
+        with self._lock:
+            kept = list(self._entries.items())
+        quoted = json.dumps(answer["content"])
+        for key, text in kept:
+            found = quoted in text and Conversation(**json.loads(text))
+            if found and found.messages == messages and answer["content"] in (a["content"] for a in found.answers):
+                self.remove(key)
