@@ -115,7 +115,7 @@ class Assistant:
 
     def sampling(self, repeat_penalty: float | None = None, **settings: Any) -> Sampling:
         """These settings, and the model's defaults for those left out or None. llama.cpp's spelling is taken too."""
-        layers = self._defaults, {"repetition_penalty": repeat_penalty}, settings
+        layers: tuple[dict[str, Any], ...] = self._defaults, {"repetition_penalty": repeat_penalty}, settings
         return Sampling(**{name: value for layer in layers for name, value in layer.items() if value is not None})
 
     def chat(self, conversation: Conversation, **settings: Any) -> str:
