@@ -27,7 +27,7 @@ def expected(tmp_path, monkeypatch):
     shutil.unpack_archive(Path(__file__).with_name("v1.zip"), tmp_path)
     monkeypatch.chdir(tmp_path)
     moved = "/srv/project", tmp_path.as_posix()
-    for path in tmp_path.rglob("run.json"):
+    for path in [*tmp_path.rglob("run.json"), *tmp_path.rglob("adapter_config.json")]:
         path.write_text(path.read_text("utf-8").replace(*moved), "utf-8")
     with closing(sqlite3.connect("workspaces/desk/feedback.db")) as database, database:
         database.execute("UPDATE switches SET old = replace(old, ?, ?), new = replace(new, ?, ?)", moved * 2)
@@ -77,6 +77,11 @@ def test_a_finished_run_gives_its_verdict_again(expected):
 def test_a_model_folder_gives_the_same_answer(expected, name):
     answer = tutelage.load(name, quant="none").chat("Bike 9?", temperature=0, max_tokens=12)
     assert answer == expected["answers"][name]
+
+
+@pytest.mark.parametrize("name", ["desk", "desk/adapter", "desk-2", "int8", "int4"])
+def test_a_tuned_folder_is_greedy_by_default(expected, name):
+    assert tutelage.load(name, quant="none").sampling().temperature == 0
 
 
 def test_every_rating_is_still_there(expected):
