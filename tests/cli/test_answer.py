@@ -81,3 +81,14 @@ def test_a_stopped_job_goes_on_to_the_same_file(tiny, tmp_path, monkeypatch):
         journal.write('["half a li')
     assert tutelage.answer(tiny(), data, out=tmp_path / "out.jsonl", **settings).read_bytes() == whole
     assert (asked, list(tmp_path.glob(".*"))) == ([20, 20, 8], [])
+
+
+def test_a_workbooks_columns_come_out_as_they_went_in(tiny, tmp_path):
+    book = openpyxl.Workbook()
+    for row in ("Question", "Price"), ("Why?", 1200.5), (None, 3):
+        book.active.append(row)
+    book.active["B2"].number_format = book.active["B3"].number_format = "$#,##0.00"
+    book.save(tmp_path / "in.xlsx")
+    out = tutelage.answer(tiny(), tmp_path / "in.xlsx", out=tmp_path / "out.xlsx", max_tokens=1)
+    prices = [(cell.value, cell.number_format) for cell in openpyxl.load_workbook(out).active["B"][1:]]
+    assert prices == [(1200.5, "$#,##0.00"), (3, "$#,##0.00")]

@@ -98,6 +98,7 @@ def test_a_prompt_never_expects_a_guessed_answer(load):
     [
         ("text,type,channel", "How do I log in?,question,chat"),
         ("text,type,channel", "Help,question,chat"),
+        ("What do you need help with?,Kind,Via", "Where is my bike?,question,chat"),
         ("Subject,Kind,Via", "How do I log in again,question,chat"),
     ],
 )

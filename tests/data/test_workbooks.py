@@ -26,6 +26,12 @@ CELLS = [
     (4155550100, "(000) 000-0000", "(415) 555-0100"),
     (date(2024, 1, 31), "d mmmm yyyy", "31 January 2024"),
     (time(17, 30), "h:mm AM/PM", "5:30 PM"),
+    (datetime(2024, 1, 31, 9, 30, 45), "dd.mm.yyyy h:mm", "31.01.2024 9:30"),
+    (time(0, 1, 2, 500_000), "mm:ss.0", "01:02.5"),
+    (1.5, "[$-409]0.00", "1.50"),
+    (2.5, '[Red]0.0 "hrs."', "2.5 hrs."),
+    (-5, '[>=1000]0.0,"K";0', "-5"),
+    (2, '0.## "kg"', "2 kg"),  # where Excel leaves a bare point: "2. kg"
     (timedelta(hours=36), "[h]:mm", "36:00"),
     (date(2024, 1, 31), 14, "2024-01-31"),  # in the reader's locale
     (datetime(2024, 1, 31, 9, 30), 22, "2024-01-31 09:30"),
@@ -133,14 +139,15 @@ def test_an_opendocument_sheet_reads_as_it_is_shown(load, said):
 REPEATED = 'table:number-rows-repeated="1048000"'
 
 
-@pytest.mark.parametrize("corner", ["CM1048576", "XFD1048576"])
-def test_a_stray_cell_far_away_costs_no_memory(load, said, refused, corner):
+@pytest.mark.parametrize(("corner", "column"), [("CM1048576", 91), ("XFD1048576", 16384)])
+def test_a_stray_cell_far_away_costs_no_memory(load, said, refused, corner, column):
     book = xlsx(CELLS[:1], lambda sheet: sheet.write(corner, "x"))
     load("a.xlsx", xlsx())  # so that imports are not measured
     tracemalloc.start()
     data, peak = load("a.xlsx", book), tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert (said(data), list(refused(data))) == ([("Q", "15%")], ["a.xlsx:1048576"])
+    assert data.understood[0].endswith(f"unused columns: column {column}")
     assert peak < 10**7
 
 

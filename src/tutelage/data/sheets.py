@@ -97,6 +97,6 @@ def _cell(value: Any, number_format: str | int, date1904: bool, is_error: bool) 
     if date1904 and type(value) in (int, float):
         from openpyxl.styles.numbers import is_datetime
 
-        code = ISO_FORMATS.get(number_format, number_format)  # type: ignore[arg-type]
+        code = ISO_FORMATS.get(number_format, number_format)
         value += _DAYS_TO_1904 if is_datetime(code) in ("date", "datetime") else 0
     return cell_of(value, number_format, "" if is_error else None)

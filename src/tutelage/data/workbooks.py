@@ -15,8 +15,6 @@ from tutelage.data.sheets import Sheet, Tab, xls_tabs, xlsx_tabs
 from tutelage.data.tables import SURE_HEADER, Grid, add_records, find_header, split_header
 from tutelage.errors import UserError
 
-_NEAR_COLUMNS = 26  # A to Z keep their places even if empty, since a column with no name is called by its number
-
 
 def read_workbook(source: Source, data: bytes, title: str | None, known: Collection[str]) -> None:
     with _explained(source.name):
@@ -40,7 +38,7 @@ def read_workbook(source: Source, data: bytes, title: str | None, known: Collect
     header, body = split_header(source, grids[title], known)
     hidden = [str(line) for line, _ in body if line - 1 in sheets[title].hidden_rows]
     source.notes[f"hidden rows, read like the others (row {listed(hidden)})"] = len(hidden)
-    add_records(source, header, body)
+    add_records(source, header, body, _columns(sheets[title]))
 
 
 def _folded(title: str) -> str:
@@ -70,15 +68,18 @@ def _explained(name: str) -> Iterator[None]:
         ) from None
 
 
+def _columns(sheet: Sheet) -> list[int]:
+    return sorted({column for cells in sheet.rows.values() for column in cells})
+
+
 def _grid(sheet: Sheet) -> Grid:
-    """Empty rows and far empty columns are left out, so a stray cell costs nothing for its distance."""
+    """Empty rows and columns are left out, so a stray cell costs nothing for its distance."""
     rows = sorted(row for row, cells in sheet.rows.items() if any(cells.values()))
-    filled = {column for row in rows for column in sheet.rows[row]}
-    if len(rows) * len(filled) > MAX_CELLS:
+    columns = _columns(sheet)
+    if len(rows) * len(columns) > MAX_CELLS:
         raise too_many_cells()
     for column, top, bottom in sheet.merged:  # such as one answer beside several questions
         if (cell := sheet.rows.get(top, {}).get(column)) is not None:
             for row in rows[bisect_right(rows, top) : bisect_right(rows, bottom)]:
                 sheet.rows[row][column] = cell
-    columns = sorted(filled.union(range(min(max(filled, default=0), _NEAR_COLUMNS))))
     return [(row + 1, [sheet.rows[row].get(column, "") for column in columns]) for row in rows]
