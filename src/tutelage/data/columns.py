@@ -72,7 +72,7 @@ def find_layout(columns: list[str], records: list[Record], choice: Choice, for_p
 
     With `for_prompts`, only the prompt has to be clear.
     """
-    parts = {part: _chosen(wanted, columns) for part, wanted in choice.items()}
+    parts = {part: _resolve(wanted, columns) for part, wanted in choice.items()}
     if parts.keys() & {"text", "messages"} or parts.keys() >= {"prompt", "response"}:
         _check_paired(parts, columns)
         return Layout(**parts)
@@ -83,17 +83,18 @@ def find_layout(columns: list[str], records: list[Record], choice: Choice, for_p
     def find(part: str, *tiers: frozenset[str], needed: bool = True) -> bool:
         candidates = next((found for tier in tiers if (found := among(free, tier))), [])
         if part not in parts and len(candidates) > 1 and needed:
-            raise _unclear(f"more than one column could be the {part} ({listed(candidates)})", columns, choice)
+            raise _ambiguous(f"more than one column could be the {part} ({listed(candidates)})", columns, choice)
         if part not in parts and len(candidates) == 1:
             parts[part] = (candidates[0],)
             free.remove(candidates[0])
         return part in parts
 
     if "response" not in parts:
-        places = [c for c in among(free, names.RANKED) if not any(isinstance(r.get(c), list) for r in records)]
-        free = [column for column in free if column not in places]
+        # A `ranking` column with no lists holds ranks, such as 1 and 2, and not answers.
+        ranks = [c for c in among(free, names.RANKED) if not any(isinstance(r.get(c), list) for r in records)]
+        free = [column for column in free if column not in ranks]
         if not find("ranked", names.RANKED) and find("rejected", names.REJECTED):
-            is_flag = _holds_thumbs(records, parts["rejected"][0])  # then it is no rival to the response
+            is_flag = _is_thumbs_column(records, parts["rejected"][0])  # such as rejected = yes/no, which is no answer
             find("chosen", names.CHOSEN, frozenset() if is_flag else names.RESPONSE)
     _check_paired(parts, columns)
     compared = bool(parts.keys() & {"ranked", "rejected"})
@@ -105,7 +106,7 @@ def find_layout(columns: list[str], records: list[Record], choice: Choice, for_p
         if find("prompt", names.PROMPT, names.LOOSE_PROMPT):
             parts["prompt"] += () if "prompt" in choice else tuple(among(free, names.CONTEXT))
         elif not compared:
-            raise _unclear("no column has a usual name for the prompt", columns, choice)
+            raise _ambiguous("no column has a usual name for the prompt", columns, choice)
         elif not choice:
             _check_no_prompt(free, records, parts)
         if options and "response" in parts and not (for_prompts or choice):
@@ -123,9 +124,9 @@ def find_layout(columns: list[str], records: list[Record], choice: Choice, for_p
         if part in parts and part not in choice and (rivals := _rivals(part, parts, free, records)):
             cause = f"the {part} could be {parts.pop(part)[0]}, or another column ({listed(rivals)})"
             if part == "prompt" or not for_prompts:
-                raise _unclear(cause, columns, choice)
+                raise _ambiguous(cause, columns, choice)
     if not compared and not among(parts.get("response", ()), names.LABEL):
-        free = [column for column in among(free, names.VERDICT) if _holds_thumbs(records, column)]
+        free = [column for column in among(free, names.VERDICT) if _is_thumbs_column(records, column)]
         find("label", names.VERDICT)
     return Layout(**parts)
 
@@ -165,7 +166,7 @@ def _check_paired(parts: Parts, columns: list[str]) -> None:
 
 
 def _check_no_prompt(free: list[str], records: list[Record], parts: Parts) -> None:
-    """Answers that do not bring their prompt are plain texts, unless an unknown column might hold it."""
+    """Compared answers with no prompt are plain texts. Refuse them if an unknown column might be their prompt."""
     first = records[0]
     answer = first.get(parts["chosen"][0]) if "chosen" in parts else ""
     unknown = [c for c in free if key(c) not in names.METADATA | names.SYSTEM and isinstance(first.get(c), str)]
@@ -180,7 +181,7 @@ def _check_no_prompt(free: list[str], records: list[Record], parts: Parts) -> No
 def _plain_text(columns: list[str], parts: Parts, choice: Choice) -> Layout:
     text = among(columns, names.TEXT)
     if parts or len(text) != 1:
-        raise _unclear("no column has a usual name for the response", columns, choice)
+        raise _ambiguous("no column has a usual name for the response", columns, choice)
     others = [column for column in columns if key(column) not in names.TEXT | names.METADATA]
     if others:
         raise UserError(
@@ -190,7 +191,7 @@ def _plain_text(columns: list[str], parts: Parts, choice: Choice) -> Layout:
     return Layout(text=(text[0],))
 
 
-def _chosen(wanted: str, columns: list[str]) -> tuple[str, ...]:
+def _resolve(wanted: str, columns: list[str]) -> tuple[str, ...]:
     def matches(name: str) -> list[str]:
         return [name] if name in columns else among(columns, {key(name)})
 
@@ -203,14 +204,14 @@ def _chosen(wanted: str, columns: list[str]) -> tuple[str, ...]:
     return tuple(chosen)
 
 
-def _holds_thumbs(records: list[Record], column: str) -> bool:
-    """A few stray values make only their own rows unusable, but any other number shows a scale, such as 1 to 5."""
+def _is_thumbs_column(records: list[Record], column: str) -> bool:
+    """Whether most values say good or bad. Any other number means that the column is a scale, such as 1 to 5."""
     values = [record[column] for record in records if not is_blank(record.get(column))]
     strays = [value for value in values if names.thumb(value) is None]
     return 2 * len(strays) < len(values) and not any(re.fullmatch(r"-?[\d.]+", str(value)) for value in strays)
 
 
-def _unclear(cause: str, columns: list[str], chosen: Choice) -> UserError:
+def _ambiguous(cause: str, columns: list[str], chosen: Choice) -> UserError:
     """The message suggests a column only where the user named it, or its name leaves no doubt."""
     if not columns:
         return UserError("the object is empty")

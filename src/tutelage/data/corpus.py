@@ -73,7 +73,7 @@ class Corpus:
             head = binary.read(HEAD)
             if suffix in _WHOLE or head.startswith((ZIP, OLE)) or (suffix in _LINES and len(head) < HEAD):
                 dataset = read([file], "pretrain", **options.reading)
-                yield from _documents((dataset if quiet else announce(dataset)).rows)
+                yield from _row_pieces((dataset if quiet else announce(dataset)).rows)
                 return
             check_type(file.name, head)
             binary.seek(0)
@@ -97,7 +97,7 @@ class Corpus:
     def _rows(self, parts: Iterator[Source], quiet: bool) -> Iterator[Piece]:
         choice, left_out, first = parse_choice(self._options.columns), 0, None
         for source in parts:
-            yield from _documents(rows_of(source, choice, "pretrain")[0])
+            yield from _row_pieces(rows_of(source, choice, "pretrain")[0])
             left_out += len(source.unusable)
             first = first or next(iter(source.unusable), None)
         if first and not quiet:
@@ -123,7 +123,7 @@ def _files(name: str | Path, but: Path | None) -> Sequence[Path | Split]:
     return known
 
 
-def _documents(rows: list[Row]) -> Iterator[Piece]:
+def _row_pieces(rows: list[Row]) -> Iterator[Piece]:
     for text in (row.text or "" for row in rows):
         yield from _blocks(io.StringIO(text)) if len(text) > MAX_ROW else [Piece(text, True)]
 

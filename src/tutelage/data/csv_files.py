@@ -11,19 +11,20 @@ from tutelage.data.tables import HEADER_SEARCH, SURE_HEADER, Grid, add_records, 
 from tutelage.errors import UserError
 
 _FORMATS = {",": "CSV", "\t": "TSV", ";": "CSV with semicolons", "|": "CSV with bars"}
-_LONGEST_CELL = 2**31 - 1  # the csv module stops at 128 KiB unless told, and takes a 32-bit number on Windows
+_FIELD_SIZE_LIMIT = 2**31 - 1  # the csv module stops at 128 KiB unless told, and takes a 32-bit number on Windows
 
 
 def read_csv(source: Source, text: str, known: Collection[str]) -> None:
-    csv.field_size_limit(_LONGEST_CELL)
+    csv.field_size_limit(_FIELD_SIZE_LIMIT)
     lines = [f"{line}\n" for line in split_lines(text)]
-    delimiter = max(_FORMATS, key=lambda delimiter: _fit(lines, delimiter, known))
+    delimiter = max(_FORMATS, key=lambda delimiter: _delimiter_score(lines, delimiter, known))
     source.format = _FORMATS[delimiter]
-    header, body = split_header(source, _grid(source, lines, delimiter), known)
+    header, body = split_header(source, _parse(source, lines, delimiter), known)
     if not body:
         return
 
-    # Some programs end every row with a delimiter, or leave out an empty last cell. Only an odd row out is suspect.
+    # Some programs end every row with a delimiter, or leave out an empty last cell. So a row may be as wide as
+    # the header, or as most other rows.
     usual = Counter(len(cells) for _, cells in body).most_common(1)[0][0]
     named = max(index for index, name in enumerate(header, 1) if name)
     regular = []
@@ -33,19 +34,19 @@ def read_csv(source: Source, text: str, known: Collection[str]) -> None:
         elif len(cells) < len(header):
             source.refuse(line, f"the row has {len(cells)} of the header's {len(header)} cells")
         else:
-            cure = f"put quotes around a cell that holds {delimiter!r}"
-            source.refuse(line, f"the row has {len(cells)} cells but the header names {named}; {cure}")
+            hint = f"put quotes around a cell that holds {delimiter!r}"
+            source.refuse(line, f"the row has {len(cells)} cells but the header names {named}; {hint}")
     add_records(source, header, regular)
 
 
 def starts_with_header(text: str, known: Collection[str]) -> bool:
-    """Whether a file that its name does not call a table is one, like the .txt that Excel saves."""
+    """Whether the first line is a header with known names, as in the tab-separated .txt that Excel saves."""
     first = text.lstrip().partition("\n")[0][:1000]
-    return any(_fit([first], delimiter, known)[0] == SURE_HEADER for delimiter in _FORMATS)
+    return any(_delimiter_score([first], delimiter, known)[0] == SURE_HEADER for delimiter in _FORMATS)
 
 
-def _fit(lines: list[str], delimiter: str, known: Collection[str]) -> tuple[int, int]:
-    """The right delimiter shows known names in the header, and failing that, rows as wide as the header."""
+def _delimiter_score(lines: list[str], delimiter: str, known: Collection[str]) -> tuple[int, int]:
+    """How many known names the delimiter finds in the header, then how many rows it makes as wide as the header."""
     rows = islice(csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 2 * HEADER_SEARCH)
     grid = [(0, cells) for cells in rows if any(cells)]
     if not grid:
@@ -55,7 +56,7 @@ def _fit(lines: list[str], delimiter: str, known: Collection[str]) -> tuple[int,
     return count, sum(len(cells) == width > 1 for _, cells in grid)
 
 
-def _grid(source: Source, lines: list[str], delimiter: str) -> Grid:
+def _parse(source: Source, lines: list[str], delimiter: str) -> Grid:
     grid: Grid = []
     start = 0
     while start < len(lines):
@@ -65,7 +66,7 @@ def _grid(source: Source, lines: list[str], delimiter: str) -> Grid:
         try:
             for cells in reader:
                 end = offset + reader.line_num
-                if end - start > 1:  # two stray quotes make valid CSV of the rows between them, so say it
+                if end - start > 1:  # reported, because two stray quotes also swallow the rows between them
                     source.notes["rows with a quoted cell that spans lines"] += 1
                 _append(grid, start + 1, cells)
                 start = end

@@ -11,7 +11,7 @@ _BREAKS = [re.compile(f"(?s).*(?:{end})") for end in (r"\n[ \t]*\n", r"\n", r"[.
 
 
 def read_text(source: Source, text: str) -> None:
-    """Breaks stay at the ends of rows, so the rows joined give back all but the blank end of the file."""
+    """Each row keeps the break that ends it, so joining the rows gives the text back, less its trailing space."""
     source.format = "plain text"
     text = text.rstrip()
     start, line = 0, 1

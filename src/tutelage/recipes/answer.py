@@ -28,16 +28,16 @@ def answer(model: str | Path, data: Data, options: AnswerOptions) -> Path:
         raise UserError("--out is one of the data files. Choose another name.")
     check_free(out, options.overwrite)
     with holding(out, lock, keep=False):
-        found = _answered(model, data, options, journal)
+        found = _answer_rows(model, data, options, journal)
         with replacing(out) as partial:
-            write(partial, _with_columns(found))
+            write(partial, _with_answer_columns(found))
         journal.unlink()
     for note, number in Counter(filter(None, (_note(result) for _, result in found))).most_common(3):
         say(f"{count(number, 'row')}: {note}")
     return out
 
 
-def _answered(model: str | Path, data: Data, options: AnswerOptions, journal: Path) -> list[tuple[Record, Answer]]:
+def _answer_rows(model: str | Path, data: Data, options: AnswerOptions, journal: Path) -> list[tuple[Record, Answer]]:
     datasets = [announce(read([path], "answer", **options.reading)) for path in data] or [read([])]
     assistant = Assistant(model, options)
     assistant.encoder = assistant.encoder.with_system(options.system)
@@ -54,8 +54,8 @@ def _answered(model: str | Path, data: Data, options: AnswerOptions, journal: Pa
     return found
 
 
-def _with_columns(found: list[tuple[Record, Answer]]) -> list[Record]:
-    """The new columns get a number if the user's own have their names."""
+def _with_answer_columns(found: list[tuple[Record, Answer]]) -> list[Record]:
+    """If the user already has a `model_answer` column, the new ones are `model_answer_2` and so on."""
     columns = {"model_answer": [result.text for _, result in found]}
     for name, cells in (
         ("model_reasoning", [result.thought for _, result in found]),
