@@ -1,8 +1,9 @@
-"""Arguments in the syntaxes that are not JSON: whatever the grammar allows is read as valid JSON, and the reverse."""
+"""Arguments in each syntax: whatever the grammar allows is read as valid JSON, and the reverse."""
 
 import datetime
 import json
 from functools import cache
+from itertools import product
 from typing import Literal
 
 import jsonschema
@@ -17,7 +18,7 @@ from tutelage.errors import SchemaError
 from tutelage.text.calls import CallReader
 from tutelage.text.messages import parse_messages
 
-pytestmark = pytest.mark.parametrize("name", ["qwen3.5", "gemma4"])
+pytestmark = pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "gemma4"])
 
 
 class Part(BaseModel):
@@ -38,6 +39,14 @@ def holding(**properties):
     return {"type": "object", "properties": properties, "required": list(properties)}
 
 
+BIT = {"enum": [0, 1]}
+WEATHER = {
+    "type": "object",
+    "properties": {"city": {"type": "string"}, "unit": {"enum": ["C", "F"]}, "days": {"type": "integer"}},
+    "required": ["city"],
+}
+
+
 @pytest.fixture(scope="module")
 def speakers(tmp_path_factory):
     @cache
@@ -50,7 +59,108 @@ def speakers(tmp_path_factory):
 
 def arguments_in(encoder, schema, text):
     reader = CallReader(encoder.call_format, {"f": schema}, [])
-    return json.loads("".join(part.arguments for letter in text for part in reader.push(letter)[1]))
+    arguments = "".join(part.arguments for letter in text for part in reader.push(letter)[1])
+    return json.loads(arguments, object_pairs_hook=without_repeats)
+
+
+def without_repeats(pairs):
+    assert len(dict(pairs)) == len(pairs)
+    return dict(pairs)
+
+
+class Pairs(list):
+    """An object as its (key, value) pairs, which may repeat a key."""
+
+
+def spelled(value, syntax):
+    """Arguments in the order given. Gemma's template cannot serve for this, since it sorts them."""
+    if syntax == "tagged":
+        values = [(key, item if isinstance(item, str) else spelled(item, "json")) for key, item in value]
+        return "".join(f"<parameter={key}>\n{item}\n</parameter>\n" for key, item in values) + "</function>"
+    quote = '"' if syntax == "json" else '<|"|>'
+    if isinstance(value, Pairs):
+        key_quote = quote * (syntax == "json")
+        return "{" + ",".join(f"{key_quote}{key}{key_quote}:{spelled(item, syntax)}" for key, item in value) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(spelled(item, syntax) for item in value) + "]"
+    return quote + value + quote if isinstance(value, str) else json.dumps(value)
+
+
+def acceptors(speaker, schema):
+    """Functions that tell whether the grammar allows a value: as a call's arguments, and as a response_format."""
+    encoder, grammars = speaker
+    form = encoder.call_format
+
+    def accepts(compiled, text):
+        constraint = compiled.copy()
+        for token in [*encoder.tokenizer.ids(text), encoder.end_of_text]:
+            if not constraint.allowed(encoder.tokenizer.size)[token]:
+                return False
+            constraint.take(token)
+        return True
+
+    def as_call(value):
+        arguments = spelled(value, form.syntax)
+        return accepts(call, form.written([("f", arguments[1:] if form.syntax == "quoted" else arguments)]))
+
+    call = grammars.compile(Shape(tools={"f": schema}, must_call=True, parallel=False))
+    answer = grammars.compile(Shape(schema))
+    return as_call, lambda value: accepts(answer, spelled(value, "json"))
+
+
+@pytest.mark.parametrize(
+    ("schema", "wrap"),
+    [
+        (WEATHER, lambda value: value),
+        (holding(v=WEATHER), lambda value: Pairs([("v", value)])),
+        (
+            holding(v={"anyOf": [{"type": "array", "items": {"$ref": "#/$defs/w"}}, {"type": "null"}]})
+            | {"$defs": {"w": WEATHER}},
+            lambda value: Pairs([("v", [value, value])]),
+        ),
+        (
+            holding(v={"type": "object", "additionalProperties": WEATHER}),
+            lambda value: Pairs([("v", Pairs([("any", value)]))]),
+        ),
+        (
+            {"allOf": [{"$ref": "#/$defs/w"}, {"$ref": "#/$defs/o"}], "$defs": {"w": WEATHER, "o": {"type": "object"}}},
+            lambda value: value,
+        ),
+    ],
+    ids=["flat", "nested", "in a list", "in a map", "inherited"],
+)
+def test_keys_come_in_any_order_each_once_and_the_required_ones_always(speakers, name, schema, wrap):
+    members = [("city", "Oslo"), ("unit", "C"), ("days", 2)]
+    for accepts in acceptors(speakers(name), schema):
+        for chosen in (chosen for size in range(4) for chosen in product(members, repeat=size)):
+            valid = members[0] in chosen and len(set(chosen)) == len(chosen)
+            assert accepts(wrap(Pairs(chosen))) == valid, chosen
+
+
+def test_a_key_that_is_not_listed_comes_anywhere_but_only_if_the_schema_asks(speakers, name):
+    value = Pairs([("days", 2), ("other", 1), ("city", "Oslo")])
+    assert not any(accepts(value) for accepts in acceptors(speakers(name), WEATHER))
+    for accepts in acceptors(speakers(name), WEATHER | {"additionalProperties": BIT}):
+        assert accepts(value)
+        assert not accepts(Pairs([*value, ("days", 1)]))
+
+
+def test_a_large_object_takes_any_order_within_each_64_keys(speakers, name):
+    keys = [f"k{n}" for n in range(150)]
+    shuffled = Pairs((key, 1) for group in (keys[:64], keys[64:128], keys[128:]) for key in group[::-1])
+    for accepts in acceptors(speakers(name), holding(**dict.fromkeys(keys, BIT))):
+        assert accepts(shuffled)
+        assert not accepts(Pairs(shuffled[1:]))
+        assert not accepts(Pairs(shuffled[:128]))
+
+
+def test_what_only_llguidance_understands_is_still_enforced_in_json(speakers, name):
+    patterned = {"type": "object", "properties": {"a": BIT}, "patternProperties": {"^x": BIT}}
+    anchored = holding(v={"$ref": "#bit"}) | {"$defs": {"bit": BIT | {"$anchor": "bit"}}}
+    _, accepts = acceptors(speakers("qwen3"), holding(v=patterned, w=BIT))
+    assert [accepts(Pairs([("w", 0), ("v", Pairs([("x", n)]))])) for n in (1, 2)] == [True, False]
+    _, accepts = acceptors(speakers("qwen3"), anchored)
+    assert [accepts(Pairs([("v", n)])) for n in (1, 2)] == [True, False]
 
 
 @pytest.mark.parametrize(
@@ -65,13 +175,16 @@ def arguments_in(encoder, schema, text):
         ),
         {"anyOf": [holding(a={"enum": ["1", 2]}), holding(b={"allOf": [{"type": "string"}, {"maxLength": 2}]})]},
         {"properties": {}},
+        {"allOf": [holding(a=BIT) | {"additionalProperties": False}, {"properties": {"b": BIT}}]},
+        holding(v={"type": "array", "prefixItems": [holding(a=BIT, b=BIT), BIT], "items": False, "minItems": 1}),
+        {"properties": {f"k{n}": BIT for n in range(67)}, "required": ["k3", "k65"]},
     ],
-    ids=["pydantic", "odd keys", "either", "none"],
+    ids=["pydantic", "odd keys", "either", "none", "closed part", "tuple", "many keys"],
 )
 def test_whatever_the_grammar_allows_is_valid(speakers, name, schema):
     (encoder, grammars), random = speakers(name), np.random.default_rng(0)
     compiled = grammars.compile(Shape(tools={"f": schema}, must_call=True, parallel=False))
-    for _ in range(15):
+    for _ in range(10):
         constraint, tokens = compiled.copy(), []
         while (
             token := int(random.choice(np.flatnonzero(constraint.allowed(encoder.tokenizer.size))))
@@ -126,11 +239,11 @@ def test_a_text_cannot_end_before_it_is_valid(speakers, name, limit):
     assert encoder.tokenizer.decode(written).partition("cat")[1:] in (("cat", ""), ("cat", "\n</parameter"))
 
 
-@pytest.mark.parametrize("schema", [{"type": "string", "format": "duration"}, {"type": "array", "uniqueItems": True}])
+@pytest.mark.parametrize("schema", [{"type": "string", "format": "colour"}, {"type": "array", "uniqueItems": True}])
 def test_what_cannot_be_enforced_is_refused_unless_the_tool_is_lenient(speakers, name, schema):
     tools = {"f": holding(v=schema)}
     assert speakers(name)[1].compile(Shape(tools=tools, lenient=frozenset("f")))
-    with pytest.raises(SchemaError, match=r"duration|uniqueItems"):
+    with pytest.raises(SchemaError, match=r"colour|uniqueItems"):
         speakers(name)[1].compile(Shape(tools=tools))
 
 

@@ -1,19 +1,20 @@
 """Constrained decoding: a grammar of JSON and tool calls, and the tokens that it allows next, by llguidance."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from tutelage.errors import SchemaError
-from tutelage.text.argument_rules import ANY_TEXT, argument_rules, json_rule, literal
+from tutelage.text.argument_rules import ANY_TEXT, json_rule, literal, schema_rules
 from tutelage.text.calls import CallFormat
 from tutelage.text.chat import ChatEncoder
 from tutelage.text.schemas import Schema
 from tutelage.text.thoughts import Thought
 
 MAX_CALLS = 16  # in one answer: a small model may otherwise repeat a call until the context ends
+_LIMITS = LLParserLimits(verbose_errors=False)
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,7 @@ class Constraint:
         """Which tokens may come next: bool [vocab_size]."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error():
-            reason = self._matcher.get_error().partition("\n")[0].rpartition("compile JSON schema: ")[2]
-            raise SchemaError(f"The schema cannot be enforced: {reason}")
+            raise _unenforceable(self._matcher.get_error())
         return np.unpackbits(bits, count=vocab_size, bitorder="little").view(bool)
 
     def take(self, token: int) -> None:
@@ -70,10 +70,12 @@ class Grammars:
         self._tokenizer = LLTokenizer(TokenizerWrapper(Vocabulary()), eos_token=stops)
 
     def compile(self, shape: Shape) -> Constraint:
-        form = self._encoder.call_format
-        for name, schema in shape.tools.items() if form.syntax != "json" else ():  # llguidance checks the schema
-            self._compiled(argument_rules("start", "json", schema, name in shape.lenient))
-        rules = _rules(shape, form, self._encoder.spaces_answers)
+        shape = replace(shape, tools={name: schema | {"type": "object"} for name, schema in shape.tools.items()})
+        checks = [json_rule(schema, name in shape.lenient) for name, schema in shape.tools.items()]
+        for check in checks + ([] if shape.schema is None else [json_rule(shape.schema, lenient=False)]):
+            if error := LLMatcher.validate_grammar(f"start: {check}", limits=_LIMITS):
+                raise _unenforceable(error)
+        rules = _rules(shape, self._encoder.call_format, self._encoder.spaces_answers)
         if shape.thought:
             rules |= {"answer": rules["start"]} | self._thought(shape.thought)
         return self._compiled(rules)
@@ -93,10 +95,14 @@ class Grammars:
 
     def _compiled(self, rules: dict[str, str]) -> Constraint:
         grammar = "\n".join(f"{name}: {body}" for name, body in rules.items())
-        limits = LLParserLimits(verbose_errors=False)
-        constraint = Constraint(LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits))
+        constraint = Constraint(LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS))
         constraint.allowed(self._size)  # raises for a schema that did not compile
         return constraint
+
+
+def _unenforceable(error: str) -> SchemaError:
+    reason = error.partition("\n")[0].rpartition("compile JSON schema: ")[2]
+    return SchemaError(f"The schema cannot be enforced: {reason}")
 
 
 def _rules(shape: Shape, form: CallFormat, spaced: bool) -> dict[str, str]:
@@ -105,7 +111,7 @@ def _rules(shape: Shape, form: CallFormat, spaced: bool) -> dict[str, str]:
     rules = {"WORDS": ANY_TEXT}
     answers, later, triggers = [], [], list(dict.fromkeys(map(form.trigger, shape.tools)))
     for number, (name, schema) in enumerate(shape.tools.items()):
-        rules |= argument_rules(f"arguments{number}", form.syntax, schema, name in shape.lenient)
+        rules |= schema_rules(f"arguments{number}", form.syntax, schema, name in shape.lenient)
         start, trigger = literal(form.start(name)), form.trigger(name)
         if free:  # a lazy lexeme ends the words at the first trigger
             rules[f"words{triggers.index(trigger)}[lazy]"] = f"WORDS {literal(trigger)}"
@@ -121,7 +127,7 @@ def _rules(shape: Shape, form: CallFormat, spaced: bool) -> dict[str, str]:
             rules["LAST"] = f"({rules['more']} {ANY_TEXT}) & ~({separator} {ANY_TEXT})"
             rules["more"] = f"({separator} ({' | '.join(later)})){{0,{MAX_CALLS - 1}}} LAST"
     if not shape.must_call:
-        rules["plain"] = "WORDS" if shape.schema is None else json_rule(shape.schema, lenient=False)
+        rules |= {"plain": "WORDS"} if shape.schema is None else schema_rules("plain", "json", shape.schema, False)
         answers.append("plain")
     space = '" "? ' if spaced and not free else ""
     return {"start": f"{space}({' | '.join(answers)})"} | rules

@@ -1,19 +1,29 @@
-"""A tool's schema as rules of llguidance's Lark, in each of the syntaxes of `text.arguments`."""
+"""Compiles a JSON schema to llguidance's Lark rules, in each of the syntaxes of `text.arguments`.
+
+llguidance's own `%json` forces an object's keys into the schema's order, but a tuned model writes them in the order of
+its training data. So objects and arrays are compiled here, and `%json` is left the values inside them.
+"""
 
 import json
 import re
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import batched
 from typing import Any
 
 from tutelage.errors import SchemaError
 from tutelage.text.arguments import KEY_CLOSES, KEY_OPENS, PYTHONS, QUOTE, TAGS_END, VALUE_CLOSES, Syntax
-from tutelage.text.schemas import Members, Schema, Schemas, is_text
+from tutelage.text.schemas import Members, Schema, Schemas, is_text, pointer
+from tutelage.text.messages import to_json
 
 ANY_TEXT = "/(?s:.*)/"
 # One optional space after a comma or a colon, and no other whitespace, so that a model cannot write it for ever.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-# What llguidance sees at once to have no complement. With ANY_TEXT it would search to the longest length allowed.
+# Like ANY_TEXT, but llguidance sees at once that its complement is empty, instead of searching up to the maximum length.
 _ANY_BYTES = r"(~/[^\s\S]/)"
-_OTHER_KEY = "/[A-Za-z0-9_.-]+/"
+_BARE_KEY = "/[A-Za-z0-9_.-]+/"
+_JSON_KEY = r'/"([^"\\\x00-\x1f\x7f]|\\["\\bfnrt])*"/'  # one spelling for each key, so that none can pose as another
+_PARAMETER_BITS = 64  # the width of a Lark rule's parameter in llguidance
 _NUMERIC = "type", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"
 
 _DAY = "(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31"
@@ -34,125 +44,200 @@ def literal(text: str) -> str:
 
 
 def json_rule(schema: Schema, lenient: bool) -> str:
-    """An object that lists its properties gets no others, unless it asks for them: a small model invents many."""
-    listed, required = schema.get("properties"), schema.get("required", [])
-    plain = schema.keys().isdisjoint(("$ref", "allOf", "anyOf", "oneOf", "minProperties"))
-    if (
-        plain
-        and isinstance(listed, dict)
-        and isinstance(required, list)
-        and all(key in list(listed) for key in required)
-    ):
-        schema = {"additionalProperties": False} | schema
+    """llguidance's own rule for a schema. Compiling it also checks that the schema can be enforced."""
     return "%json " + json.dumps(schema | {"x-guidance": _SPACING | {"lenient": lenient}})
 
 
-def argument_rules(name: str, syntax: Syntax, schema: Schema, lenient: bool) -> dict[str, str]:
-    """The rule `name`, and those that it needs. For a syntax other than JSON, the schema must compile as JSON."""
-    if syntax == "json":
-        return {name: json_rule(schema | {"type": "object"}, lenient)}
+def schema_rules(name: str, syntax: Syntax, schema: Schema, lenient: bool) -> dict[str, str]:
+    """The rule `name`, and those that it refers to. The schema's `json_rule` must be known to compile."""
+    compiler = {"json": _Json, "tagged": _Tagged, "quoted": _Quoted}[syntax](name, schema, lenient, {})
     try:
-        rules = (_Tagged if syntax == "tagged" else _Quoted)(name, schema, lenient)
-        return {name: rules.arguments()} | rules.made
-    except (LookupError, TypeError, ValueError, AttributeError, RecursionError):
+        return {name: compiler.root()} | compiler.rules
+    except RecursionError:
+        raise SchemaError("The schema cannot be enforced: its references are circular or too deep.") from None
+    except (LookupError, TypeError, ValueError, AttributeError):
+        if syntax == "json":
+            return {name: json_rule(schema, lenient)}
         raise SchemaError("The schema cannot be enforced: it is malformed, or a reference leads nowhere.") from None
 
 
-class _Rules:
-    def __init__(self, name: str, schema: Schema, lenient: bool) -> None:
-        self._name, self._schemas, self._lenient = name, Schemas(schema, lenient), lenient
-        self._values: dict[str, str] = {}
-        self.made: dict[str, str] = {}
+class _Compiler:
+    """Adds the rules for one schema to `rules`, under names that start with `name`."""
 
-    def arguments(self) -> str:
+    comma = '","'
+
+    def __init__(self, name: str, schema: Schema, lenient: bool, rules: dict[str, str]) -> None:
+        self._name, self._schemas, self._lenient, self.rules = name, Schemas(schema, lenient), lenient, rules
+        self._values: dict[str, str] = {}
+
+    def root(self) -> str:
         return _either([self._object(branch) for branch in self._schemas.branches(self._schemas.root)])
 
     def _object(self, branch: Schema) -> str:
-        """All that follows the opening of an object."""
+        """An object's members and its closing mark."""
         raise NotImplementedError
 
     def _branch(self, branch: Schema) -> str:
         raise NotImplementedError
 
     def _rule(self, body: str, *, lexeme: bool = False) -> str:
-        name = f"{self._name}_{len(self.made)}"
-        self.made[name := name.upper() if lexeme else name] = body
+        name = f"{self._name}_{len(self.rules)}"
+        self.rules[name := name.upper() if lexeme else name] = body
         return name
 
     def _value(self, schema: Schema | bool) -> str:
-        """A rule is named before it is made, since a schema may hold itself."""
+        """The rule is named before its body is compiled, since a schema may be recursive."""
         if (key := json.dumps(schema)) not in self._values:
             self._values[key] = name = self._rule("")
-            self.made[name] = _either([self._branch(branch) for branch in self._schemas.branches(schema)])
+            self.rules[name] = self._alternatives(schema)
         return self._values[key]
 
-    def _members(self, branch: Schema) -> Members:
+    def _alternatives(self, schema: Schema | bool) -> str:
+        return _either([self._branch(branch) for branch in self._schemas.branches(schema)])
+
+    def _members(self, branch: Schema, key_rule: Callable[[str | None], str], end: str) -> str:
+        """An object's members in any order, and then `end`. `key_rule(None)` is for the keys that are not listed.
+
+        A rule's parameter has one bit for each listed key, which is set once that key is written. If there are more
+        keys than bits, they are split into groups that follow each other, with any order inside a group.
+        """
         for keyword in branch.keys() & {"patternProperties", "minProperties", "maxProperties"}:
             self._schemas.give_up(keyword)
-        return Members.of(branch)
+        listed, required, others = Members.of(branch)
+        keys = [key for key in listed if key in required or self._schemas.branches(listed[key])]
+        extra = "" if others is False else f"{key_rule(None)} {self._value(others)}"
+        if not keys:
+            return f"({extra} ({self.comma} {extra})*)? {end}" if extra else end
+        next_group, may_end = "", True
+        for group in list(batched(keys, _PARAMETER_BITS))[::-1]:  # noqa: B911 (`strict` needs Python 3.13)
+            needed = sum(key in required for key in group)  # the required keys take the lowest bits
+            if_complete = f" %if is_ones([0:{needed}])" if needed else ""
+            member = self._rule("") + "_member"
+            rest = member + "_rest"
+            members = [
+                f"{key_rule(key)} {self._value(listed[key])} {rest}::set_bit({bit}) %if bit_clear({bit})"
+                for bit, key in enumerate(sorted(group, key=lambda key: key not in required))
+            ]
+            members += [f"{extra} {rest}::_"] if extra else []
+            members += [f"{next_group}{if_complete}"] if next_group else []
+            if_any_left = "" if extra or next_group else f" %if not(is_ones([0:{len(group)}]))"
+            endings = [f"{self.comma} {member}::_{if_any_left}", *[f"{end}{if_complete}"] * may_end]
+            self.rules |= {f"{member}::_": " | ".join(members), f"{rest}::_": " | ".join(endings)}
+            next_group, may_end = f"{member}::0", may_end and not needed
+        return f"({next_group} | {end})" if may_end else next_group
 
-    def _other_key(self, members: Members, before: str, after: str) -> str:
-        taken = "".join(f" & ~{literal(key)}" for key in members.listed if key)
-        return self._rule(f"{literal(before)} ({_OTHER_KEY}{taken}) {literal(after)}".removeprefix('"" '), lexeme=True)
+    def _unlisted_key(self, branch: Schema, pattern: str, spell: Callable[[str], str] = str) -> str:
+        """A terminal for any key of this pattern that the object does not list."""
+        excluded = "".join(f" & ~{literal(spell(key))}" for key in Members.of(branch).listed if spell(key))
+        return self._rule(pattern + excluded, lexeme=True)
+
+    def _items(self, branch: Schema) -> str:
+        each, least, most = branch.get("items", True), int(branch.get("minItems", 0)), branch.get("maxItems")
+        fixed = each if isinstance(each, list) else branch.get("prefixItems", [])
+        each = branch.get("additionalItems", True) if isinstance(each, list) else each
+        first, text = (fixed or [each] * (each is not False))[:most], ""
+        if each is not False and (most is None or most > len(first)):
+            repeats = f"{max(0, least - len(first))},{most - len(first) if most else ''}"
+            text = f"({self.comma} {self._value(each)}){{{repeats}}}"
+        for at, item in list(enumerate(first))[::-1]:
+            text = self._rule(f"({self.comma * bool(at)} {self._value(item)} {text}){'?' * (at >= least)}")
+        return text
 
     def _text(self, branch: Schema, after: str) -> str:
-        """A text has no escapes, so the first `after` ends it, and may come only where the text is valid."""
+        """A string with no escapes. The first `after` ends it, so that may come only once the string is valid."""
         least, most = int(branch.get("minLength", 0)), branch.get("maxLength")
         forms = [_searched(branch["pattern"])] if "pattern" in branch else []
         if branch.get("format") in _FORMATS:
             forms.append(f"/{_FORMATS[branch['format']]}/")
         elif "format" in branch:
             self._schemas.give_up(f"the format {branch['format']}")
-        if forms or least:  # watching only the start costs far less
+        if forms or least:  # with only a minimum length, checking the first characters is enough, and far cheaper
             early = ANY_TEXT if forms else f"/(?s:.{{0,{least - 1}}})/"
             forms.append(f"~({early} {literal(after.rstrip())} {_ANY_BYTES})")
         length = f"/(?s:.{{{least},{'' if most is None else int(most)}}})/"
         lexeme = self._rule(f"({' & '.join([length, *forms])}) {literal(after)}", lexeme=True)
-        self.made[f"{lexeme.lower()}[lazy]"] = lexeme
+        self.rules[f"{lexeme.lower()}[lazy]"] = lexeme
         return lexeme.lower()
 
 
-class _Tagged(_Rules):
-    """A text stands bare, and any other value is JSON."""
+class _Json(_Compiler):
+    """A value that cannot be taken apart exactly, such as an object with patternProperties, is left to llguidance."""
+
+    comma = "/, ?/"
+
+    def __init__(self, name: str, schema: Schema, lenient: bool, rules: dict[str, str]) -> None:
+        super().__init__(name, schema, lenient, rules)
+        self._schemas = Schemas(schema, lenient=False)
+
+    def root(self) -> str:
+        return self._value(self._schemas.root)
+
+    def _alternatives(self, schema: Schema | bool) -> str:
+        if re.search(r'"(properties|required|\$ref)"', json.dumps(schema)):
+            with suppress(SchemaError):
+                if any(branch.get("type") in ("object", "array") for branch in self._schemas.branches(schema)):
+                    return super()._alternatives(schema)
+        return self._delegated(schema)
+
+    def _branch(self, branch: Schema) -> str:
+        if branch.get("type") == "array":
+            return f'"[" {self._items(branch)} "]"'
+        if branch.get("type") != "object":
+            return self._rule(self._delegated(branch))
+        if branch.get("properties") == {} and branch != self._schemas.root:  # how many tools declare a free-form dict
+            branch = {"additionalProperties": True} | branch
+        return f'"{{" {self._object(branch)}'
 
     def _object(self, branch: Schema) -> str:
-        members = self._members(branch)
-        parts = [
-            f"({literal(KEY_OPENS + key + KEY_CLOSES)} {self._value(schema)}){'?' * (key not in members.required)}"
-            for key, schema in members.listed.items()
-            if schema is not False
-        ]
-        if members.others is not False:
-            parts.append(f"({self._other_key(members, KEY_OPENS, KEY_CLOSES)} {self._value(members.others)})*")
-        return " ".join([*parts, literal(TAGS_END)])
+        def key_rule(key: str | None) -> str:
+            return f"{self._unlisted_key(branch, _JSON_KEY, to_json) if key is None else literal(to_json(key))} /: ?/"
+
+        return self._members(branch, key_rule, '"}"')
+
+    def _delegated(self, schema: Schema | bool) -> str:
+        whole = _rerooted(schema) if isinstance(schema, dict) else {"allOf": [schema]}
+        whole.pop("$defs", None)
+        root = {"$defs": {"root": _rerooted(self._schemas.root)}} if '"$ref"' in json.dumps(whole) else {}
+        return json_rule(whole | root, self._lenient)
+
+
+class _Tagged(_Compiler):
+    """Strings are written bare, and any other value as JSON."""
+
+    comma = ""
+
+    def __init__(self, name: str, schema: Schema, lenient: bool, rules: dict[str, str]) -> None:
+        super().__init__(name, schema, lenient, rules)
+        self._json = _Json(name, schema, lenient, rules)
+
+    def _object(self, branch: Schema) -> str:
+        def key_rule(key: str | None) -> str:
+            if key is not None:
+                return literal(KEY_OPENS + key + KEY_CLOSES)
+            unlisted = self._unlisted_key(branch, _BARE_KEY)
+            return self._rule(f"{literal(KEY_OPENS)} {unlisted} {literal(KEY_CLOSES)}", lexeme=True)
+
+        return self._members(branch, key_rule, literal(TAGS_END))
 
     def _branch(self, branch: Schema) -> str:
         if is_text(branch):
             return literal(branch["const"] + VALUE_CLOSES) if "const" in branch else self._text(branch, VALUE_CLOSES)
-        if words := _words(branch):
+        if words := _keywords(branch):
             return _either([literal(word + VALUE_CLOSES) for word in words])
-        rooted = _rerooted(branch) | {"$defs": {"root": _rerooted(self._schemas.root)}}
-        return f"{self._rule(json_rule(rooted, self._lenient))} {literal(VALUE_CLOSES)}"
+        return f"{self._json._value(branch)} {literal(VALUE_CLOSES)}"
 
 
-class _Quoted(_Rules):
+class _Quoted(_Compiler):
     def _object(self, branch: Schema) -> str:
-        """Keys come in the order of the alphabet, as the template shows and writes them."""
-        members = self._members(branch)
-        first = later = '"}"'  # what may follow where no member has been written yet, and where one has
-        if members.others is not False:
-            other = self._rule(f"{self._other_key(members, '', ':')} {self._value(members.others)}")
-            later = self._rule(f'("," {other})* "}}"')
-            first = self._rule(f'{other} {later} | "}}"')
-        for key in sorted(members.listed, key=str.lower)[::-1]:
-            if members.listed[key] is not False:
-                member = f"{literal(_key(key))} {self._value(members.listed[key])} {later}"
-                skip_first, skip_later = ("" if key in members.required else f" | {rest}" for rest in (first, later))
-                first, later = self._rule(member + skip_first), self._rule(f'"," {member}{skip_later}')
-        return first
+        def key_rule(key: str | None) -> str:
+            if key is not None:
+                return literal(_key(key))
+            return self._rule(f'{self._unlisted_key(branch, _BARE_KEY)} ":"', lexeme=True)
+
+        return self._members(branch, key_rule, '"}"')
 
     def _branch(self, branch: Schema) -> str:
-        if words := _words(branch):
+        if words := _keywords(branch):
             return _either(list(map(literal, words)))
         match branch:
             case {"const": value}:
@@ -165,16 +250,6 @@ class _Quoted(_Rules):
                 return f'"[" {self._items(branch)} "]"'
         return self._rule(json_rule({key: branch[key] for key in _NUMERIC if key in branch}, self._lenient))
 
-    def _items(self, branch: Schema) -> str:
-        each, least, most = branch.get("items", True), int(branch.get("minItems", 0)), branch.get("maxItems")
-        fixed = each if isinstance(each, list) else branch.get("prefixItems", [])
-        each = branch.get("additionalItems", True) if isinstance(each, list) else each
-        first = (fixed or [each] * (each is not False))[:most]
-        text = ' "," '.join(map(self._value, first))
-        if each is not False and (most is None or most > len(first)):
-            text += f' ("," {self._value(each)}){{{max(0, least - len(first))},{most - len(first) if most else ""}}}'
-        return f"({text})?" if text and not least else text
-
 
 def _either(options: list[str]) -> str:
     if not options:
@@ -182,8 +257,8 @@ def _either(options: list[str]) -> str:
     return f"({' | '.join(options)})"
 
 
-def _words(branch: Schema) -> list[str]:
-    """The spellings of a truth value or a null, if the branch is one."""
+def _keywords(branch: Schema) -> list[str]:
+    """The Python and JSON spellings of a boolean or null branch. Empty for any other branch."""
     kinds: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
     values = kinds.get(branch.get("type", ""), [branch.get("const", 0)])
     spelled = [repr(value) for value in values if value is None or isinstance(value, bool)]
@@ -191,7 +266,7 @@ def _words(branch: Schema) -> list[str]:
 
 
 def _searched(pattern: str) -> str:
-    """A schema's pattern is looked for anywhere in a text, and a lexeme's must match the whole."""
+    """Converts a schema's `pattern`, which may match anywhere in a string, to a regex for the whole string."""
     pieces = re.findall(r"\\.|\[(?:\\.|[^\]\\])*\]|.", pattern, re.DOTALL)
     inner = "".join(piece for piece in pieces if piece not in ("^", "$"))
     inner = re.sub(r"\\.|[/\n]", lambda found: {"/": r"\/", "\n": r"\n"}.get(found[0], found[0]), inner)
@@ -201,13 +276,13 @@ def _searched(pattern: str) -> str:
 
 
 def _rerooted(value: Any) -> Any:
-    """A schema whose references lead into the `root` of its definitions."""
+    """A copy of a schema whose references point into `#/$defs/root`, where the caller puts the root schema."""
     if isinstance(value, list):
         return list(map(_rerooted, value))
     if not isinstance(value, dict):
         return value
-    moved = {"$ref": "#/$defs/root" + value["$ref"][1:]} if isinstance(value.get("$ref"), str) else {}
-    return {key: _rerooted(item) for key, item in value.items()} | moved
+    moved = {"$ref": "#/$defs/root" + pointer(value["$ref"])} if isinstance(value.get("$ref"), str) else {}
+    return {key: _rerooted(item) for key, item in value.items() if key != "$id" or not isinstance(item, str)} | moved
 
 
 def _key(key: str) -> str:

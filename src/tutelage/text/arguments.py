@@ -37,7 +37,7 @@ class ArgumentReader:
     """Reads one call's arguments, which are JSON already."""
 
     def __init__(self, schema: Schema) -> None:
-        self._schemas = Schemas(schema, lenient=True)
+        self._schemas = Schemas(schema | {"type": "object"}, lenient=True)
         self._unread = self._json = ""
         self._reading = self._read()
 
