@@ -1,12 +1,17 @@
-"""Small tokenizers built as each family's is, with its markers and its template: TRL's copy, or one that acts alike."""
+"""Small tokenizers built as each family's is, with its markers and its real template.
+
+TRL ships no template for Granite 3 or Ministral Reasoning, so those two are miniatures that behave alike.
+"""
 
 import json
 from functools import cache
 from importlib.resources import files
+from pathlib import Path
 from typing import NamedTuple
 
 import tokenizers
 import transformers
+from huggingface_hub import hf_hub_download
 from tiny import edit_json, make_model
 from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers
 
@@ -51,16 +56,15 @@ MINISTRAL = """{{ bos_token }}
 {{- eos_token }}
 {%- endif %}
 {%- endfor %}"""
-_GRANITE = """{% if tools %}<|start_of_role|>system<|end_of_role|>{{ tools | tojson }}<|end_of_text|>
-{% endif %}{% for m in messages %}<|start_of_role|>{{ m.role }}<|end_of_role|>{{ m.content }}CALLS<|end_of_text|>
+# Offers tools, and leaves calls to be written in the content.
+_GRANITE3 = """{% if tools %}<|start_of_role|>system<|end_of_role|>{{ tools | tojson }}<|end_of_text|>
+{% endif %}{% for m in messages %}<|start_of_role|>{{ m.role }}<|end_of_role|>{{ m.content }}<|end_of_text|>
 {% endfor %}{{ '<|start_of_role|>assistant<|end_of_role|>' if add_generation_prompt }}"""
-_GRANITE_CALLS = """{% for c in m.tool_calls %}{{ '\\n' if m.content or not loop.first }}<tool_call>
-{{ c.function | tojson }}
-</tool_call>{% endfor %}"""
+GRANITE4 = "ibm-granite/granite-4.0-350m"
 
 
 class Dialect(NamedTuple):
-    template: str  # its text, or its name in TRL
+    template: str  # its text, its name in TRL, or a model on the Hub
     split: str  # a pattern, or one of the ways that have none
     special: str  # the first is the end token
     added: str = ""
@@ -88,12 +92,33 @@ DIALECTS = {
     "gemma4-large": Dialect("gemma4_v10", "gemma", _GEMMA4, bos="<bos>"),
     "ministral": Dialect(MINISTRAL, _TEKKEN, _MISTRAL, bos="<s>"),
     "gemma3": Dialect("gemma3", "gemma", "<eos> <bos> <start_of_turn> <end_of_turn>", bos="<bos>"),
-    "granite4": Dialect(_GRANITE.replace("CALLS", _GRANITE_CALLS), _THREES, _ROLES, "<tool_call> </tool_call>"),
-    "granite3": Dialect(_GRANITE.replace("CALLS", ""), "digits", _ROLES + " <|tool_call|>"),
+    "granite4": Dialect(GRANITE4, _THREES, _ROLES, "<tool_call> </tool_call>"),
+    "granite3": Dialect(_GRANITE3, "digits", _ROLES + " <|tool_call|>"),
     "phi4": Dialect("phi4_mini", _O200K, _PHI, "<|tool|> <|/tool|> <|tool_call|> <|/tool_call|> <|tool_response|>"),
     "phi3": Dialect("phi3_5", "prefixed", _PHI + " <s> </s>"),
 }
 THINKERS = list(DIALECTS)[:9]
+
+
+def published(name):
+    """A real template, by its name in TRL or its model's on the Hub."""
+    path = (
+        Path(hf_hub_download(name, "chat_template.jinja"))
+        if "/" in name
+        else files("trl") / f"chat_templates/{name}.jinja"
+    )
+    return path.read_text("utf-8")
+
+
+def trained_turns(examples):
+    """Each run of targets, with all that comes before it."""
+    for example in examples:
+        targets = set(example.targets)
+        starts = [at for at in example.targets if at - 1 not in targets]
+        ends = [at + 1 for at in example.targets if at + 1 not in targets]
+        yield from (
+            (example.tokens[:start], example.tokens[start:end]) for start, end in zip(starts, ends, strict=True)
+        )
 
 
 def _pieces(prefixed):
@@ -139,8 +164,7 @@ def tokenizer_of(name):
     if bos:
         ids = [(bos, backend.token_to_id(bos))]
         backend.post_processor = tokenizers.processors.TemplateProcessing(f"{bos} $A", special_tokens=ids)
-    if "{" not in template:
-        template = (files("trl") / f"chat_templates/{template}.jinja").read_text("utf-8")
+    template = template if "{" in template else published(template)
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token=special.split()[0], bos_token=bos, chat_template=template
     )

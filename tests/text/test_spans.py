@@ -37,9 +37,13 @@ def test_exactly_the_weighted_answers_are_trained_each_with_one_end_token(encode
     messages = [{"role": "system", "content": rounds[0][1]}] * system
     for question, answer, trained in rounds:
         messages += [{"role": "user", "content": question}, {"role": "assistant", "content": answer, "weight": trained}]
-    example, end = encoder.example(messages), encoder.tokenizer.settings["eos_token"]
-    targets = [example.tokens[index] for index in example.targets]
-    answers = [answer for _, answer, trained in rounds if trained]
+    end, answers = encoder.tokenizer.settings["eos_token"], [answer for _, answer, trained in rounds if trained]
+    examples = encoder.examples(messages)
+    targets = [example.tokens[index] for example in examples for index in example.targets]
     assert encoder.tokenizer.decode(targets) == "".join(answer + end for answer in answers)
     assert targets.count(encoder.end_of_text) == len(answers)
-    assert example.tokens.count(encoder.end_of_text) == len(messages)
+    assert examples[-1].tokens.count(encoder.end_of_text) in (len(messages), *trained_ends(messages)[-1:])
+
+
+def trained_ends(messages):
+    return [number for number, message in enumerate(messages, 1) if message.get("weight")]

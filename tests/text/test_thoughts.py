@@ -4,7 +4,7 @@ from functools import cache
 from importlib.resources import files
 
 import pytest
-from dialects import DIALECTS, TEXTS, THINKERS, encoder_of, tokenizer_of
+from dialects import DIALECTS, TEXTS, THINKERS, encoder_of, tokenizer_of, trained_turns
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny import chat, edit_json, make_tokenizer
@@ -40,16 +40,6 @@ def encoders(tmp_path_factory):
 
 def their_prompt(tokenizer, messages, **settings):
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False, **settings)
-
-
-def trained_turns(examples):
-    """Each run of targets, with all that comes before it."""
-    for example in examples:
-        starts = [at for at in example.targets if at - 1 not in example.targets]
-        ends = [at + 1 for at in example.targets if at + 1 not in example.targets]
-        yield from (
-            (example.tokens[:start], example.tokens[start:end]) for start, end in zip(starts, ends, strict=True)
-        )
 
 
 def read(encoder, prompt, tokens, stops=()):

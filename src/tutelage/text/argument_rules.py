@@ -13,13 +13,13 @@ from typing import Any
 
 from tutelage.errors import SchemaError
 from tutelage.text.arguments import KEY_CLOSES, KEY_OPENS, PYTHONS, QUOTE, TAGS_END, VALUE_CLOSES, Syntax
-from tutelage.text.schemas import Members, Schema, Schemas, is_text, pointer
 from tutelage.text.messages import to_json
+from tutelage.text.schemas import Members, Schema, Schemas, is_text, pointer
 
 ANY_TEXT = "/(?s:.*)/"
 # One optional space after a comma or a colon, and no other whitespace, so that a model cannot write it for ever.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-# Like ANY_TEXT, but llguidance sees at once that its complement is empty, instead of searching up to the maximum length.
+# Like ANY_TEXT, but llguidance sees at once that its complement is empty, and does not search up to maxLength.
 _ANY_BYTES = r"(~/[^\s\S]/)"
 _BARE_KEY = "/[A-Za-z0-9_.-]+/"
 _JSON_KEY = r'/"([^"\\\x00-\x1f\x7f]|\\["\\bfnrt])*"/'  # one spelling for each key, so that none can pose as another
@@ -109,7 +109,7 @@ class _Compiler:
         if not keys:
             return f"({extra} ({self.comma} {extra})*)? {end}" if extra else end
         next_group, may_end = "", True
-        for group in list(batched(keys, _PARAMETER_BITS))[::-1]:  # noqa: B911 (`strict` needs Python 3.13)
+        for group in list(batched(keys, _PARAMETER_BITS))[::-1]:
             needed = sum(key in required for key in group)  # the required keys take the lowest bits
             if_complete = f" %if is_ones([0:{needed}])" if needed else ""
             member = self._rule("") + "_member"

@@ -57,7 +57,9 @@ class ChatEncoder:
             return self
         if self._guard(system) != system:
             raise UserError("--system holds one of the model's template markers, which would forge a turn. Remove it.")
-        return ChatEncoder(self.tokenizer, replace(self._renderer.tuned, system=system).source(), self._declared_stops)
+        tuned = replace(self._renderer.tuned, system=system)
+        tuned = tuned if self._renderer.takes_system else replace(tuned, system_as_user=True)
+        return ChatEncoder(self.tokenizer, tuned.source(), self._declared_stops)
 
     def with_thinking(self, thinking: bool | None) -> "ChatEncoder":
         """An encoder whose template thinks, or does not, by default. A model that cannot think stays as it is."""
@@ -130,7 +132,7 @@ class ChatEncoder:
         self, messages: list[Message], tools: list[Tool] | None = None, *, continue_final_message: bool = False
     ) -> str:
         if not continue_final_message:
-            return self._renderer.render(*self._renderer.prepare(messages, tools), ask=True)
+            return self._renderer.render(*self._renderer.prepare(messages, tools, ask=True), ask=True)
         *earlier, last = messages
         if last["role"] != "assistant" or "tool_calls" in last:
             raise UserError("only an assistant message with no tool calls can be continued")
@@ -142,17 +144,17 @@ class ChatEncoder:
     def examples(
         self, messages: list[Message], tools: list[Tool] | None = None, *, skips: bool = True, limit: float = math.inf
     ) -> list[Example]:
-        """A conversation. Its targets are each assistant turn's thought, text and end token, unless its weight is 0.
+        """The targets are each assistant turn's thought, text and end token, unless its weight is 0.
 
-        A model that can think is shown its earlier turns otherwise than it wrote them. So each of its turns follows the
-        prompt that serving gives it, and a new example starts wherever that prompt does not go on from the last turn.
-        A turn with no thought teaches it to skip thinking, unless `skips` is false: then an empty thought is context.
-        Of its turns that start beyond `limit` tokens, only enough are encoded to show that there are some.
+        Each turn follows the prompt that serving gives it. Some templates rewrite earlier turns, to drop their thoughts
+        or to move the tools, so a new example starts wherever a prompt does not continue the example before it.
+        A turn with no thought teaches the model to skip thinking. If `skips` is false, the empty thought is no target.
+        Of the turns that start beyond `limit` tokens, only enough are encoded to show that there are some.
         """
         messages, tools = self._renderer.prepare(messages, tools)
         turns = [at for at, turn in enumerate(messages) if turn["role"] == "assistant" and turn.get("weight", 1)]
-        if not self._renderer.by_turns:
-            return [self._at_once(messages, tools, turns)]
+        if not self._renderer.by_turns and (whole := self._at_once(messages, tools, turns)):
+            return [whole]
         return self._by_turns(messages, tools, turns, skips, limit)
 
     def example(self, messages: list[Message], tools: list[Tool] | None = None) -> Example:
@@ -166,7 +168,7 @@ class ChatEncoder:
         asked = [at for at, message in enumerate(messages) if message["role"] == "user"]
         beyond = None  # the round of the last turn that started beyond the limit
         for at in turns:
-            if (round_ := bisect_right(asked, at)) in (0, beyond):  # no prompt asks for a greeting
+            if (round_ := bisect_right(asked, at)) == beyond or not at or (asked and not round_):  # skips a greeting
                 continue
             turn = self._renderer.turn(messages[:at], messages[at], tools)
             prompt = self.tokenizer.ids(turn.prompt)
@@ -177,15 +179,17 @@ class ChatEncoder:
             earlier = examples.pop().targets if goes_on else []
             examples.append(Example(tokens, [*earlier, *range(min(start, len(tokens) - 1), len(tokens))]))
             if len(prompt) >= limit:  # the next round's prompt may be shorter, once this one's thoughts are dropped
-                if at - 1 == asked[round_ - 1]:
+                if messages[at - 1]["role"] == "user":
                     break
                 beyond = round_
         if not examples:
             raise UserError("no assistant turn answers the user")
         return examples
 
-    def _at_once(self, messages: list[Message], tools: list[Tool] | None, turns: list[int]) -> Example:
+    def _at_once(self, messages: list[Message], tools: list[Tool] | None, turns: list[int]) -> Example | None:
         text = self._renderer.render(messages, tools)
+        if (spans := self._renderer.answer_spans(text, messages, tools, turns)) is None:
+            return None
         encoding = self.tokenizer.encode(text)
 
         def end_of(token: int) -> int:
@@ -193,7 +197,7 @@ class ChatEncoder:
             return (encoding.token_to_chars(token) or (0, 0))[1]
 
         targets: list[int] = []
-        for start, stop in self._renderer.answer_spans(text, messages, tools, turns):
+        for start, stop in spans:
             first, last = (bisect_right(range(len(encoding)), at, key=end_of) for at in (start, stop - 1))
             targets += range(max(1, first), last + 1)
         return Example(encoding.ids, targets)

@@ -1,4 +1,4 @@
-"""What a template does with thoughts and tools, found by rendering conversations of stand-in texts."""
+"""Finds how a chat template treats roles, thoughts and tools, by rendering conversations of placeholder texts."""
 
 import re
 import uuid
@@ -14,7 +14,7 @@ from tutelage.text.template import Template
 from tutelage.text.thoughts import THINK_TAGS, ThoughtFormat
 from tutelage.text.tools import CALL_ID, ToolUse, json_calls
 
-PROBE = "§" + uuid.uuid4().hex  # stands in for a text, to see where the template puts it
+PROBE = "§" + uuid.uuid4().hex  # a placeholder for a text, to see where the template puts it
 QUESTION: Message = {"role": "user", "content": "Hi"}
 
 _NAME, _VALUE, _THOUGHT = (f"x{uuid.uuid4().hex}" for _ in range(3))
@@ -24,18 +24,40 @@ _CHANNEL = ThoughtFormat("<|channel>", "thought\n", "\n", "<channel|>", "")
 
 
 def rendered(template: Template, *messages: Message, tools: list[Tool] | None = None, **settings: bool) -> str:
-    """An empty text if the template refuses."""
+    """The rendered conversation, or an empty string if the template refuses it."""
     try:
         return template.render(list(messages), tools, **settings)
     except UserError:
         return ""
 
 
+def shows_all(template: Template, with_tools: bool, kinds: str) -> bool:
+    """Whether the prompt for messages of these kinds, such as "user call tool", shows each one in its role."""
+    texts = [f"{_VALUE}{number}x" for number, _ in enumerate(kinds.split())]
+    messages, tools = list(map(_probe_message, kinds.split(), texts)), _TOOLS if with_tools else None
+    prompt = rendered(template, *messages, tools=tools, ask=True)
+    answers = [at for at, kind in enumerate(kinds.split()) if kind == "assistant"]
+    for at in answers[:1]:
+        as_user = [*messages[:at], _probe_message("user", texts[at]), *messages[at + 1 :]]
+        if prompt == rendered(template, *as_user, tools=tools, ask=True):
+            return False  # with tools, Llama 3 takes the first message for the user's, whatever its role
+        if at + 1 in answers and len({prompt.partition(text)[0][-4:] for text in texts[at : at + 2]}) > 1:
+            return False  # the second of two answers in a row has no header of its own
+    return all(text in prompt for text in texts)
+
+
+def _probe_message(kind: str, text: str) -> Message:
+    if kind == "call":
+        call = _CALL | {"function": {"name": _NAME, "arguments": {"a": text}}}
+        return {"role": "assistant", "content": "", "tool_calls": [call]}
+    return {"role": kind, "content": text} | ({"tool_call_id": _CALL["id"]} if kind == "tool" else {})
+
+
 def find_thoughts(template: Template, source: str) -> ThoughtFormat | None:
     """A model thinks if its template has a switch for that, or if its prompt opens a thought or asks for one."""
     on, off = (rendered(template, QUESTION, ask=True, enable_thinking=value) for value in (True, False))
     mentioned = (form for form in (THINK_TAGS, _CHANNEL) if form.end in source or form.is_opened(on))
-    form = _written(template) or left_empty(off[common_length(on, off) :]) or next(mentioned, None)
+    form = _thought_written(template) or left_empty(off[common_length(on, off) :]) or next(mentioned, None)
     if form is None or form.is_closed(on):
         return None
     if on != off:
@@ -43,7 +65,7 @@ def find_thoughts(template: Template, source: str) -> ThoughtFormat | None:
     return replace(form, switch=form.opening * (not form.is_opened(on)) + form.closing) if form.start in on else None
 
 
-def _written(template: Template) -> ThoughtFormat | None:
+def _thought_written(template: Template) -> ThoughtFormat | None:
     parts = [{"type": "thinking", "thinking": _THOUGHT}, {"type": "text", "text": PROBE}]
     around = rf"({MARKER})(\w*\s*){_THOUGHT}(\s*)({MARKER})(\s*){PROBE}"
     for turn in {"content": PROBE, "reasoning_content": _THOUGHT}, {"content": parts}:
@@ -54,7 +76,7 @@ def _written(template: Template) -> ThoughtFormat | None:
 
 
 def left_empty(prompt: str) -> ThoughtFormat | None:
-    """The form of the empty thought that a text ends on, if it does."""
+    """If a text ends with an empty thought, that thought's format."""
     found = re.search(rf"({MARKER})(\w*\n)(\n)({MARKER})(\s*)\Z", prompt)
     return ThoughtFormat(found[1], found[2], found[3], found[4], found[5]) if found else None
 
@@ -88,10 +110,10 @@ def _calls_written(template: Template, ends: re.Pattern[str], added: Collection[
         for syntax, arguments in samples("a", _VALUE).items():
             form = CallFormat.seen_in(written.strip(), _NAME, arguments, syntax)
             if form and _NAME in calling[:start]:
-                if end and form.separator is not None and end not in form.separator:
+                if end and end not in (form.separator or ""):
                     form = replace(form, closing=form.closing.removesuffix(end))
                 else:
                     end = None
                 both = turn(content=PROBE, tool_calls=calls)
-                return ToolUse(form, "variable", True, end, words_last=both.find(PROBE) > both.rfind(_VALUE))
+                return ToolUse(form, "variable", True, end, both.find(PROBE) > both.rfind(_VALUE), PROBE not in both)
     return None

@@ -1,8 +1,9 @@
 """A conversation as the text that one model's template makes of it, in which users' text cannot forge a marker."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+import uuid
+from collections.abc import Callable, Iterable
+from functools import cache, cached_property, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -10,11 +11,21 @@ from tutelage.batch import common_length
 from tutelage.errors import UserError
 from tutelage.text.arguments import samples
 from tutelage.text.messages import Message, Tool
-from tutelage.text.probes import PROBE, QUESTION, find_thoughts, find_tools, left_empty, rendered
+from tutelage.text.probes import PROBE, QUESTION, find_thoughts, find_tools, left_empty, rendered, shows_all
+from tutelage.text.roles import fit_roles, merge_system_prompts
 from tutelage.text.template import Template, Tuned
 from tutelage.text.thoughts import THINK_TAGS, separated, with_thought
 from tutelage.text.tokenizer import Tokenizer, any_of, is_spacing
-from tutelage.text.tools import offered_by_system, spell_out, with_calls_as_text, with_short_ids, without_calls
+from tutelage.text.tools import (
+    offered_by_system,
+    one_call_per_turn,
+    spell_out,
+    with_calls_as_text,
+    with_short_ids,
+    without_calls,
+)
+
+_TAG = "x" + uuid.uuid4().hex
 
 
 class Turn(NamedTuple):
@@ -34,6 +45,10 @@ class Renderer:
         if isinstance(extra := tokenizer.settings.get("extra_special_tokens"), dict):
             named = extra | named
         self._template, self._eos = Template(source, named), named["eos_token"]
+        self._shows_all = cache(partial(shows_all, self._template))
+        self.takes_system = self._shows_all(False, "system user")
+        # Mistral 7B v0.3 writes the system prompt into the last message, and only if that is the user's.
+        self._system_goes_last = self.takes_system and not self._shows_all(False, "system user assistant")
         self.special = re.compile(any_of(tokenizer.special))
 
         answered = self._template.render([QUESTION, {"role": "assistant", "content": PROBE}])
@@ -43,6 +58,10 @@ class Renderer:
         self.tool_use = find_tools(self._template, re.compile(any_of(self.stops)), tokenizer.added)
         self.stops |= {self.tool_use.end} if self.tool_use.end else set()
         self._ends = re.compile(any_of(self.stops))
+        # OLMo 3 and gpt-oss end the last turn with a stop token, and earlier turns with another.
+        followed = rendered(self._template, QUESTION, {"role": "assistant", "content": PROBE}, QUESTION)
+        ending = followed.partition(PROBE)[2].partition(QUESTION["content"])[0]
+        self._stops_last_only = bool(self.turn_end) and not self._ends.search(ending)
         published = self._template if source == self.tuned.published else Template(self.tuned.published, named)
         self.thought_format = form = find_thoughts(published, self.tuned.published)
         # Some templates of models that cannot think still write an empty thought, in the last turn alone.
@@ -65,14 +84,20 @@ class Renderer:
         """Whether the model may think before it answers. With some templates, the system prompt has a say."""
         if not (form := self.thought_format):
             return False
+        messages = merge_system_prompts(messages, partial(self._shows_all, False))
         opening = [*(message for message in messages[:1] if message["role"] == "system"), QUESTION]
         usual = self._template.render(opening, ask=True)
         return not form.is_closed(usual) and (
             form.prefills or usual == self._template.render(opening, ask=True, enable_thinking=True)
         )
 
-    def prepare(self, messages: list[Message], tools: list[Tool] | None) -> tuple[list[Message], list[Tool] | None]:
-        """Users' text guarded; and thoughts, tools and end tokens where the template would lose them."""
+    def prepare(
+        self, messages: list[Message], tools: list[Tool] | None, *, ask: bool = False
+    ) -> tuple[list[Message], list[Tool] | None]:
+        """Escapes markers in users' text, and rewrites whatever the template would refuse or drop.
+
+        With `ask`, the messages are prepared as they would be with an assistant turn after them.
+        """
         use = self.tool_use
         if self.by_turns:
             messages = [separated(message, self.thought_format or THINK_TAGS) for message in messages]
@@ -81,12 +106,21 @@ class Renderer:
         if tools or any(message["role"] == "tool" or "tool_calls" in message for message in messages):
             if use.offered:
                 messages = with_short_ids(messages)
+                messages = one_call_per_turn(messages) if use.form.separator is None else messages
             else:
-                messages, tools = spell_out(messages, tools, self._refuses(QUESTION, QUESTION)), None
+                messages, tools = spell_out(messages, tools, not self._shows_all(False, "user user")), None
+        answer = [{"role": "assistant", "content": ""}] * ask
+        messages = fit_roles([*messages, *answer], partial(self._accepts, bool(tools)), self._tokenizer.nothing)
+        messages = messages[:-1] if ask else messages
         messages, tools = list(map(self._guarded, messages)), _map_strings(self.guard, tools)
         if tools and use.offered == "system":
             return offered_by_system(messages, tools, self.tuned.system), None
         return messages, tools
+
+    def _accepts(self, with_tools: bool, kinds: str) -> bool:
+        if not self.tool_use.writes_calls:  # a call is then text in an ordinary turn
+            kinds = kinds.replace("call", "assistant")
+        return self._shows_all(with_tools and self.tool_use.offered == "variable", kinds)
 
     def _guarded(self, message: Message) -> Message:
         guarded = _map_strings(self.guard, message)
@@ -104,7 +138,35 @@ class Renderer:
 
     def render(self, messages: list[Message], tools: list[Tool] | None = None, *, ask: bool = False) -> str:
         """With `ask`, the text ends where the assistant's next turn begins."""
-        return self._template.render([part for message in messages for part in self._given(message)], tools, ask=ask)
+        if self._system_goes_last and messages[-1]["role"] != "user":
+            messages = self._with_system_in_last_question(messages)
+        given = [part for message in messages for part in self._given(message)]
+        if self.tool_use.drops_words:
+            return self._render_with_words(given, tools, ask)
+        return self._template.render(given, tools, ask=ask)
+
+    def _render_with_words(self, messages: list[Message], tools: list[Tool] | None, ask: bool) -> str:
+        """Puts a turn's dropped content back before its calls, which are found by a tag in the first one's name."""
+        tagged = list(messages)
+        for at, message in enumerate(messages):
+            if message["content"] and "tool_calls" in message:
+                first, *others = message["tool_calls"]
+                function = first["function"] | {"name": f"{_TAG}{at}x{first['function']['name']}"}
+                tagged[at] = message | {"tool_calls": [first | {"function": function}, *others]}
+        opening, space = self.tool_use.form.opening, " " * self.before_answer.endswith(" ")
+        return re.sub(
+            rf"{re.escape(opening)}{_TAG}(\d+)x",
+            lambda found: f"{space}{messages[int(found[1])]['content']}\n{opening}",
+            self._template.render(tagged, tools, ask=ask),
+        )
+
+    def _with_system_in_last_question(self, messages: list[Message]) -> list[Message]:
+        system = messages[0]["content"] if messages[0]["role"] == "system" else self.tuned.system
+        at = max((at for at, message in enumerate(messages) if message["role"] == "user"), default=None)
+        if system is None or at is None:
+            return messages
+        question = messages[at] | {"content": f"{system}\n\n{messages[at]['content']}"}
+        return [*messages[:at], question, *messages[at + 1 :]]
 
     def _given(self, message: Message) -> list[Message]:
         if self._has_late_words(message):
@@ -119,14 +181,17 @@ class Renderer:
 
     def answer_spans(
         self, text: str, messages: list[Message], tools: list[Tool] | None, turns: list[int]
-    ) -> Iterator[tuple[int, int]]:
-        """The characters of the whole conversation's text that the model writes in each of these turns.
+    ) -> list[tuple[int, int]] | None:
+        """The character range of each of these turns in `text`, the whole conversation.
 
-        Rendering every turn's prompt would cost the square of their number. So after the first prompt, only the latest
-        round is rendered behind it, which serves wherever the whole text goes on in the same words.
+        None if a turn's prompt is not a prefix of `text`, because the template rewrites earlier turns once later ones
+        follow. Rendering every prompt would take quadratic time. So after the first prompt, only the latest round is
+        rendered behind it, and the full prompt only where that does not match `text`.
         """
+        if self._stops_last_only:
+            return None
         opening: list[Message] = []
-        first, start = "", 0
+        first, start, spans = "", 0, []
         for before, turn in pairwise([0, *turns]):
             latest = self._added([*opening, *messages[before:turn]], tools, first) if opening else ""
             if latest and text.startswith(latest, start):
@@ -134,10 +199,13 @@ class Renderer:
             elif turn and text.startswith(asked := self.render(messages[:turn], tools, ask=True)):
                 start = len(asked)
                 opening, first = opening or messages[:turn], first or asked
-            else:  # the template writes earlier turns differently once later ones follow
-                probed = [*messages[:turn], without_calls(messages[turn]) | {"content": PROBE}, *messages[turn + 1 :]]
+            elif turn:
+                return None
+            else:  # a greeting, which no prompt asks for
+                probed = [without_calls(messages[0]) | {"content": PROBE}, *messages[1:]]
                 start = common_length(text, self.render(probed, tools))
-            yield start, self._end(text, start)
+            spans.append((start, self._end(text, start)))
+        return spans
 
     def _added(self, messages: list[Message], tools: list[Tool] | None, earlier: str) -> str:
         """What their prompt adds to an earlier one. Nothing, if it does not go on from that or is refused."""
@@ -155,7 +223,8 @@ class Renderer:
         text = self.render([*before, with_thought(message, None) | ({"content": ""} if words else {})], tools)
         start = common_length(lead, text)
         if not (form := self.thought_format):
-            thought = ""
+            # The model writes what the template puts between prompt and answer, unless that is an empty thought.
+            thought = lead[len(prompt) : start] if lead.startswith(prompt) and not self.by_turns else ""
         elif thought := message.get("reasoning_content", "").strip():
             thought = form.opening * (not form.is_opened(prompt)) + thought + form.closing
         else:  # what the template writes for an empty one

@@ -28,6 +28,11 @@ TRANSCRIPT = (
 
 _SYSTEM_OPENS = "{%- if messages[0].role != 'system' %}{%- set messages = [{'role': 'system', 'content': "
 _SYSTEM_CLOSES = "}] + messages %}{%- endif %}{{- '' }}"
+_SYSTEM_AS_USER = (
+    "{%- if messages[0].role == 'system' and messages[1] is defined and messages[1].role == 'user' %}"
+    "{%- set messages = [{'role': 'user', 'content': messages[0].content + '\\n\\n' + messages[1].content}]"
+    " + messages[2:] %}{%- endif %}{{- '' }}"
+)
 _THINKING = "{%- if enable_thinking is not defined %}{%- set enable_thinking = VALUE %}{%- endif %}{{- '' }}"
 _SWITCH = "{{ VALUE if add_generation_prompt and not enable_thinking else '' }}"
 _STRING = r'"(?:[^"\\]|\\.)*"'
@@ -38,8 +43,8 @@ def _finder(text: str, value: str) -> str:
 
 
 _TUNED = re.compile(
-    f"(?:{_finder(_SYSTEM_OPENS + 'VALUE' + _SYSTEM_CLOSES, _STRING)})?(?:{_finder(_THINKING, 'true|false')})?"
-    f"(.*?)(?:{_finder(_SWITCH, _STRING)})?",
+    f"(?:{_finder(_SYSTEM_OPENS + 'VALUE' + _SYSTEM_CLOSES, _STRING)})?({re.escape(_SYSTEM_AS_USER)})?"
+    f"(?:{_finder(_THINKING, 'true|false')})?(.*?)(?:{_finder(_SWITCH, _STRING)})?",
     re.DOTALL,
 )
 
@@ -50,23 +55,26 @@ class Tuned:
 
     `system` goes first in any conversation that brings no system message. `thinking` is the default of
     `enable_thinking`. When that is false a prompt ends on `switch`, for a template that has no switch of its own.
+    `system_as_user` moves the system prompt into the first user turn, for a template that has no system role.
     """
 
     published: str
     system: str | None = None
     thinking: bool | None = None
     switch: str = ""
+    system_as_user: bool = False
 
     @classmethod
     def of(cls, source: str) -> "Tuned":
         found = _TUNED.fullmatch(source)
         assert found
-        system, thinking, switch = (json.loads(text or "null") for text in found.group(1, 2, 4))
-        return cls(found[3], system, thinking, switch or "")
+        system, thinking, switch = (json.loads(text or "null") for text in found.group(1, 3, 5))
+        return cls(found[4], system, thinking, switch or "", bool(found[2]))
 
     def source(self, *, firm: bool = False) -> str:
         """With `firm`, a template that was tuned not to think does not, whatever it is told."""
         system = "" if self.system is None else _SYSTEM_OPENS + to_json(self.system) + _SYSTEM_CLOSES
+        system += _SYSTEM_AS_USER * self.system_as_user
         thinking = "" if self.thinking is None else _THINKING.replace("VALUE", to_json(self.thinking))
         if firm and self.thinking is False:
             thinking = "{%- set enable_thinking = false %}{{- '' }}"
@@ -90,11 +98,22 @@ class Template:
         except jinja2.TemplateError as error:
             raise UserError(f"The model's chat template is not valid Jinja: {error}") from None
         self._template.globals = {**environment.globals, **functions, **named_tokens}  # a flat dict renders faster
+        # The templates of vision models read only a list of content parts.
+        self._needs_parts = False
+        self._needs_parts = not self._shows("§§") and self._shows([{"type": "text", "text": "§§"}])
+
+    def _shows(self, content: object) -> bool:
+        try:
+            return "§§" in self.render([{"role": "user", "content": content}], ask=True)
+        except UserError:
+            return False
 
     def render(
         self, messages: list[Message], tools: list[Tool] | None = None, *, ask: bool = False, **more: bool
     ) -> str:
         """With `ask`, the text ends where the assistant's next turn begins."""
+        if self._needs_parts:
+            messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
         try:
             return self._template.render(
                 messages=messages, tools=tools, documents=None, add_generation_prompt=ask, **more

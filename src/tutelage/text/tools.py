@@ -1,4 +1,4 @@
-"""Tools and calls, put as a template takes them. What it has no place for, and would drop unseen, becomes text."""
+"""Puts tools, calls and results in the form that a chat template takes, or as plain text if it takes none."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -33,6 +33,7 @@ class ToolUse:
     writes_calls: bool = False
     end: str | None = None  # the token that follows calls, if it is not the one that ends a turn
     words_last: bool = False  # it would put a turn's words after the calls' results, and close the turn there
+    drops_words: bool = False  # it leaves out the content of a turn that has calls
 
 
 def spell_out(messages: list[Message], tools: list[Tool] | None, alternate: bool) -> list[Message]:
@@ -41,17 +42,53 @@ def spell_out(messages: list[Message], tools: list[Tool] | None, alternate: bool
     If roles must `alternate`, results share one user turn with each other, and with the user's words after them.
     """
     offer = _OFFER.format("\n".join(to_json(tool["function"]) for tool in tools)) if tools else ""
+    messages = with_user_turn(messages, "") if tools else messages
     spelled: list[Message] = []
     for before, message in zip([{}, *messages], map(partial(with_calls_as_text, SPELLED_OUT), messages), strict=False):
         role, content = message["role"], message["content"]
         if role == "user":
             content, offer = offer + content, ""
         elif role == "tool":
-            role, content = "user", f"<tool_response>{content}</tool_response>"
+            role, content = "user", result_as_text(content)
         if alternate and role == "user" and before.get("role") == "tool":
             content = f"{spelled.pop()['content']}\n{content}"
         spelled.append(message | {"role": role, "content": content})
-    return [*spelled, {"role": "user", "content": offer}] if offer else spelled
+    return spelled
+
+
+def with_user_turn(messages: list[Message], content: str) -> list[Message]:
+    """Gives a conversation that has no user message one, after its system prompt."""
+    if any(message["role"] == "user" for message in messages):
+        return messages
+    at = next((at for at, message in enumerate(messages) if message["role"] != "system"), len(messages))
+    return [*messages[:at], {"role": "user", "content": content}, *messages[at:]]
+
+
+def result_as_text(content: str) -> str:
+    return f"<tool_response>{content}</tool_response>"
+
+
+def one_call_per_turn(messages: list[Message]) -> list[Message]:
+    """Splits parallel calls into a turn each, followed by its result, which is found by id or else by order."""
+    split: list[Message] = []
+    waiting: list[Message] = []  # the turns of the calls that have no result yet
+    for message in messages:
+        if message["role"] != "tool":
+            split += waiting
+            first, *others = message.get("tool_calls") or [None]
+            bare = {"role": "assistant", "content": "", "weight": message.get("weight", 1)}
+            waiting = [message | {"tool_calls": [first]} if first else message]
+            waiting += [bare | {"tool_calls": [call]} for call in others]
+            continue
+        ids = [turn.get("tool_calls", [{}])[0].get("id") for turn in waiting]
+        at = ids.index(message.get("tool_call_id")) if message.get("tool_call_id") in ids else 0
+        if at:  # the words stay in the first turn
+            calls = [turn["tool_calls"] for turn in waiting]
+            calls.insert(0, calls.pop(at))
+            waiting = [turn | {"tool_calls": call} for turn, call in zip(waiting, calls, strict=True)]
+        split += [*waiting[:1], message]
+        del waiting[:1]
+    return split + waiting
 
 
 def with_calls_as_text(form: CallFormat, message: Message) -> Message:
