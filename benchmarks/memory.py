@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from common import TUTELAGE, print_table, run
 
-from tutelage.batch import Example, pack
+from tutelage.batch import Example
 from tutelage.formats.hf_model import load_config
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import locate
@@ -43,20 +43,24 @@ def _steps(text: str, options: SftOptions) -> dict:
     options, tokens = resolve("sft", options, config, 1), encoder.tokenizer.ids(Path(text).read_text("utf-8")[:100_000])
     rows = (Example(tokens[at : at + LENGTH], list(range(1, LENGTH))) for at in range(0, len(tokens), LENGTH))
     plan = plan_memory(config, options, LENGTH)
-    model = Student(source, encoder, encoder, options, plan=plan).trainable()
-    trainer, losses, ends = Trainer(model, negative_log_likelihood, steps=options.steps, lr=options.lr, seed=0), [], []
+    placement = Student(source, encoder, encoder, options, plan=plan).trainable()
+    trainer, losses, ends = (
+        Trainer(placement, negative_log_likelihood, steps=options.steps, lr=options.lr, seed=0),
+        [],
+        [],
+    )
     for _ in range(options.steps):
         losses.append(trainer.update([next(rows) for _ in range(world.size())])["loss"])
         ends.append(time.perf_counter())
     peak, kept = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024), 0
     if world.size() == 1:
         with torch.profiler.profile(profile_memory=True) as profile:
-            graph = negative_log_likelihood(model.train(), pack([next(rows)]))
+            graph = negative_log_likelihood(placement.model, *placement.batches([next(rows)], training=True))
         kept = sum(event.self_cpu_memory_usage for event in profile.key_averages()) * graph[0].requires_grad
     state = [
-        *model.parameters(),
-        *model.buffers(),
-        *(weight.grad for weight in model.parameters() if weight.requires_grad),
+        *placement.model.parameters(),
+        *placement.model.buffers(),
+        *(weight.grad for weight in placement.model.parameters() if weight.requires_grad),
     ]
     state += [tensor for tensors in trainer.optimizer.state.values() for tensor in tensors.values()]
     state_bytes = sum(getattr(tensor, "_local_tensor", tensor).nbytes for tensor in state)

@@ -14,8 +14,8 @@ from common import ANSWER_TOKENS
 from public_data import read
 
 import tutelage
+from tutelage.backends.kernels import matmul
 from tutelage.engine.engine import Request
-from tutelage.kernels.fused.ops import multiply
 from tutelage.train.run import Run
 from tutelage.train.student import Student
 
@@ -23,7 +23,7 @@ RL_STEPS = {"grpo": 11, "ppo": 3}  # GRPO measures its KL in one step of ten, an
 
 
 def main(stage: str, rows: str, model: str, settings: dict) -> None:
-    multiply(torch.ones(16, 16), torch.ones(16, 16))  # loads our kernels, which is a part of starting, like an import
+    matmul(torch.ones(16, 16), torch.ones(16, 16))  # loads our kernels, which is a part of starting, like an import
     times, trainable, record = [], Student.trainable, Run.record
 
     def loaded(*arguments: object, **keywords: object) -> object:

@@ -7,12 +7,12 @@ import torch
 import training
 from common import Comparison
 
+from tutelage.backends.kernels import matmul
 from tutelage.config import ModelConfig
 from tutelage.formats.hf_config import parse_config
 from tutelage.formats.hf_model import load_config
 from tutelage.formats.hub import locate
 from tutelage.formats.presets import preset_config
-from tutelage.kernels.fused.ops import multiply
 from tutelage.model.projection import projections
 from tutelage.model.transformer import Transformer
 from tutelage.train.memory import counts
@@ -28,7 +28,7 @@ def _peak() -> float:
 
     speeds = []
     for x in [torch.randn(size, size) for size in (768, 2048)] * 8:
-        for product in [torch.mm, multiply, *[one_dnn] * torch.backends.mkldnn.is_available()]:
+        for product in [torch.mm, matmul, *[one_dnn] * torch.backends.mkldnn.is_available()]:
             start = time.perf_counter()
             product(x, x)
             speeds.append(2e-9 * len(x) ** 3 / (time.perf_counter() - start))

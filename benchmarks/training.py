@@ -12,12 +12,12 @@ import public_data
 from common import TUTELAGE, Comparison, run
 from public_data import write
 
+from tutelage.backends import choose_precision
 from tutelage.data.reader import read
 from tutelage.data.rows import Row
 from tutelage.formats.hf_model import load_config
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import locate
-from tutelage.hardware import choose_precision
 
 BATCH, ACCUMULATE, BY_LENGTH = (
     "per_device_train_batch_size",

@@ -10,8 +10,10 @@ from huggingface_hub import constants
 from stand_in_hub import Hub
 from tiny import make_model, write_rows
 
+from tutelage.hardware import redirect_compiler_caches
 from tutelage.train.trainer import Trainer
 
+redirect_compiler_caches()  # the folder is chosen once, and some tests change HOME
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 

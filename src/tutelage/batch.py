@@ -1,11 +1,12 @@
 """Rows of tokens, packed without padding into a forest in which a shared prefix is stored once."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby, pairwise
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 MULTIPLE = 16  # of tokens in a batch: libraries compile and keep a matrix kernel for each size that they meet
 MIN_SHARED = 4  # a shorter common prefix saves less than its own segment costs
@@ -52,6 +53,17 @@ class Segment:
     parent: int | None
 
 
+class ForwardOptions(NamedTuple):
+    """What training adds to a forward pass. It travels with the batch, so that a model holds no trainer state."""
+
+    dropout: float = 0.0  # on the embedding and on each sublayer's output
+    run_layer: Callable[..., Tensor] = nn.Module.__call__  # or a wrapper, such as activation checkpointing
+    hidden: Tensor | None = None  # the previous pipeline stage's output, which replaces the embedding
+
+
+PLAIN = ForwardOptions()
+
+
 @dataclass(frozen=True)
 class Batch:
     """The hidden state at `tokens[sources[i]]` predicts `targets[i]`. Targets keep the order of the examples."""
@@ -63,6 +75,7 @@ class Batch:
     sources: Tensor  # [N]
     targets: Tensor  # [N]
     items: Sequence[Item]
+    options: ForwardOptions = PLAIN
 
     @property
     def examples(self) -> list[Example]:

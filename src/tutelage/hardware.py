@@ -1,8 +1,7 @@
-"""What depends on the machine: the meaning of `auto`, and the allocator."""
+"""The host machine: its memory, its allocator, and a safe folder for compiled code."""
 
 import ctypes
 import gc
-import importlib.util
 import mmap
 import os
 import platform
@@ -16,41 +15,12 @@ from pathlib import Path
 import psutil
 import torch
 
-from tutelage.errors import UserError
-from tutelage.options import Device, Precision
-
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-HAS_TRITON = importlib.util.find_spec("triton") is not None  # it comes with torch for CUDA, on Linux
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
-def choose_device(wanted: Device, *, to_train: bool = False) -> Device:
-    """Apple's GPU trains, but does not serve unless it is asked to: there, a CPU has the quantized kernels."""
-    present = {"cpu": True, "cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
-    if wanted == "auto":
-        return "cuda" if present["cuda"] else "mps" if present["mps"] and to_train else "cpu"
-    if not present[wanted]:
-        raise UserError(f"--device {wanted}: torch finds no such device here. Use --device cpu.")
-    return wanted
-
-
-def choose_precision(wanted: Precision, device: Device) -> Precision:
-    """Never a type that the hardware only emulates, which is several times slower than fp32."""
-    if wanted != "auto":
-        return wanted
-    if device == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-        if not native and torch.cuda.get_device_capability() >= (7, 0):  # it has tensor cores, but only for fp16
-            return "fp16"
-    else:
-        native = device == "cpu" and any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
-    return "bf16" if native else "fp32"
-
-
-def memory_of(device: Device) -> int:
-    """All of it, and not what is free just now, so that a command always gets the same plan."""
-    if device == "cuda":
-        return torch.cuda.mem_get_info()[1]
+def host_memory() -> int:
+    """Total bytes, or the container's limit."""
     container = Path("/sys/fs/cgroup/memory.max")
     limit = container.read_text().strip() if container.is_file() else ""
     return min(psutil.virtual_memory().total, int(limit) if limit.isdigit() else 2**63)
@@ -69,6 +39,13 @@ def compiler_cache() -> Path | None:
     return None
 
 
+def redirect_compiler_caches() -> None:
+    """By default, Triton needs a writable home, and torch.compile loads code from a guessable name under /tmp."""
+    if folder := compiler_cache():
+        os.environ.setdefault("TRITON_CACHE_DIR", str(folder / "triton"))
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(folder / "inductor"))
+
+
 def _cache_folders() -> Iterator[Path]:
     if chosen := os.environ.get("NUMBA_CACHE_DIR"):
         yield Path(chosen, "tutelage").absolute()
@@ -85,8 +62,8 @@ def _is_private(folder: Path) -> bool:
     )
 
 
-def untouched(count: int, dtype: torch.dtype) -> torch.Tensor:
-    """Zeros that take no memory until they are written, and give it all back, which malloc does not promise."""
+def lazy_zeros(count: int, dtype: torch.dtype) -> torch.Tensor:
+    """Zeros that take no memory until written, and return it all when freed. malloc promises neither."""
     return torch.frombuffer(mmap.mmap(-1, dtype.itemsize * (count + 1), access=mmap.ACCESS_COPY), dtype=dtype)[:count]
 
 

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tutelage.kernels import reference as ops
-from tutelage.kernels.fused.ops import multiply
+from tutelage.backends.kernels import linear, matmul
 from tutelage.model.projection import Dense, Projection, swap
 from tutelage.model.transformer import Transformer
 
@@ -53,21 +52,21 @@ class _AddUpdates(torch.autograd.Function):
         count = len(tensors) // 3
         ys, a, bs = tensors[:count], torch.cat(tensors[count:-count]), tensors[-count:]
         ctx.ranks = [b.shape[1] for b in bs]
-        lows = [low.contiguous() for low in multiply(x, a.T, scale=SCALE).split(ctx.ranks, 1)]
+        lows = [low.contiguous() for low in matmul(x, a.T, scale=SCALE).split(ctx.ranks, 1)]
         ctx.save_for_backward(x, *tensors[count:], *lows)
         ctx.mark_dirty(*ys)
-        return tuple(multiply(low, b.T, onto=y) for y, low, b in zip(ys, lows, bs, strict=True))
+        return tuple(matmul(low, b.T, onto=y) for y, low, b in zip(ys, lows, bs, strict=True))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (x, *rest), count = ctx.saved_tensors, len(grads)
         a, bs, lows = torch.cat(rest[:count]), rest[count:-count], rest[-count:]
-        grad_low = torch.cat([multiply(grad, b, scale=SCALE) for grad, b in zip(grads, bs, strict=True)], 1)
-        grad_x = multiply(grad_low, a) if ctx.needs_input_grad[0] else None
+        grad_low = torch.cat([matmul(grad, b, scale=SCALE) for grad, b in zip(grads, bs, strict=True)], 1)
+        grad_x = matmul(grad_low, a) if ctx.needs_input_grad[0] else None
         if not ctx.needs_input_grad[-1]:  # a frozen adapter, as a reward model's under its critic
             return grad_x, *grads, *[None] * (2 * count)
-        grad_bs = (multiply(grad.T, low, dtype=a.dtype) for grad, low in zip(grads, lows, strict=True))
-        return grad_x, *grads, *multiply(grad_low.T, x, dtype=a.dtype).split(ctx.ranks), *grad_bs
+        grad_bs = (matmul(grad.T, low, dtype=a.dtype) for grad, low in zip(grads, lows, strict=True))
+        return grad_x, *grads, *matmul(grad_low.T, x, dtype=a.dtype).split(ctx.ranks), *grad_bs
 
 
 class TunedRows(Projection):
@@ -82,7 +81,7 @@ class TunedRows(Projection):
         self.rows = nn.Parameter(base.lookup(self.ids).detach())
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.base(x).index_copy(1, self.ids, ops.linear(x, self.rows, None))
+        return self.base(x).index_copy(1, self.ids, linear(x, self.rows, None))
 
     def lookup(self, ids: Tensor) -> Tensor:
         tuned = ids[:, None] == self.ids

@@ -11,8 +11,8 @@ import torch
 from tiny import GPT2, INSTRUCT, random_tokens, their_logits, theirs, until
 
 import tutelage
-from tutelage.kernels.cpu import arena
-from tutelage.kernels.cpu.arena import CHUNK, expecting, for_streaming
+from tutelage.backends.cpu import arena
+from tutelage.backends.cpu.arena import CHUNK, allocate, expecting
 
 QUESTIONS = ["Hi", "Where is my bike?", "猫"]
 
@@ -59,10 +59,10 @@ def test_the_kernels_leave_torchs_threads_as_the_user_set_them(tiny):
 
 def test_the_weights_memory_goes_with_the_model():
     with expecting(2 * CHUNK):
-        first, second = (for_streaming((CHUNK - 1,), torch.int8).fill_(value) for value in (1, 2))
+        first, second = (allocate((CHUNK - 1,), torch.int8).fill_(value) for value in (1, 2))
         chunk = weakref.ref(arena._arena.chunk)
     assert second.data_ptr() == first.data_ptr() + CHUNK and first.eq(1).all() and second.eq(2).all()
-    later = for_streaming((8,), torch.int8)
+    later = allocate((8,), torch.int8)
     del first, second
     until(lambda: chunk() is None)
     assert not later.any()

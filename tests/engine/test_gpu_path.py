@@ -11,14 +11,14 @@ import torch.nn.functional as F
 from tiny import our_logits, ours, random_tokens, whole
 
 import tutelage
+from tutelage.backends.cuda.flash_attention import FlashAttention
+from tutelage.backends.torch.attention import PackedAttention
 from tutelage.batch import pack
 from tutelage.engine.assistant import load_for_serving
 from tutelage.engine.engine import Engine, Request
 from tutelage.formats.hub import locate
-from tutelage.kernels.packing import unpack, unpack_rows
-from tutelage.model.flash import FlashAttention
-from tutelage.model.packed import PackedAttention
 from tutelage.model.projection import Dense
+from tutelage.packing import unpack, unpack_rows
 from tutelage.quant.rounding import rounded
 from tutelage.train.run import read_metrics
 
@@ -28,15 +28,15 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 64, 256), (19, 45, 172), (3, 7, 5)])
-def test_the_packed_product_is_that_of_the_unpacked_matrix(bits, rows, outputs, inputs):
-    from tutelage.kernels.cuda.linear import packed_product
+def test_the_quantized_matmul_is_that_of_the_unpacked_matrix(bits, rows, outputs, inputs):
+    from tutelage.backends.cuda.matmul import quantized_matmul
 
     torch.manual_seed(0)
     weight, x = (
         rounded(Dense(torch.randn(outputs, inputs)), bits).to(DEVICE).packed,
         torch.randn(rows, inputs).to(DEVICE),
     )
-    torch.testing.assert_close(packed_product(x, weight), x @ unpack(weight).T, atol=1e-4, rtol=0)
+    torch.testing.assert_close(quantized_matmul(x, weight), x @ unpack(weight).T, atol=1e-4, rtol=0)
     assert torch.equal(
         unpack_rows(weight, ids := torch.tensor([6, 0, outputs - 1], device=DEVICE)), unpack(weight)[ids]
     )
@@ -47,7 +47,7 @@ def test_the_packed_product_is_that_of_the_unpacked_matrix(bits, rows, outputs, 
     [("qwen2", "none"), ("gpt2", "int4"), ("deepseek", "none"), ("gemma4", "none"), ("qwen3.5", "none")],
 )
 def test_padded_steps_over_the_paged_cache_equal_uncached_logits(tiny, monkeypatch, family, quant):
-    from tutelage.engine.graphs import GraphRunner
+    from tutelage.backends.cuda.runner import GraphRunner
 
     monkeypatch.setattr("tutelage.engine.engine._runner_for", lambda _: GraphRunner)
     model, texts, rows = (
@@ -66,7 +66,7 @@ def test_padded_steps_over_the_paged_cache_equal_uncached_logits(tiny, monkeypat
 
 
 def test_attention_over_many_scattered_pages():
-    from tutelage.kernels.cuda.attention import paged_attention
+    from tutelage.backends.cuda.paged_attention import paged_attention
 
     torch.manual_seed(0)
     q, (keys, values), table = torch.randn(1, 4, 24), torch.randn(2, 30, 16, 2, 24), torch.randperm(30)[None].int()
@@ -81,7 +81,7 @@ def test_the_kernels_compile_for_a_gpu():
     script = """
 import triton
 from triton.backends.compiler import GPUTarget
-from tutelage.kernels.cuda import attention, linear
+from tutelage.backends.cuda import matmul, paged_attention
 
 def build(kernel, types, **constants):
     signature = dict(zip(kernel.arg_names, types.split() + ["constexpr"] * len(constants), strict=True))
@@ -89,9 +89,9 @@ def build(kernel, types, **constants):
     assert triton.compile(source, GPUTarget("cuda", 90, 32)).asm["cubin"]
 
 for bits in 8, 4:
-    build(linear._product, "*bf16 *i32 *fp16 *bf16 i32 i32", inputs=896, BITS=bits, ROWS=16, OUTPUTS=32, WORDS=32)
+    build(matmul._matmul, "*bf16 *i32 *fp16 *bf16 i32 i32", inputs=896, BITS=bits, ROWS=16, OUTPUTS=32, WORDS=32)
 sizes = dict(HEADS=14, KV_HEADS=2, WIDTH=64, PADDED=64, TOKENS=128, PAGE=16)
-build(attention._attend, "*bf16 *bf16 *bf16 *bf16 *i32 *i64 *i64 fp32 i32 i32", **sizes)
+build(paged_attention._attend, "*bf16 *bf16 *bf16 *bf16 *i32 *i64 *i64 fp32 i32 i32", **sizes)
 """
     subprocess.run([sys.executable, "-c", script], env=os.environ | {"TRITON_INTERPRET": "0"}, check=True)
 

@@ -8,11 +8,11 @@ from tiny import our_logits, random_tokens
 
 from tutelage.engine.assistant import load_for_serving
 from tutelage.engine.engine import Engine, Request
-from tutelage.engine.room import Room
+from tutelage.engine.kv_cache import KVCacheConfig
 from tutelage.engine.sampling import Sampler, Sampling
 from tutelage.formats.hub import locate
 
-TIGHT = {"qwen3.5": Room(14, states=3), "gemma4": Room(40, 21, 7), "phi3": Room(14)}
+TIGHT = {"qwen3.5": KVCacheConfig(14, states=3), "gemma4": KVCacheConfig(40, 21, 7), "phi3": KVCacheConfig(14)}
 
 
 @pytest.fixture(params=["none", "int8"])
@@ -34,7 +34,7 @@ def answers(engine, asked):
 
 
 def assert_nothing_is_held(engine):
-    for pool in engine.scheduler.pool, engine.scheduler.recent, engine.scheduler.states:
+    for pool in engine.scheduler.pool, engine.scheduler.window_pool, engine.scheduler.states:
         assert pool.available == pool.count
 
 
@@ -43,7 +43,7 @@ def test_an_answer_does_not_depend_on_batching_preemption_or_the_prefix_cache(lo
     model = load(family)
     alone = [answers(Engine(model), [request])[0] for request in requests()]
     roomy = Engine(model, step_tokens=27)
-    monkeypatch.setattr("tutelage.engine.engine.plan_room", lambda *_, **__: TIGHT[family])
+    monkeypatch.setattr("tutelage.engine.engine.plan_kv_cache", lambda *_, **__: TIGHT[family])
     tight, chance = Engine(model, step_tokens=27), random.Random(0)
     for engine in roomy, tight:
         assert answers(engine, requests()) == alone
@@ -75,7 +75,7 @@ def test_a_window_layer_holds_no_more_pages_as_an_answer_grows(load):
     engine.add(asking(random_tokens(100), 150))
     while engine.busy:
         engine.step()
-        held.append([pool.count - pool.available for pool in (engine.scheduler.recent, engine.scheduler.pool)])
+        held.append([pool.count - pool.available for pool in (engine.scheduler.window_pool, engine.scheduler.pool)])
     assert list(map(max, zip(*held, strict=True))) == [3, 16]
 
 

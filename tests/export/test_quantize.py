@@ -6,8 +6,8 @@ from tiny import edit_json, our_logits, ours, random_tokens, theirs
 
 import tutelage
 from tutelage.cli import main
-from tutelage.kernels.packing import unpack
 from tutelage.model.projection import Dense, projections
+from tutelage.packing import unpack
 from tutelage.quant.gptq import round_to_int4
 from tutelage.quant.rounding import rounded
 

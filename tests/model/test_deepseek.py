@@ -6,6 +6,7 @@ from tiny import our_logits, ours, random_tokens, their_logits, theirs, whole
 import tutelage
 from tutelage.batch import pack
 from tutelage.model.mixture import BALANCE_RATE
+from tutelage.parallel.placement import Placement
 from tutelage.train.logprobs import negative_log_likelihood
 from tutelage.train.trainer import Trainer
 
@@ -32,7 +33,7 @@ def test_the_bias_moves_once_a_step_and_evens_out_the_load(tiny):
     [router] = model.requires_grad_(False).routers
     model.norm.requires_grad_()  # it comes after the router, so only the bias changes the routing
     router.bias.requires_grad_()
-    trainer = Trainer(model, negative_log_likelihood, steps=20, lr=0.004, seed=0)
+    trainer = Trainer(Placement(model), negative_log_likelihood, steps=20, lr=0.004, seed=0)
     before = router.bias.detach().clone()
     trainer.update(rows)  # in several micro-batches
     torch.testing.assert_close(router.bias - before, BALANCE_RATE * 0.004 * (router.load.mean() - router.load).sign())

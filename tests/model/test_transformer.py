@@ -2,14 +2,17 @@ import math
 
 import pytest
 import torch
-from tiny import FAMILIES, GPT2, INSTRUCT, our_logits, ours, random_tokens, their_logits, theirs
+from tiny import FAMILIES, GPT2, INSTRUCT, our_logits, ours, random_tokens, their_logits, theirs, whole
 from transformers import AutoTokenizer
 
 import tutelage
+from tutelage.batch import ForwardOptions, pack
 from tutelage.config import Waves
 from tutelage.engine.engine import Request
 from tutelage.engine.sampling import Sampler, Sampling
+from tutelage.model.packed import hidden_at_targets
 from tutelage.model.positions import PositionWaves
+from tutelage.parallel.placement import Placement
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -39,8 +42,7 @@ def test_sinusoidal_positions_are_those_of_the_paper():
 
 
 def test_dropout_acts_only_in_training(tiny):
-    model, tokens = ours(tiny()), random_tokens(20)
-    plain = our_logits(model, tokens)
-    model.dropout = 0.2
-    assert torch.equal(our_logits(model, tokens), plain)
-    assert not torch.allclose(our_logits(model.train(), tokens), plain, atol=0.01)
+    model, rows = ours(tiny()), [whole(random_tokens(20))]
+    placement, plain = Placement(model, options=ForwardOptions(dropout=0.2)), hidden_at_targets(model, pack(rows))
+    assert torch.equal(hidden_at_targets(model, *placement.batches(rows)), plain)
+    assert not torch.allclose(hidden_at_targets(model, *placement.batches(rows, training=True)), plain, atol=0.01)

@@ -3,13 +3,14 @@ import torch
 from tiny import ours, random_tokens, whole
 
 import tutelage
-from tutelage.batch import pack
+from tutelage.batch import ForwardOptions
 from tutelage.formats.hf_config import parse_config
 from tutelage.lora import add_lora
 from tutelage.options import SftOptions
+from tutelage.parallel.placement import Placement
+from tutelage.train.activation_checkpointing import SAVERS
 from tutelage.train.logprobs import negative_log_likelihood
 from tutelage.train.memory import plan_memory
-from tutelage.train.savers import SAVERS
 from tutelage.train.trainer import FIRST_SCALE, Trainer
 
 ROWS = [whole(random_tokens(length, length)) for length in (9, 20, 90, 250)]
@@ -26,8 +27,8 @@ def trainer_of(folder, lora=False, saver="none", dtype=torch.float32, dropout=0.
     if lora:
         add_lora(model, 8, seed=0)
     model.compute_in(dtype)
-    model.run_layer, model.dropout = SAVERS[saver], dropout
-    return Trainer(model, negative_log_likelihood, steps=20, lr=3e-3, seed=0)
+    placement = Placement(model, options=ForwardOptions(dropout, SAVERS[saver]))
+    return Trainer(placement, negative_log_likelihood, steps=20, lr=3e-3, seed=0)
 
 
 def gradient(trainer):
@@ -45,18 +46,18 @@ def test_checkpointing_changes_no_gradient_and_compression_hardly_any(tiny, fami
     assert 0 < (small - plain).norm() < 0.03 * plain.norm()
 
 
-def bytes_kept(model):
+def bytes_kept(placement):
     """What a forward pass leaves allocated, by torch's profiler."""
-    batch = pack(ROWS)
+    [batch] = placement.batches(ROWS, training=True)
     with torch.profiler.profile(profile_memory=True) as profile:
-        loss = negative_log_likelihood(model.train(), batch)
+        loss = negative_log_likelihood(placement.model, batch)
     assert loss[0].requires_grad
     return sum(event.self_cpu_memory_usage for event in profile.key_averages())
 
 
 @pytest.mark.parametrize("lora", [False, True])
 def test_the_savers_keep_a_third_and_an_eighth(tiny, lora):
-    kept = {saver: bytes_kept(trainer_of(tiny(**WIDE), lora, saver).model) for saver in SAVERS}
+    kept = {saver: bytes_kept(trainer_of(tiny(**WIDE), lora, saver).placement) for saver in SAVERS}
     assert kept["compress"] < 0.35 * kept["none"]
     assert kept["checkpoint"] < 0.125 * kept["none"]
 

@@ -4,10 +4,11 @@ import pytest
 import torch
 from tiny import ours, random_tokens, theirs, whole
 
-from tutelage.batch import Example
+from tutelage.batch import Example, ForwardOptions
 from tutelage.errors import UserError
 from tutelage.lora import LoRA, add_lora
 from tutelage.model.projection import Dense
+from tutelage.parallel.placement import Placement
 from tutelage.quant.rounding import rounded
 from tutelage.train.logprobs import _ChunkedLogprobs, negative_log_likelihood
 from tutelage.train.trainer import Trainer, learning_rate
@@ -16,7 +17,7 @@ SHORT_AND_LONG = [Example(random_tokens(12, 1), [10, 11]), Example(random_tokens
 
 
 def trainer_of(model, objective=negative_log_likelihood, steps=10):
-    return Trainer(model, objective, steps=steps, lr=1e-2, seed=0)
+    return Trainer(Placement(model), objective, steps=steps, lr=1e-2, seed=0)
 
 
 def their_loss(model, examples):
@@ -30,7 +31,7 @@ def their_loss(model, examples):
 @pytest.mark.parametrize("micro_batch_tokens", [1, 1000])
 def test_accumulated_gradients_are_those_of_one_batch(tiny, micro_batch_tokens):
     trainer, reference = trainer_of(ours(tiny())), theirs(tiny())
-    trainer.model.micro_batch = micro_batch_tokens
+    trainer.placement.micro_batch = micro_batch_tokens
     (loss := their_loss(reference, SHORT_AND_LONG)).backward()
     assert trainer.accumulate(SHORT_AND_LONG) == pytest.approx(loss.item(), abs=1e-5)
     torch.testing.assert_close(trainer.model.embedding.weight.grad, reference.lm_head.weight.grad)
@@ -100,7 +101,7 @@ def test_rows_that_start_alike_get_their_own_dropout(tiny):
         return negative_log_likelihood(model, batch)
 
     trainer = trainer_of(ours(tiny()), watch)
-    for trainer.model.dropout in 0.0, 0.1:
+    for trainer.placement.options in ForwardOptions(), ForwardOptions(dropout=0.1):
         trainer.accumulate([whole(random_tokens(33))] * 2)
     assert sizes == [32, 64]
 

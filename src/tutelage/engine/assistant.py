@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
+from tutelage.backends import BACKENDS, choose_device
+from tutelage.backends.cpu.arena import expecting
 from tutelage.config import DeltaConfig
 from tutelage.console import say
 from tutelage.engine.engine import Engine, Request
@@ -18,8 +20,7 @@ from tutelage.formats.hf_model import check_head, load_config, load_model
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import Model, Source, locate
 from tutelage.formats.quantized import load_quantized, stored_bits
-from tutelage.hardware import DTYPES, HAS_TRITON, choose_device, choose_precision
-from tutelage.kernels.cpu.arena import expecting
+from tutelage.hardware import DTYPES
 from tutelage.model.transformer import Transformer
 from tutelage.options import LoadOptions, Thinking, is_on
 from tutelage.quant.rounding import BITS, SERVING_PEAK, in_layers, quantize_vocabulary, rounded_bytes
@@ -68,13 +69,13 @@ class Assistant:
         if options.thinking == "on" and not self.encoder.thought_format:
             say(f"{self.name} has no way to think in its chat template, so it answers directly.")
         self.device = choose_device(options.device)
-        if self.device != "cpu" and options.quant in BITS and not (self.device == "cuda" and HAS_TRITON):
+        if options.quant in BITS and not BACKENDS[self.device].serves_quantized:
             if options.device != "auto":
                 raise UserError(
                     f"--quant {options.quant} runs on the CPU, or with Triton. Leave out --quant or --device."
                 )
             self.device = "cpu"
-        precision = "fp32" if self.device == "cpu" or options.quant == "none" else choose_precision("auto", self.device)
+        precision = "fp32" if options.quant == "none" else BACKENDS[self.device].serving_precision()
         draft = self._draft(locate(options.draft), options.quant, precision) if options.draft else None
         weights, self.quant = self._weights(source, options.quant, precision)
         self.engine = Engine(
@@ -86,11 +87,12 @@ class Assistant:
 
     def _weights(self, source: Source, wanted: str, precision: str) -> tuple[Transformer, str]:
         """With how they are kept."""
-        exact = self.device != "cpu" and wanted == "auto" and not (stored_bits(source) and HAS_TRITON)
+        backend = BACKENDS[self.device]
+        exact = wanted == "auto" and not (backend.prefers_int8 or (stored_bits(source) and backend.serves_quantized))
         quant = "none" if exact else choose_quant(source, wanted)
         weights = load_for_serving(source, quant, precision).to(self.device)
-        if quant == "none" and self.device == "cpu":
-            prepack(weights.layers)
+        if quant == "none":
+            prepack(weights)
         return weights, precision if exact and precision != "fp32" else quant
 
     def _draft(self, source: Source, quant: str, precision: str) -> Transformer:

@@ -1,24 +1,23 @@
 """The engine: tokens in; tokens and log-probabilities out. Call `add`, then `step` until `busy` is false."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
 
 import numpy as np
 
+from tutelage.backends.runner import HEAD_ROWS, Runner
 from tutelage.batch import Example
-from tutelage.engine.guesses import CROWD, MOST_GUESSES, Draft, Guesser
-from tutelage.engine.replay_runner import ReplayRunner
-from tutelage.engine.room import plan_room
-from tutelage.engine.runner import HEAD_ROWS, Runner, copy_states, move_pages
+from tutelage.engine.cache_copies import copy_states, move_pages
+from tutelage.engine.kv_cache import plan_kv_cache
 from tutelage.engine.sampling import Sampler, log_probabilities
 from tutelage.engine.scheduler import Scheduler, Sequence, Span
-from tutelage.engine.torch_runner import TorchRunner
+from tutelage.engine.scoring import loglikelihoods
+from tutelage.engine.speculative import MAX_DRAFT_TOKENS, MAX_SPECULATIVE_ROWS, DraftModel, Proposer
 from tutelage.errors import UserError
-from tutelage.hardware import HAS_TRITON
-from tutelage.kernels.cpu.instruction import PAGE
 from tutelage.model.transformer import Transformer
+from tutelage.packing import PAGE
 from tutelage.quant.rounding import Quantized
 
 Finish = Literal["stop", "length", "error"]
@@ -64,13 +63,13 @@ class Engine:
     ) -> None:
         """Up to `slots` requests run together. A step takes at most `step_tokens`, so a long prompt stalls no one.
 
-        With a `window`, that is the context, and a request that outgrows it slides. A model with recurrent layers
-        does not `speculate`, since a state cannot forget a wrong guess.
+        With a `window`, that is the context, and a longer request is shifted. A model with recurrent layers
+        does not `speculate`, since a state cannot be rolled back.
         """
         runner = _runner_for(model)
-        itemsize = 2 if runner is ReplayRunner else model.norm.dtype.itemsize
-        room = plan_room(model.config, cache_bytes, itemsize, slots, step_tokens, slides=bool(window))
-        self.context = min(model.config.context, room.pages * PAGE)
+        itemsize = runner.cache_itemsize or model.norm.dtype.itemsize
+        cache = plan_kv_cache(model.config, cache_bytes, itemsize, slots, step_tokens, slides=bool(window))
+        self.context = min(model.config.context, cache.pages * PAGE)
         if window:
             if model.config.positions:
                 raise UserError(
@@ -83,14 +82,14 @@ class Engine:
             self.context = window - window % PAGE
         self.model, self.slides = model, bool(window)
         self.vocab_size = model.config.vocab_size
-        self.scheduler = Scheduler(room, slots, self.context, step_tokens, model.config.long_after)
+        self.scheduler = Scheduler(cache, slots, self.context, step_tokens, model.config.long_after)
         self._runner: Runner = runner(model, self.scheduler)
         self._sequences: dict[Request, Sequence] = {}
         self._requests: dict[Sequence, Request] = {}
-        self._guessers: dict[Sequence, Guesser] = {}
-        self._speculates = speculate and not room.states
-        self._draft = Draft(draft, _runner_for(draft), model, self.context) if draft and self._speculates else None
-        self.guessed = self.guessed_right = 0  # tokens
+        self._proposers: dict[Sequence, Proposer] = {}
+        self._speculates = speculate and not cache.states
+        self._draft = DraftModel(draft, _runner_for(draft), model, self.context) if draft and self._speculates else None
+        self.draft_tokens = self.accepted_tokens = 0
 
     @property
     def busy(self) -> bool:
@@ -118,25 +117,25 @@ class Engine:
         """Free a request's slot and pages. It does no harm to abort one that has finished."""
         if sequence := self._sequences.pop(request, None):
             del self._requests[sequence]
-            self._guessers.pop(sequence, None)
+            self._proposers.pop(sequence, None)
             self.scheduler.remove(sequence)
 
     def step(self) -> list[Output]:
-        """A request's outputs are in order. It has several where its prompt is scored, or guesses came true."""
+        """A request's outputs are in order. It has several where its prompt is scored, or drafts were accepted."""
         return [self._advance(sequence, logits) for sequence, logits in self._run()]
 
-    def _guess(self, rows: int, sequence: Sequence, most: int) -> list[int]:
-        if sequence not in self._guessers:
+    def _propose(self, rows: int, sequence: Sequence, most: int) -> list[int]:
+        if sequence not in self._proposers:
             return []
         request = self._requests[sequence]
-        left = len(request.prompt) + request.max_tokens - sequence.lost - len(sequence.tokens)
-        return self._guessers[sequence].guess(sequence.tokens, min(most, left - 1, MOST_GUESSES), rows)
+        left = len(request.prompt) + request.max_tokens - sequence.dropped - len(sequence.tokens)
+        return self._proposers[sequence].propose(sequence.tokens, min(most, left - 1, MAX_DRAFT_TOKENS), rows)
 
     def _run(self) -> Iterator[tuple[Sequence, np.ndarray]]:
-        """Compute a step, and yield the logits that are wanted: those after a guess only if it has been drawn."""
+        """Compute a step, and yield the logits that are needed: after a draft token, only if it was accepted."""
         spans = self.scheduler.plan()
-        if self._guessers and (size := sum(span.stop - span.start for span in spans)) < CROWD:
-            spans = self.scheduler.extend(spans, partial(self._guess, size))
+        if self._proposers and (size := sum(span.stop - span.start for span in spans)) < MAX_SPECULATIVE_ROWS:
+            spans = self.scheduler.extend(spans, partial(self._propose, size))
         if moves := self.scheduler.moves:
             move_pages(self.model, self._runner, moves, self.scheduler.stride, self.context)
         if self.scheduler.copies:
@@ -146,8 +145,8 @@ class Engine:
         places: list[tuple[Span, int]] = []
         end = 0
         for span in spans:
-            self.scheduler.commit(Span(span.sequence, span.start, span.stop - len(span.guesses)))
-            self.guessed += len(span.guesses)
+            self.scheduler.commit(Span(span.sequence, span.start, span.stop - len(span.proposed)))
+            self.draft_tokens += len(span.proposed)
             end += span.stop - span.start
             wanted = range(max(span.start, span.sequence.wanted), span.stop)
             rows += range(end - len(wanted), end)
@@ -155,22 +154,22 @@ class Engine:
         for first in range(0, len(rows), HEAD_ROWS):
             logits = self._runner.logits(rows[first : first + HEAD_ROWS])
             for (span, position), own in zip(places[first : first + HEAD_ROWS], logits, strict=True):
-                if position < span.stop - len(span.guesses) or self._came_true(span, position):
+                if position < span.stop - len(span.proposed) or self._accept(span, position):
                     yield span.sequence, own
 
-    def _came_true(self, span: Span, position: int) -> bool:
-        """Whether the sequence has drawn all the guesses up to this position, which then counts as computed."""
+    def _accept(self, span: Span, position: int) -> bool:
+        """Accept the draft token at this position, if it and all before it equal what the sampler drew."""
         sequence = span.sequence
-        if sequence.computed != position or sequence.tokens[position] != span.guesses[position - span.stop]:
+        if sequence.computed != position or sequence.tokens[position] != span.proposed[position - span.stop]:
             return False
         self.scheduler.commit(Span(sequence, position, position + 1))
-        self.guessed_right += 1
+        self.accepted_tokens += 1
         return True
 
     def _advance(self, sequence: Sequence, logits: np.ndarray) -> Output:
         request = self._requests[sequence]
         sequence.wanted += 1
-        place, request.reused = sequence.wanted + sequence.lost, sequence.reused or 0
+        place, request.reused = sequence.wanted + sequence.dropped, sequence.reused or 0
         finish: Finish | None = "length" if place + 1 >= len(request.prompt) + request.max_tokens else None
         if request.sampler is None or place < len(request.prompt):
             token = request.prompt[place]
@@ -184,8 +183,8 @@ class Engine:
             sequence.tokens.append(token)
             if token in request.stop_ids:
                 finish = "stop"
-            if self._speculates and sequence not in self._guessers:
-                self._guessers[sequence] = Guesser(self._draft)
+            if self._speculates and sequence not in self._proposers:
+                self._proposers[sequence] = Proposer(self._draft)
         if finish:
             self.abort(request)
         if request.top_logprobs is None:
@@ -218,8 +217,8 @@ class Engine:
     def mark(self, examples: list[Example]) -> list[list[tuple[float, bool]]]:
         """For each example's targets: the log-probability, and whether it is the likeliest token."""
         scored = [example for example in examples if example.targets]
-        if isinstance(self._runner, TorchRunner):
-            found = iter(self._runner.mark(scored))
+        if head := getattr(self._runner, "head", None):  # the runner is torch's, so the model can run on a packed batch
+            found = iter(loglikelihoods(self.model, head, scored))
         else:
             requests = (Request(e.tokens[: e.targets[-1] + 1], top_logprobs=1, score_from=e.targets[0]) for e in scored)
             found = (
@@ -232,12 +231,8 @@ class Engine:
         return [next(found) if example.targets else [] for example in examples]
 
 
-def _runner_for(model: Transformer) -> Callable[[Transformer, Scheduler], Runner]:
-    if model.device.type == "cuda" and HAS_TRITON:
-        from tutelage.engine.graphs import GraphRunner
-
-        return GraphRunner
-    return ReplayRunner if model.device.type == "cpu" and isinstance(model.head, Quantized) else TorchRunner
+def _runner_for(model: Transformer) -> type[Runner]:
+    return model.backend.runner(quantized=isinstance(model.head, Quantized))
 
 
 def _at_targets(example: Example, outputs: list[Output]) -> list[Output]:

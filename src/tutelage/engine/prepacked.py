@@ -1,28 +1,27 @@
-"""Exact matrices in oneDNN's own layout. It would otherwise rearrange each one for every step's few rows."""
+"""Frozen fp32 weights, in the layout that their backend decodes fastest."""
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from tutelage.kernels.reference import WIDE
+from tutelage.backends import Backend
 from tutelage.model.latent import LatentAttention
 from tutelage.model.projection import Projection, projections
-
-ROWS = 16  # that the layout is chosen for
+from tutelage.model.transformer import Transformer
 
 
 class Prepacked(Projection):
     weight: Tensor
     bias: Tensor | None
 
-    def __init__(self, source: Projection) -> None:
+    def __init__(self, source: Projection, backend: Backend) -> None:
         super().__init__(source.outputs, source.inputs)
-        self.register_buffer("weight", torch.ops.mkldnn._reorder_linear_weight(source.dense().detach(), ROWS))
+        weight, self._linear = backend.prepack(source.dense().detach())
+        self.register_buffer("weight", weight)
         self.register_buffer("bias", None if source.offset is None else source.offset.detach())
 
     def forward(self, x: Tensor) -> Tensor:
         if not len(x):  # an expert that no token chose
             return x.new_empty(0, self.outputs)
-        return torch.ops.mkldnn._linear_pointwise(x.float(), self.weight, self.bias, "none", [], "")
+        return self._linear(x.float(), self.weight, self.bias)
 
     def dense(self) -> Tensor:
         return self.weight.to_dense()
@@ -32,9 +31,9 @@ class Prepacked(Projection):
         return self.bias
 
 
-def prepack(layers: nn.Module) -> None:
-    """For frozen fp32 layers on a CPU. A matrix that is read rather than applied stays as it is."""
-    read = {id(module.kv_up) for module in layers.modules() if isinstance(module, LatentAttention)}
-    for name, projection in projections(layers) if WIDE else ():
+def prepack(model: Transformer) -> None:
+    """Prepack the layers' matrices, except MLA's up-projection, which decoding reads as a plain tensor."""
+    read = {id(module.kv_up) for module in model.layers.modules() if isinstance(module, LatentAttention)}
+    for name, projection in projections(model.layers) if model.backend.prepacks else ():
         if id(projection) not in read:
-            layers.set_submodule(name, Prepacked(projection))
+            model.layers.set_submodule(name, Prepacked(projection, model.backend))

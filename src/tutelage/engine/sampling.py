@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tutelage.backends.cpu.softmax import RUN, by_runs
 from tutelage.errors import UserError
-from tutelage.kernels.cpu.softmax import RUN, by_runs
 
 if TYPE_CHECKING:
     from tutelage.engine.grammar import Constraint

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from tutelage.backends import choose_device
 from tutelage.data.examples import choose_max_length, encode_rows
 from tutelage.data.rows import Row
 from tutelage.data.split import by_prompt
@@ -14,12 +15,11 @@ from tutelage.evals.verdict import Metric, Verdict
 from tutelage.formats.hf_model import load_config, load_model
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import Model, locate
-from tutelage.hardware import choose_device
 from tutelage.model.packed import hidden_at_targets
 from tutelage.options import EvalOptions, is_on
+from tutelage.parallel.placement import Placement
 from tutelage.train.divergence import Divergence
 from tutelage.train.teacher import Teacher, same_tokens
-from tutelage.train.trainer import batches
 
 
 @torch.no_grad()
@@ -44,7 +44,7 @@ def judge_closeness(model: Model, rows: list[Row], options: EvalOptions) -> Verd
     loss, counts = Divergence(teacher.head), [0.0] * len(rows)
     sums = [[0.0] * len(rows) for _ in students]
     for chunk in chunks(len(encoded.examples)):
-        for batch in batches(students[0], encoded.examples[chunk]):
+        for batch in Placement(students[0]).batches(encoded.examples[chunk]):
             indices = [owner[id(example)] for example in batch.examples]
             taught, targets = batch.by_example(teacher.hidden(batch)), batch.by_example(batch.targets)
             for own, student in zip(sums, students, strict=True):

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from tutelage.backends.runner import HEAD_ROWS
 from tutelage.batch import Example, pack
 from tutelage.console import count
 from tutelage.engine.engine import Engine
-from tutelage.engine.runner import HEAD_ROWS
 from tutelage.evals.intervals import Estimate, ratio
 from tutelage.model.packed import hidden_at_targets
 from tutelage.model.transformer import Transformer

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from tutelage.backends import choose_device
 from tutelage.data.examples import encode_rows
 from tutelage.data.rows import Row
 from tutelage.data.split import by_prompt
@@ -14,7 +15,6 @@ from tutelage.evals.intervals import grouped_share, wins
 from tutelage.evals.marks import SAMPLES, chunks, in_common, load
 from tutelage.evals.verdict import Metric, Sample, Verdict
 from tutelage.formats.hub import Model
-from tutelage.hardware import choose_device
 from tutelage.options import EvalOptions
 from tutelage.rl.rewards import Rewards
 from tutelage.rl.rollouts import Rollout, choose_max_tokens, roll_out, score

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
+from tutelage import ops
 from tutelage.config import Growth, Waves
 from tutelage.formats.hf_config import parse_config
-from tutelage.kernels import reference as ops
-from tutelage.kernels.packing import GROUP, round_up
 from tutelage.model.positions import frequencies
 from tutelage.model.transformer import Transformer
+from tutelage.packing import GROUP, round_up
 
 SPREAD = 0.02  # of the starting weights
 
@@ -73,5 +73,5 @@ def new_model(preset: str, raw: dict[str, Any], seed: int) -> Transformer:
             weight.zero_()
     if model.learned and preset == "classic":  # the paper scales the embedding up instead, which the layout cannot say
         places, waves = torch.arange(model.config.context), frequencies(Waves(model.config.width))
-        model.learned.weight.copy_(ops.waves(places, waves, 4 * SPREAD, Growth()))
+        model.learned.weight.copy_(ops.sincos(places, waves, 4 * SPREAD, Growth()))
     return model

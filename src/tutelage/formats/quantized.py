@@ -11,9 +11,9 @@ from tutelage.errors import UserError
 from tutelage.formats.files import check_version, read_json, write_json
 from tutelage.formats.hub import Source
 from tutelage.formats.tensors import open_tensors, write_tensors
-from tutelage.kernels.packing import GROUP, LANES, Packed
 from tutelage.model.projection import projections
 from tutelage.model.transformer import Transformer
+from tutelage.packing import GROUP, LANES, Packed
 from tutelage.quant.rounding import Quantized
 
 FORMAT_VERSION = 1

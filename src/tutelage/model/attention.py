@@ -1,62 +1,12 @@
 """Multi-head attention, in which several query heads may share a key head."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Protocol
-
 from torch import Tensor, nn
 
-from tutelage.batch import Batch
+from tutelage.backends import kernels
+from tutelage.backends.attention import Attend
 from tutelage.config import AttentionConfig, ModelConfig, Waves
-from tutelage.kernels import reference as ops
 from tutelage.model.norm import FixedNorm, Norm
 from tutelage.model.projection import Dense, Projection
-from tutelage.model.recurrence import Forest, Recurrence
-
-
-class Attend(Protocol):
-    """All that moves between tokens goes through this."""
-
-    def __call__(self, layer: int, q: Tensor, k: Tensor | None, v: Tensor | None, scale: float) -> Tensor:
-        """softmax(scale * q k^T) v over the tokens that each may see: q [T, H, d]; k, v [T, KV, d] -> [T, H, d].
-
-        With no k, the keys and values are those that the layer's `source` gave.
-        """
-
-    @property
-    def recurrence(self) -> Recurrence: ...
-
-
-@dataclass(frozen=True)
-class Cached:
-    """An `Attend` that stores what it is given, so a mixer gives it as little as it can. With no v, k is also v."""
-
-    attend: Callable[..., Any]
-    recurrence: Recurrence
-
-    def __call__(self, layer: int, q: Tensor, k: Tensor | None, v: Tensor | None, scale: float) -> Tensor:
-        return self.attend(layer, q, k, v, scale)
-
-
-class Uncached(ABC):
-    """An `Attend` for one pass over one batch."""
-
-    def __init__(self, config: ModelConfig, batch: Batch) -> None:
-        self.windows = [layer.mixer.window for layer in config.layers]
-        self.recurrence = Forest(batch.segments, batch.tokens.device)
-        self._config, self._lenders = config, config.lenders
-        self._lent: dict[int | None, tuple[Tensor, Tensor]] = {}
-
-    def __call__(self, layer: int, q: Tensor, k: Tensor | None, v: Tensor | None, scale: float) -> Tensor:
-        if k is None or v is None:
-            k, v = self._lent[self._config.layers[layer].mixer.source]
-        elif layer in self._lenders:
-            self._lent.setdefault(layer, (k, v))  # a layer that is run again for its gradient changes nothing
-        return self.attend(layer, q, k, v, scale)
-
-    @abstractmethod
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor: ...
 
 
 class Attention(nn.Module):
@@ -83,7 +33,7 @@ class Attention(nn.Module):
                 y = norm(y.flatten(-2)).unflatten(-1, (-1, width))
             elif norm:
                 y = norm(y)
-            return ops.rotate(y, waves[rotary]) if rotary else y
+            return kernels.rope(y, waves[rotary]) if rotary else y
 
         q, *own = self.q.beside(x, *filter(None, (self.k, self.v)))
         q, *gates = q.unflatten(-1, (-1, 2 * width)).split([width] * 2, -1) if config.gated else [q]
@@ -91,4 +41,4 @@ class Attention(nn.Module):
         k = prepared(own[0].unflatten(-1, (-1, width)), self.k_norm, config.rotary) if own else None
         v = prepared(own[-1].unflatten(-1, (-1, width)), self.v_norm) if own else None
         y = attend(self.layer, q, k, v, config.scale or width**-0.5)
-        return self.out((ops.activate(gates[0], "sigmoid", y) if gates else y).flatten(-2))
+        return self.out((kernels.activate(gates[0], "sigmoid", y) if gates else y).flatten(-2))

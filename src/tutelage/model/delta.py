@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
+from tutelage.backends import kernels
+from tutelage.backends.attention import Attend
 from tutelage.config import DeltaConfig, ModelConfig, Waves
-from tutelage.kernels import reference as ops
-from tutelage.model.attention import Attend
 from tutelage.model.norm import FixedNorm, Norm
 from tutelage.model.projection import Dense, Projection
 
@@ -33,11 +33,13 @@ class GatedDelta(nn.Module):
     def forward(self, x: Tensor, _: dict[Waves, Tensor], attend: Attend) -> Tensor:
         config, recurrence = self.config, attend.recurrence
         qkv, gate, write, fade = self.qkv.beside(x, self.gate, self.write, self.fade)
-        q, k, v = ops.activate(recurrence.convolve(self.layer, qkv, self.taps), "silu", None).split(config.widths, -1)
+        q, k, v = kernels.activate(recurrence.causal_conv1d(self.layer, qkv, self.taps), "silu", None).split(
+            config.widths, -1
+        )
         q, k = (
             norm(y.unflatten(-1, (-1, config.key_dim)).to(torch.float32))
             for norm, y in ((self.q_norm, q), (self.k_norm, k))
         )
-        v, fade = v.unflatten(-1, (-1, config.value_dim)), ops.fading(fade, self.fade_offset, self.fade_log_rate)
-        y = recurrence.recur(self.layer, q, k, v, write, fade)
-        return self.out(ops.activate(gate, "silu", self.out_norm(y).flatten(-2)))
+        v, fade = v.unflatten(-1, (-1, config.value_dim)), kernels.log_decay(fade, self.fade_offset, self.fade_log_rate)
+        y = recurrence.gated_delta_rule(self.layer, q, k, v, write, fade)
+        return self.out(kernels.activate(gate, "silu", self.out_norm(y).flatten(-2)))

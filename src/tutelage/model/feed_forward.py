@@ -2,8 +2,8 @@
 
 from torch import Tensor, nn
 
+from tutelage.backends import kernels
 from tutelage.config import FeedForwardConfig, ModelConfig
-from tutelage.kernels import reference as ops
 from tutelage.model.projection import Dense, Projection
 
 
@@ -19,6 +19,6 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.gate is None:
-            return self.down(ops.activate(self.up(x), self.activation, None))
+            return self.down(kernels.activate(self.up(x), self.activation, None))
         gate, up = self.gate.beside(x, self.up)
-        return self.down(ops.activate(gate, self.activation, up))
+        return self.down(kernels.activate(gate, self.activation, up))

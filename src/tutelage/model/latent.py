@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
+from tutelage.backends import kernels
+from tutelage.backends.attention import Attend, Cached
 from tutelage.config import LatentConfig, ModelConfig, Waves
-from tutelage.kernels import reference as ops
-from tutelage.model.attention import Attend, Cached
 from tutelage.model.norm import Norm
 from tutelage.model.projection import Dense, Projection
 
@@ -34,20 +34,20 @@ class LatentAttention(nn.Module):
         def rotary_part(y: Tensor, start: int) -> Tensor:
             places = torch.arange(start, start + turned)
             places = places.view(-1, 2).T.flatten() if config.interleaved else places
-            return ops.rotate(ops.pick(y, places), waves[config.rotary])
+            return kernels.rope(kernels.select(y, places), waves[config.rotary])
 
         q = self.q(self.q_norm(self.q_down(x)) if self.q_down and self.q_norm else x)
         q, down = q.unflatten(-1, (-1, key_dim + turned)), self.kv_down(x).unflatten(-1, (1, rank + turned))
-        q, q_turned = ops.pick(q, torch.arange(key_dim)), rotary_part(q, key_dim)
-        latent, k_turned = self.kv_norm(ops.pick(down, torch.arange(rank))), rotary_part(down, rank)
+        q, q_turned = kernels.select(q, torch.arange(key_dim)), rotary_part(q, key_dim)
+        latent, k_turned = self.kv_norm(kernels.select(down, torch.arange(rank))), rotary_part(down, rank)
 
         if isinstance(attend, Cached):  # q (W c) = (W^T q) c and sum p (W c) = W sum p c, so only c is ever stored
             to_keys, to_values = (
                 self.kv_up.dense().unflatten(0, (-1, key_dim + value_dim)).split([key_dim, value_dim], 1)
             )
-            q = ops.join(ops.per_head(q, to_keys.mT), q_turned)
-            mixed = attend(self.layer, q, ops.join(latent, k_turned), None, config.scale)
-            return self.out(ops.per_head(ops.pick(mixed, torch.arange(rank)), to_values).flatten(-2))
+            q = kernels.concat(kernels.per_head_linear(q, to_keys.mT), q_turned)
+            mixed = attend(self.layer, q, kernels.concat(latent, k_turned), None, config.scale)
+            return self.out(kernels.per_head_linear(kernels.select(mixed, torch.arange(rank)), to_values).flatten(-2))
         k, v = self.kv_up(latent.flatten(-2)).unflatten(-1, (-1, key_dim + value_dim)).split([key_dim, value_dim], -1)
-        k = ops.join(k, k_turned.expand(-1, k.shape[1], -1))
-        return self.out(attend(self.layer, ops.join(q, q_turned), k, v, config.scale).flatten(-2))
+        k = kernels.concat(k, k_turned.expand(-1, k.shape[1], -1))
+        return self.out(attend(self.layer, kernels.concat(q, q_turned), k, v, config.scale).flatten(-2))

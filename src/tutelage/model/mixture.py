@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor, nn
 
+from tutelage import ops
+from tutelage.backends import kernels
 from tutelage.config import MixtureConfig, ModelConfig
-from tutelage.kernels import reference as ops
 from tutelage.model.feed_forward import FeedForward
 
 BALANCE_RATE = 4  # a bias's step, in learning rates: the paper's 0.001, scaled so that it keeps up in a short run
@@ -30,7 +31,7 @@ class Router(nn.Module):
         self.chosen: Tensor | None = None
 
     def forward(self, x: Tensor) -> ops.Routing:
-        routing = ops.route(x, self.weight, self.bias, self.config)
+        routing = kernels.route(x, self.weight, self.bias, self.config)
         self.chosen = routing.experts if self.training and self.bias.requires_grad and torch.is_grad_enabled() else None
         return routing
 
@@ -56,9 +57,9 @@ class Mixture(nn.Module):
         routing = self.router(x)
 
         def through(name: str, y: Tensor) -> Tensor:
-            return ops.routed(y, routing, [getattr(expert, name) for expert in self.experts])
+            return kernels.grouped_linear(y, routing, [getattr(expert, name) for expert in self.experts])
 
-        copies = ops.spread(x, routing)
-        hidden = ops.activate(through("gate", copies), self.activation, through("up", copies))
-        y = ops.combine(through("down", hidden), routing, self.width)
+        copies = kernels.permute(x, routing)
+        hidden = kernels.activate(through("gate", copies), self.activation, through("up", copies))
+        y = kernels.unpermute(through("down", hidden), routing, self.width)
         return y + self.shared(x) if self.shared else y

@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from tutelage.kernels import reference as ops
+from tutelage.backends import kernels
 
 
 class Norm(nn.Module):
@@ -19,7 +19,7 @@ class Norm(nn.Module):
         self.dtype = torch.float32
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.norm(x, self.weight, self.bias, self.eps, self.dtype)
+        return kernels.norm(x, self.weight, self.bias, self.eps, self.dtype)
 
 
 class Cast(nn.Module):
@@ -35,7 +35,7 @@ class OutputNorm(Norm):
     """Ends a sublayer. What it gives joins the stream, and may be too large for fp16."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.norm(x, self.weight, self.bias, self.eps, torch.float32)
+        return kernels.norm(x, self.weight, self.bias, self.eps, torch.float32)
 
 
 class FixedNorm(nn.Module):
@@ -49,4 +49,4 @@ class FixedNorm(nn.Module):
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.norm(x, self.weight, None, self.eps, x.dtype)
+        return kernels.norm(x, self.weight, None, self.eps, x.dtype)

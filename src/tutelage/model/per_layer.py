@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from tutelage.backends import kernels
 from tutelage.config import Activation, ModelConfig
-from tutelage.kernels import reference as ops
 from tutelage.model.norm import OutputNorm
 from tutelage.model.projection import Dense, Projection
 
@@ -37,4 +37,4 @@ class Inlet(nn.Module):
 
     def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
         dtype = self.norm.dtype
-        return self.norm(self.out(ops.activate(self.gate(x.to(dtype)), self.activation, embedding.to(dtype))))
+        return self.norm(self.out(kernels.activate(self.gate(x.to(dtype)), self.activation, embedding.to(dtype))))

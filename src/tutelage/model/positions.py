@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
+from tutelage.backends import kernels
 from tutelage.config import FactorScaling, Llama3Scaling, LongScaling, Waves, YarnScaling
-from tutelage.kernels import reference as ops
 
 
 class PositionWaves(nn.Module):
@@ -21,7 +21,7 @@ class PositionWaves(nn.Module):
         self.register_buffer("frequencies", frequencies(config), persistent=False)
 
     def forward(self, positions: Tensor) -> Tensor:
-        return ops.waves(positions, self.frequencies, self.amplitude, self.growth)
+        return kernels.sincos(positions, self.frequencies, self.amplitude, self.growth)
 
 
 def frequencies(config: Waves) -> Tensor:

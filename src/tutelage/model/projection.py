@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tutelage.kernels import reference as ops
+from tutelage.backends import kernels
 
 
 class Projection(nn.Module, ABC):
@@ -27,7 +27,7 @@ class Projection(nn.Module, ABC):
 
     def lookup(self, ids: Tensor) -> Tensor:
         """Rows of the matrix, as an embedding reads them."""
-        return ops.lookup(ids, self.dense())
+        return kernels.embedding(ids, self.dense())
 
     def for_logits(self, dtype: torch.dtype) -> Tensor:
         """The matrix of a head, in `dtype`. Before any rounding it loses its mean row, which a softmax cannot see."""
@@ -52,7 +52,7 @@ class Dense(Projection):
         return cls(torch.empty(outputs, inputs), torch.empty(outputs) if bias else None)
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.linear(x, self.weight, self.bias)
+        return kernels.linear(x, self.weight, self.bias)
 
     def dense(self) -> Tensor:
         return self.weight
@@ -76,7 +76,7 @@ class Exit(NamedTuple):
     cap: float | None
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = ops.linear(hidden, self.matrix, None)
+        logits = kernels.linear(hidden, self.matrix, None)
         return logits.float().div_(self.cap).tanh_().mul_(self.cap) if self.cap else logits
 
     def before_cap(self, slope: Tensor, logits: Tensor) -> Tensor:

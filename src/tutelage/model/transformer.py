@@ -7,12 +7,15 @@ passes in: packed rows in training, a paged cache in the engine.
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import replace
-from typing import Any, Self
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tutelage.backends import BACKENDS, Backend, kernels
+from tutelage.backends.attention import Attend
+from tutelage.batch import PLAIN, ForwardOptions
 from tutelage.config import (
     AttentionConfig,
     DeltaConfig,
@@ -22,8 +25,7 @@ from tutelage.config import (
     ModelConfig,
     Waves,
 )
-from tutelage.kernels import reference as ops
-from tutelage.model.attention import Attend, Attention
+from tutelage.model.attention import Attention
 from tutelage.model.delta import GatedDelta
 from tutelage.model.feed_forward import FeedForward
 from tutelage.model.latent import LatentAttention
@@ -74,11 +76,6 @@ class Transformer(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
-        self.dropout = 0.0  # on the embedding and on each sublayer's output, in training mode only
-        self.run_layer: Callable[..., Tensor] = nn.Module.__call__  # training may put one that saves memory here
-        self.placement: Any = None  # how ranks share the model, if they do
-        self.incoming: Tensor | None = None  # the earlier layers' output, where they are elsewhere
-        self.micro_batch: int | None = None  # the tokens that training takes at a time, if not the usual number
         self.embedding: Projection = Dense.empty(config.vocab_size, config.width)
         self.learned = Dense.empty(config.context, config.width) if config.positions == "learned" else None
         self.per_layer = PerLayerEmbedding(config) if config.per_layer_width else None
@@ -91,36 +88,34 @@ class Transformer(nn.Module):
             self.unembedding = Dense.empty(config.vocab_size, config.width)
         self.score = Dense.empty(1, config.width) if config.scalar else None
 
-    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend, options: ForwardOptions = PLAIN) -> Tensor:
         """tokens [T], positions [T] -> hidden [T, D]. Apply `logits` to just the rows that want them."""
-        return _times(self.norm(self.residual(tokens, positions, attend)), 1 if self.score else self.config.logit_scale)
+        hidden = self.norm(self.residual(tokens, positions, attend, options))
+        return _times(hidden, 1 if self.score else self.config.logit_scale)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[N, D] -> [N, V]."""
         logits, cap = self.head(hidden), self.config.logit_cap
-        return ops.cap(logits, cap) if cap else logits
+        return kernels.softcap(logits, cap) if cap else logits
 
     def exit(self, dtype: torch.dtype) -> Exit:
         """`logits` as a plain matrix of this type. A cap sees the shift that `for_logits` may give them."""
         cap = self.config.logit_cap
         return Exit(self.head.dense().to(dtype) if cap else self.head.for_logits(dtype), cap)
 
-    def residual(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    def residual(self, tokens: Tensor, positions: Tensor, attend: Attend, options: ForwardOptions = PLAIN) -> Tensor:
         """The last layer's output."""
-        dropout = self.dropout if self.training else 0.0
-        x, waves, embeddings = self.embed(tokens, positions)
-        x = _drop(x, dropout) if self.incoming is None else x
+        x, waves, embeddings = self.embed(tokens, positions, options.hidden)
+        x = _drop(x, options.dropout) if options.hidden is None else x
         for layer, embedding in zip(self.layers.values(), embeddings, strict=True):
-            x = self.run_layer(layer, x, waves, attend, embedding, dropout)
+            x = options.run_layer(layer, x, waves, attend, embedding, options.dropout)
         return x
 
-    def embed(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, dict[Waves, Tensor], Sequence[Tensor | None]]:
+    def embed(
+        self, tokens: Tensor, positions: Tensor, hidden: Tensor | None = None
+    ) -> tuple[Tensor, dict[Waves, Tensor], Sequence[Tensor | None]]:
         """The first layer's input, the waves of each kind of rotary position, and each layer's own embedding."""
-        x = (
-            _times(self.embedding.lookup(tokens), self.config.embedding_scale)
-            if self.incoming is None
-            else self.incoming
-        )
+        x = _times(self.embedding.lookup(tokens), self.config.embedding_scale) if hidden is None else hidden
         if self.learned:
             x = x + self.learned.lookup(positions)
         waves = {rotary: make(positions) for rotary, make in zip(self.rotaries, self.waves, strict=True)}
@@ -134,6 +129,10 @@ class Transformer(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.norm.weight.device
+
+    @property
+    def backend(self) -> Backend:
+        return BACKENDS[self.device.type]
 
     @property
     def routers(self) -> list[Router]:
@@ -160,7 +159,7 @@ class Transformer(nn.Module):
         shared = {id(weight): make(weight) for weight in self.parameters()} | {
             id(each): each for each in self.buffers()
         }
-        return deepcopy(self, shared | {id(self.placement): None})
+        return deepcopy(self, shared)
 
     def make_scalar(self) -> None:
         """Replace the head with one that gives a score, which starts at 0. A scalar head is kept, as a copy."""

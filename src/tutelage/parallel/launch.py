@@ -16,8 +16,9 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as processes
 
+from tutelage.backends import BACKENDS, choose_device
+from tutelage.console import count
 from tutelage.errors import UserError
-from tutelage.hardware import choose_device
 from tutelage.options import FitOptions
 from tutelage.parallel import world
 
@@ -44,10 +45,8 @@ def _ranks(options: FitOptions) -> int:
     ranks = (options.dp or 1) * options.tp * options.pp
     if options.zero and (options.dp or 1) == 1:
         raise UserError("--zero shares memory between replicas. Add --dp, or leave it out.")
-    if ranks > 1 and choose_device(options.device) == "mps":
-        raise UserError("--device mps is one device, so it cannot have several ranks.")
-    if ranks > 1 and choose_device(options.device) == "cuda" and ranks > torch.cuda.device_count():
-        raise UserError(f"That is {ranks} ranks, for {torch.cuda.device_count()} GPUs. Ask for fewer, or use torchrun.")
+    if ranks > 1 and ranks > (most := BACKENDS[choose_device(options.device)].max_ranks() or ranks):
+        raise UserError(f"That is {ranks} ranks, for {count(most, 'GPU')}. Ask for fewer, or use torchrun.")
     return ranks
 
 
@@ -57,10 +56,10 @@ def _as_a_rank(stage: Stage[T], data: Any, options: FitOptions, ranks: int) -> T
     if spare or options.dp not in (None, replicas):
         raise UserError(f"torchrun started {ranks} processes, which is not --dp times --tp times --pp.")
     if not dist.is_initialized():
-        if on_gpu := choose_device(options.device) == "cuda":
-            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        backend = BACKENDS[choose_device(options.device)]
+        backend.set_device(int(os.environ.get("LOCAL_RANK", 0)))
         meeting = {"init_method": os.environ.get(_STORE), "rank": int(os.environ["RANK"]), "world_size": ranks}
-        dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", **meeting)  # type: ignore[arg-type]
+        dist.init_process_group(backend.process_group, **meeting)  # type: ignore[arg-type]
         atexit.register(dist.destroy_process_group)
     try:
         return stage(data, replace(options, dp=replicas))

@@ -1,5 +1,7 @@
 """Pipeline parallelism. Each rank has a run of layers, and micro-batches pass along them one forward, one backward."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -44,12 +46,13 @@ class _Stage(nn.Module):
         if batch is None:  # there must be as many micro-batches as stages
             nothing = 0 * next(weight for weight in model.parameters() if weight.requires_grad).sum()
             return (x.sum()[None] if self._last else x) * nothing
-        model.incoming = None if self._first else x[0, : len(batch.tokens)]
+        if not self._first:
+            batch = replace(batch, options=batch.options._replace(hidden=x[0, : len(batch.tokens)]))
         if self._last:
             loss, count = self._objective(model, batch)
             self.results.append((loss.item(), count))
             return loss[None]
-        y = model.residual(batch.tokens, batch.positions, attention_for(model, batch))
+        y = model.residual(batch.tokens, batch.positions, attention_for(model, batch), batch.options)
         count_loads(model, batch)
         return F.pad(y, (0, 0, 0, x.shape[1] - len(y)))[None]
 
@@ -72,5 +75,4 @@ def through_pipeline(
     schedule = Schedule1F1B(stage, count, loss_fn=lambda loss, _: (scale or 1) * loss.sum(), scale_grads=False)
     numbers, blank = torch.arange(count, device=device), torch.zeros(shape, device=device).expand(count, -1, -1)
     (schedule.step if scale else schedule.eval)(*[blank] * first, target=numbers if last else None, number=numbers)
-    model.incoming = None
     return sum(loss for loss, _ in module.results), sum(terms for _, terms in module.results)

@@ -1,12 +1,13 @@
-"""Where a model's weights and work are. This one has them all in one process; `spread.Spread` shares them out."""
+"""A model with the way that a run computes it: its micro-batches, its forward options, and its ranks."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from tutelage.batch import Batch, Item
+from tutelage.batch import PLAIN, Batch, ForwardOptions, Item, micro_batches
 from tutelage.model.projection import Projection
 from tutelage.model.transformer import Transformer
 
@@ -15,11 +16,21 @@ Objective = Callable[[Transformer, Batch], tuple[Tensor, int]]  # a summed loss,
 
 
 class Placement:
+    """Everything is in one process here. `ParallelPlacement` distributes it."""
+
     replica, replicas = 0, 1  # which share of the rows this process takes
     is_cut = False  # whether the model's modules hold only parts of their weights
 
-    def __init__(self, model: Transformer) -> None:
-        self.model = model
+    def __init__(self, model: Transformer, micro_batch: int | None = None, options: ForwardOptions = PLAIN) -> None:
+        self.model, self.micro_batch, self.options = model, micro_batch, options
+
+    def batches(self, items: Sequence[Item], *, training: bool = False) -> Iterator[Batch]:
+        """This process's share of the items, in micro-batches. It also puts the model in train or eval mode."""
+        model, options = self.model.train(training), self.options if training else PLAIN
+        tokens = self.micro_batch or model.backend.usual_micro_batch(model.config)
+        # Under dropout, equal prefixes have unequal states, so they cannot be shared.
+        packed = micro_batches(self.share(items), tokens, share=not options.dropout, device=model.device)
+        return (replace(batch, options=options) for batch in packed)
 
     def share(self, items: Sequence[Item]) -> Sequence[Item]:
         """The items that this process computes."""
@@ -68,7 +79,3 @@ class Placement:
     def gathered(self, convert: Callable[[Projection], Projection]) -> Transformer:
         """A plain copy of a model that `is_cut`, on every rank."""
         raise NotImplementedError
-
-
-def placement_of(model: Transformer) -> Placement:
-    return model.placement or Placement(model)

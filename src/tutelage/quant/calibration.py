@@ -11,11 +11,11 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from tutelage.backends import kernels
 from tutelage.batch import Example, pack
 from tutelage.console import progress
-from tutelage.kernels import reference as ops
 from tutelage.model.delta import GATES
-from tutelage.model.packed import PackedAttention, positioned
+from tutelage.model.packed import attention_for, positioned
 from tutelage.model.projection import Projection, projections
 from tutelage.model.transformer import Transformer
 from tutelage.quant.gptq import round_to_int4
@@ -33,7 +33,7 @@ def calibrate(model: Transformer, texts: Sequence[list[int]]) -> None:
     """Round the layers' matrices to 4 bits, in place."""
     config = model.config
     batch = positioned(config, pack([Example.at_end(tokens) for tokens in texts]))
-    attend, attend_again = PackedAttention(config, batch), PackedAttention(config, batch)
+    attend, attend_again = attention_for(model, batch), attention_for(model, batch)
     exact, waves, embeddings = model.embed(batch.tokens, batch.positions)
     inexact = exact
     adds_to = {} if config.output_norms else _ADDS_TO  # a norm would not pass on what the matrix mends
@@ -90,7 +90,7 @@ def _sum_of_products(a: Tensor, b: Tensor) -> Tensor:
     """a^T b, a few rows at a time, so that they stay in the cache."""
     total = a.new_zeros(a.shape[1], b.shape[1])
     for left, right in zip(a.split(2048), b.split(2048), strict=True):
-        total += ops.linear(left.T, right.T, None)
+        total += kernels.linear(left.T, right.T, None)
     return total
 
 
@@ -106,4 +106,4 @@ class _Unfitted(Projection):
 
     def forward(self, x: Tensor) -> Tensor:
         result = self._fit(x)
-        return ops.linear(x, result.dense(), result.offset)
+        return kernels.linear(x, result.dense(), result.offset)

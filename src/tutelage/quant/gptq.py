@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tutelage.kernels.packing import GROUP, Packed, pack
+from tutelage.packing import GROUP, Packed, pack
 
 BLOCK = 32  # inputs between updates of the rest of the matrix
 _PEAKS = torch.linspace(-6.8, -9.8, 16).tolist()  # what a group's largest weight may become, before it is clamped

@@ -4,16 +4,14 @@ from copy import deepcopy
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from tutelage.backends import BACKENDS, kernels
 from tutelage.config import ModelConfig
-from tutelage.kernels import reference as ops
-from tutelage.kernels.cpu.arena import for_streaming
-from tutelage.kernels.packing import GROUP, LANES, Packed, pack, unpack
 from tutelage.model.delta import GATES
 from tutelage.model.projection import Convert, Dense, Projection, has_flat_columns, projections, swap
 from tutelage.model.transformer import Transformer
+from tutelage.packing import GROUP, LANES, Packed, unpack
 
 BITS = {"int8": 8, "int4": 4}
 
@@ -41,10 +39,10 @@ class Quantized(Projection):
         return Packed(self.values, self.scales, self.outputs, self.inputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.linear(x, self.packed, self.bias)
+        return kernels.linear(x, self.packed, self.bias)
 
     def lookup(self, ids: Tensor) -> Tensor:
-        return ops.lookup(ids, self.packed)
+        return kernels.embedding(ids, self.packed)
 
     def dense(self) -> Tensor:
         return unpack(self.packed)
@@ -56,31 +54,11 @@ class Quantized(Projection):
 
 def rounded(source: Projection, bits: int = 8, peaks: dict[int, int] = SERVING_PEAK) -> Quantized:
     weight, shape = source.dense().detach(), (-(-source.outputs // LANES), -(-source.inputs // GROUP))
-    empty = for_streaming if weight.is_cpu else partial(torch.empty, device=weight.device)
+    empty = partial(BACKENDS[weight.device.type].empty_weight, device=weight.device)
     scales, values = empty((*shape, LANES), dtype=torch.float16), empty((*shape, bits, LANES, 4), dtype=torch.int8)
     for slab, *parts in zip(weight.split(SLAB), values.split(SLAB // LANES), scales.split(SLAB // LANES), strict=True):
-        (_round_by_kernel if weight.is_cpu else round_in_torch)(slab, peaks[bits], *parts)
+        kernels.quantize_into(slab, peaks[bits], *parts)
     return Quantized(Packed(values, scales, source.outputs, source.inputs), source.offset)
-
-
-def _round_by_kernel(weight: Tensor, peak: int, values: Tensor, scales: Tensor) -> None:
-    from tutelage.kernels.cpu.rounding import round_into
-
-    padding = 0, -weight.shape[1] % GROUP, 0, -len(weight) % LANES
-    whole = F.pad(weight, padding) if any(padding) else weight
-    whole = (whole if whole.dtype == torch.bfloat16 else whole.float()).contiguous()
-    round_into(whole.data_ptr(), whole.itemsize, peak, values.numpy(), scales.view(torch.int16).numpy())
-
-
-def round_in_torch(weight: Tensor, peak: int, values: Tensor, scales: Tensor) -> None:
-    """Fill the values and scales of a `Packed`."""
-    bits = values.shape[2]
-    groups = F.pad(weight.float(), (0, -weight.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
-    low, high = groups.amin(-1), groups.amax(-1)
-    steps = (torch.where(high >= -low, high, low) / peak).half().float()
-    integers = groups.div_(steps.masked_fill(steps == 0, 1).unsqueeze(-1)).round_()
-    top = 2 ** (bits - 1) - 1
-    values[:], scales[:] = pack(integers.clamp_(-max(top, abs(peak)), top), steps, bits, weight.shape[1])[:2]
 
 
 def rounded_bytes(config: ModelConfig, bits: int) -> int:

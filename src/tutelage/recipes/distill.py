@@ -26,11 +26,10 @@ from tutelage.formats.hf_model import check_head, load_config
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import Source, locate
 from tutelage.hardware import DTYPES
-from tutelage.model.transformer import Transformer
 from tutelage.options import DistillOptions, EvalOptions, LoadOptions
 from tutelage.parallel import world
 from tutelage.parallel.launch import on_ranks
-from tutelage.parallel.placement import Objective
+from tutelage.parallel.placement import Objective, Placement
 from tutelage.recipes.job import Data, Job, Result, read_rows
 from tutelage.recipes.journal import answer_all
 from tutelage.rl.actor import Actor
@@ -147,9 +146,9 @@ def _train(job: Job[DistillOptions], student: Student, logits_of: Source | None)
     return fit(model, objective, take, lambda: held, schedule, job.folder, options).result()
 
 
-def _own_answers(job: Job[DistillOptions], model: Transformer, schedule: Schedule) -> Callable[[int], list[Example]]:
+def _own_answers(job: Job[DistillOptions], placement: Placement, schedule: Schedule) -> Callable[[int], list[Example]]:
     """The student answers each row's prompt, or goes on from the first quarter of its text."""
-    options, actor = job.options, Actor(model, int8=model.device.type == "cpu" or job.options.zero == 3)
+    options, actor = job.options, Actor(placement, int8=placement.model.backend.prefers_int8 or job.options.zero == 3)
     assert options.max_tokens
     limit = options.max_tokens
 

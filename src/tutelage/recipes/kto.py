@@ -21,6 +21,7 @@ from tutelage.evals.preferences import judge_preferences
 from tutelage.model.transformer import Transformer
 from tutelage.options import PreferenceOptions
 from tutelage.parallel.launch import on_ranks
+from tutelage.parallel.placement import Placement
 from tutelage.recipes.job import Data, Job, Result
 from tutelage.train.fit import fit
 from tutelage.train.logprobs import target_logprobs
@@ -38,7 +39,7 @@ def kto_loss(model: Transformer, batch: Batch, beta: float) -> tuple[Tensor, int
     return thumb_losses(log_ratios(model, batch), sign, z, weight, beta).sum(), len(sign)
 
 
-def with_z(model: Transformer, rows: Sequence[Answers]) -> list[Example]:
+def with_z(model: Placement, rows: Sequence[Answers]) -> list[Example]:
     """The answers of (answer, mismatched answer) rows, with the z that the second ones give now."""
     mismatched = [wrong for _, wrong in rows]
     pairs = zip(mismatched, measure(model, mismatched, target_logprobs), strict=True)

@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from tutelage.backends import BACKENDS, choose_device
 from tutelage.console import count, say
 from tutelage.data.examples import encode_rows
 from tutelage.evals.rewards import judge_rewards
 from tutelage.formats.hf_model import load_config
-from tutelage.hardware import choose_device
 from tutelage.options import RlOptions
 from tutelage.parallel import world
 from tutelage.recipes.job import Data, Job, Result
@@ -69,14 +69,12 @@ def _other_models(job: Job[Options], rewards: Rewards) -> float:
 
 
 def _defaults(stage: str, options: RlOptions, chats: bool) -> dict[str, Any]:
-    on_cpu, has_length = (
-        choose_device(options.device, to_train=world.size() == 1) == "cpu",
-        options.steps or options.epochs,
-    )
+    backend = BACKENDS[choose_device(options.device, to_train=world.size() == 1)]
+    has_length = options.steps or options.epochs
     defaults = {
         "steps": None if has_length else BUDGET[stage],
         "patience": 0 if has_length else None,
-        "rollouts": "int8" if on_cpu or options.zero == 3 else "exact",
+        "rollouts": "int8" if backend.prefers_int8 or options.zero == 3 else "exact",
         "unfinished_penalty": float(chats),  # plain text seldom ends by itself, and should not learn to
     }
     return {name: value for name, value in defaults.items() if getattr(options, name) in (None, "auto")}

@@ -62,7 +62,7 @@ class Ppo:
             rewards[-1] += self.policy.final_reward(rollout)
             rollout.example = rollout.example.with_columns(reward=rewards.tolist())
         if options.reuses_answers:
-            add_column(minibatches, "value", self.critic.model, self._values)
+            add_column(minibatches, "value", self.critic.placement, self._values)
         self._old_values = {id(r.example): r.example.columns["value"] for r in rollouts if options.reuses_answers}
         critic_loss = self.critic.update(*self.policy.passes(minibatches))["loss"]
 
@@ -117,7 +117,7 @@ class Ppo:
 
 def _critic(student: Student, policy: Policy, options: PpoOptions) -> tuple[Transformer, float]:
     """The critic and the level of its scores. It starts from a reward model that can read the policy's tokens."""
-    start, shift, name = student.base().model if student.shards else policy.reference, 0.0, "the starting model"
+    start, shift, name = student.base().model if student.shards else policy.reference.model, 0.0, "the starting model"
     for (weight, source), scorer in zip(policy.rewards.sources, policy.rewards.models, strict=True):
         if weight > 0 and scorer.encoder.tokenizer.vocabulary() == policy.encoder.tokenizer.vocabulary():
             start = load_model(source, mapped=True) if student.shards else scorer.model  # a sharded one has no twin

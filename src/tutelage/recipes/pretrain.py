@@ -20,8 +20,8 @@ from tutelage.formats.hf_text import load_encoder, save_encoder
 from tutelage.formats.hub import Source, locate
 from tutelage.formats.presets import new_model, preset_config
 from tutelage.hardware import DTYPES
-from tutelage.kernels.packing import GROUP, round_up
 from tutelage.options import PretrainOptions
+from tutelage.packing import GROUP, round_up
 from tutelage.parallel import world
 from tutelage.parallel.launch import on_ranks
 from tutelage.recipes.job import Data, Result, finish, open_folder

@@ -7,16 +7,16 @@ from tutelage.engine.engine import Engine
 from tutelage.engine.sampling import Sampling
 from tutelage.model.projection import Dense
 from tutelage.model.transformer import Transformer
-from tutelage.parallel.placement import placement_of
+from tutelage.parallel.placement import Placement
 from tutelage.quant.rounding import ServingCopy, quantize_vocabulary, rounded
 from tutelage.rl.rollouts import Prompt, Rollout, roll_out
 from tutelage.text.chat import ChatEncoder
 
 
 class Actor:
-    def __init__(self, model: Transformer, *, int8: bool) -> None:
-        self._model, self._int8, self._placement = model, int8, placement_of(model)
-        self._copy = ServingCopy(model) if int8 and not self._placement.is_cut else None
+    def __init__(self, placement: Placement, *, int8: bool) -> None:
+        self._model, self._int8, self._placement = placement.model, int8, placement
+        self._copy = ServingCopy(placement.model) if int8 and not placement.is_cut else None
         self._step = 0
 
     def at(self, step: int) -> Transformer:

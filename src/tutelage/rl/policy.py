@@ -14,6 +14,7 @@ from tutelage.batch import Batch, Item
 from tutelage.engine.sampling import Sampling
 from tutelage.model.transformer import Transformer
 from tutelage.options import RlOptions
+from tutelage.parallel.placement import Placement
 from tutelage.rl.actor import Actor
 from tutelage.rl.losses import kl_penalty, policy_loss
 from tutelage.rl.rewards import Rewards
@@ -35,9 +36,11 @@ class Policy:
         assert options.steps and options.lr
         self.options, self.encoder, self.rewards, self._kl_in_loss = options, student.encoder, rewards, kl_in_loss
         base = student.base()
-        scorers = rewards.load(mapped=True) if student.shards else rewards.load(base.model)
+        rewards.load(None if student.shards else base.model, mapped=student.shards)
         self.model = student.trainable(base)  # before anything that it may copy is rounded to the run's precision
-        self.reference, *_ = map(student.placed, [base.model, *scorers])
+        self.reference = student.placed(base.model)
+        for scorer in rewards.models:
+            scorer.placement = student.placed(scorer.model)
         self.trainer = Trainer(self.model, self._loss, steps=options.steps, lr=options.lr, seed=options.seed)
         self._logprobs = partial(target_logprobs, temperature=options.temperature)
         self._actor = Actor(self.model, int8=options.rollouts == "int8")
@@ -109,7 +112,7 @@ def flattened(minibatches: list[Minibatch]) -> list[Rollout]:
 
 
 def add_column(
-    minibatches: list[Minibatch], name: str, model: Transformer, function: Callable[[Transformer, Batch], Tensor]
+    minibatches: list[Minibatch], name: str, model: Placement, function: Callable[[Transformer, Batch], Tensor]
 ) -> None:
     columns = [values for minibatch in minibatches for values in measure(model, items(minibatch), function)]
     for rollout, values in zip(flattened(minibatches), columns, strict=True):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from tutelage.backends import choose_device
 from tutelage.batch import Example
 from tutelage.data.examples import scored_tokens
 from tutelage.data.rows import Row
@@ -12,12 +13,12 @@ from tutelage.formats.hf_model import check_head, load_model, raw_config
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import Model, Source, locate
 from tutelage.formats.peft import read_updates
-from tutelage.hardware import choose_device
 from tutelage.lora import LoRA
 from tutelage.model.packed import target_scores
 from tutelage.model.projection import Convert, Projection
 from tutelage.model.transformer import Transformer
 from tutelage.options import Device
+from tutelage.parallel.placement import Placement
 from tutelage.text.messages import Message, parse_messages
 from tutelage.train.trainer import measure
 
@@ -32,6 +33,7 @@ class RewardModel:
         self.name, self.encoder, self.shift = source.short_name, load_encoder(source), config.get("reward_shift", 0.0)
         sharing = _sharing(base, source, config["model_type"]) if base else None
         self.model = load_model(source, sharing, mapped=mapped).requires_grad_(False)
+        self.placement = Placement(self.model)  # an RL run replaces it with its own
 
     @classmethod
     def load(cls, name: Model, device: Device = "auto") -> "RewardModel":
@@ -58,7 +60,7 @@ class RewardModel:
             raise ContextOverflow(
                 f"{self.name} reads {context:,} tokens, but a prompt and its answer take {longest:,}."
             )
-        scores = measure(self.model, [Example.at_end(tokens) for tokens in texts], target_scores)
+        scores = measure(self.placement, [Example.at_end(tokens) for tokens in texts], target_scores)
         return [score - self.shift for [score] in scores]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tutelage.kernels.fused.ops import multiply
+from tutelage.backends.kernels import matmul
 from tutelage.model.projection import Exit
 from tutelage.train.logprobs import most_logits
 
@@ -78,9 +78,9 @@ class _Chunked(torch.autograd.Function):
             part, slope = loss.of_logits(logits, teacher_hidden[rows], targets[rows])
             total, slope = total + part, Exit(head, cap).before_cap(slope, logits)
             if by_hidden is not None:
-                by_hidden[rows] = multiply(slope, head)
+                by_hidden[rows] = matmul(slope, head)
             if by_head is not None:
-                multiply(slope.T, hidden[rows], onto=by_head)
+                matmul(slope.T, hidden[rows], onto=by_head)
         ctx.slopes = by_hidden, by_head
         return total
 

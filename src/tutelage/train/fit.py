@@ -5,9 +5,8 @@ from typing import Any
 
 from tutelage.batch import Item, members
 from tutelage.console import say
-from tutelage.model.transformer import Transformer
 from tutelage.options import TrainOptions
-from tutelage.parallel.placement import Objective
+from tutelage.parallel.placement import Objective, Placement
 from tutelage.train.adam import Adam
 from tutelage.train.folder import RunFolder
 from tutelage.train.plan import Schedule, describe
@@ -16,7 +15,7 @@ from tutelage.train.trainer import Optimizer, Trainer
 
 
 def fit(
-    model: Transformer,
+    model: Placement,
     objective: Objective,
     take: Callable[[int], Sequence[Item]],
     held: Callable[[], Sequence[Item]],

@@ -7,14 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tutelage.backends import BACKENDS
+from tutelage.backends.kernels import matmul
 from tutelage.batch import Batch
-from tutelage.kernels.fused.ops import multiply
 from tutelage.model.packed import hidden_at_targets
 from tutelage.model.projection import Exit
 from tutelage.model.transformer import Transformer
 
 CHUNK_LOGITS = 2**22  # logits that exist at once
-GPU_FACTOR = 64  # a GPU needs that many more to be busy
 LOWEST = -(2.0**15)  # under any logit, and exact in every type
 
 
@@ -48,7 +48,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
             weights, fading, peak = weights.sub_(higher.to(weights.dtype)).exp_(), (peak - higher).exp(), higher
             total.mul_(fading).add_(weights.sum(1, keepdim=True, dtype=torch.float32))
             if ctx.needs_input_grad[0]:
-                multiply(block.before_cap(weights, logits), block.matrix, onto=pull.mul_(fading))
+                matmul(block.before_cap(weights, logits), block.matrix, onto=pull.mul_(fading))
         rows = head[targets].float()
         own = torch.linalg.vecdot(hidden.float(), rows)[:, None]
         own, through = (cap * (own / cap).tanh(), 1 - (own / cap).tanh().square()) if cap else (own, 1)
@@ -65,7 +65,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
             grad_head, scaled = torch.zeros_like(head), (hidden * to_others).to(head.dtype)
             for tokens, block, logits, weights in _blocks(hidden, Exit(head, ctx.cap), targets):
                 weights = weights.sub_(peak.to(weights.dtype)).exp_()
-                multiply(block.before_cap(weights, logits).T, scaled, onto=grad_head[tokens])
+                matmul(block.before_cap(weights, logits).T, scaled, onto=grad_head[tokens])
             grad_head.index_add_(0, targets, (hidden * to_target).to(head.dtype))
         return to_target * head[targets] + to_others * pull, grad_head, None, None
 
@@ -84,4 +84,4 @@ def _blocks(hidden: Tensor, head: Exit, targets: Tensor) -> Iterator[tuple[slice
 
 
 def most_logits(hidden: Tensor) -> int:
-    return CHUNK_LOGITS * (GPU_FACTOR if hidden.is_cuda else 1)
+    return CHUNK_LOGITS * BACKENDS[hidden.device.type].chunk_factor

@@ -8,19 +8,18 @@ from typing import Any
 
 import torch
 
+from tutelage.backends import BACKENDS
 from tutelage.config import DeltaConfig, FeedForwardConfig, LatentConfig, LayerConfig, ModelConfig
 from tutelage.errors import UserError
-from tutelage.hardware import DTYPES, memory_of
+from tutelage.hardware import DTYPES
 from tutelage.model.projection import projections
 from tutelage.model.transformer import Transformer
 from tutelage.options import DistillOptions, PretrainOptions, TrainOptions
 from tutelage.parallel import world
 from tutelage.train.divergence import MIN_ROWS
-from tutelage.train.logprobs import CHUNK_LOGITS, GPU_FACTOR
+from tutelage.train.logprobs import CHUNK_LOGITS
 
-MICRO_BATCH_TOKENS = {"cpu": 512, "mps": 1024, "cuda": 4096}  # past these, memory grows and speed does not
 FEWEST_TOKENS = 128  # under these, running each layer twice costs less than reading its weights for so few
-FIXED = {"cpu": 0.45e9, "mps": 0.45e9, "cuda": 0.8e9}  # the libraries themselves
 SLACK = 1.3  # what the allocator holds, for each byte of activations
 _QUANTIZED_BYTES = {"int8": 1 + 2 / 32, "int4": 0.5 + 2 / 32}
 
@@ -40,15 +39,11 @@ class Plan:
         )
 
 
-def usual_tokens(config: ModelConfig, device: str) -> int:
-    smaller = min(8, max(1, 2**13 // (config.width * len(config.layers))))  # a tiny model's time is all overhead
-    return smaller * MICRO_BATCH_TOKENS[device]
-
-
 def plan_memory(config: ModelConfig, options: TrainOptions, longest: int, others: float = 0) -> Plan:
     """The fastest that fits. `longest` is the most tokens that must share a batch; `others`, other models' bytes."""
-    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if options.device == "cpu" else 1
-    limit = min(world.gathered(1e9 * options.memory if options.memory else memory_of(options.device) / neighbours))
+    backend = BACKENDS[options.device]
+    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if backend.uses_host_memory else 1
+    limit = min(world.gathered(1e9 * options.memory if options.memory else backend.memory() / neighbours))
 
     def best(options: TrainOptions, longest: int) -> Plan:
         plans = [
@@ -70,7 +65,7 @@ def plan_memory(config: ModelConfig, options: TrainOptions, longest: int, others
 def _ways(config: ModelConfig, options: TrainOptions) -> Iterator[tuple[int, str]]:
     for saver in ["none", "checkpoint"] if options.saver == "auto" else [options.saver]:
         # Each micro-batch adds to the gradient of every trained weight, so fewer are faster when all are trained.
-        tokens = options.micro_batch or usual_tokens(config, options.device) * (1 + options.full)
+        tokens = options.micro_batch or BACKENDS[options.device].usual_micro_batch(config) * (1 + options.full)
         yield tokens, saver
         while not options.micro_batch and (tokens := tokens // 2) >= FEWEST_TOKENS:
             yield tokens, saver
@@ -106,11 +101,11 @@ def _cures(options: TrainOptions, longest: int) -> Iterator[tuple[str, TrainOpti
 
 def estimate(config: ModelConfig, options: TrainOptions, tokens: int, saver: str) -> float:
     """Bytes on the device at the peak of a step."""
-    size = DTYPES[options.precision].itemsize
+    backend, size = BACKENDS[options.device], DTYPES[options.precision].itemsize
     (matrices, rest, sides), cut = counts(config), options.tp * options.pp
     state, gradients, own = (1 / (options.dp or 1) if options.zero >= stage else 1 for stage in (1, 2, 3))
     # A trained weight has a gradient and two moments, and on a CPU the best step's copy too.
-    each = 4 * (own + gradients + state * (2 + (options.device == "cpu" and options.eval_rows != 0)))
+    each = 4 * (own + gradients + state * (2 + (backend.uses_host_memory and options.eval_rows != 0)))
     each += (4, 4, 4, 1.5)[options.zero] * ((options.dp or 1) > 1)  # DDP's buckets, or what FSDP gathers
     if options.full:  # in a narrower type, the backward pass also keeps each matrix as it was multiplied
         weights = (
@@ -128,10 +123,10 @@ def estimate(config: ModelConfig, options: TrainOptions, tokens: int, saver: str
         "compress": sum(1.07 * (narrow / size + wide / 4) for narrow, wide in layers),
         "checkpoint": 4 * config.width * len(layers),
     }[saver]
-    logits = 3 * size * CHUNK_LOGITS * (GPU_FACTOR if options.device == "cuda" else 1)
+    logits = 3 * size * CHUNK_LOGITS * backend.chunk_factor
     if isinstance(options, DistillOptions):  # which needs whole rows of them, from two models and in fp32
         logits = max(logits, 6 * 4 * MIN_ROWS * config.vocab_size)
-    return FIXED[options.device] + weights + logits + SLACK * tokens * (kept + 3 * max(map(sum, layers)))
+    return backend.overhead_bytes + weights + logits + SLACK * tokens * (kept + 3 * max(map(sum, layers)))
 
 
 @cache

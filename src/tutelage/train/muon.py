@@ -5,7 +5,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from tutelage.kernels.fused.ops import multiplies, multiply
+from tutelage.backends.kernels import bmm
 from tutelage.train.adam import Adam
 
 MOMENTUM = 0.95
@@ -18,18 +18,9 @@ def orthogonalized(matrices: Tensor) -> Tensor:
         return orthogonalized(matrices.mT.contiguous()).mT
     x, (a, b, c) = matrices / (matrices.norm(dim=(-2, -1), keepdim=True) + 1e-7), _ITERATION
     for _ in range(5):
-        gram = _products(x, x.mT, x.new_zeros(*x.shape[:2], x.shape[1]))
-        x = _products(_products(gram, gram, b * gram, c), x, a * x)
+        gram = bmm(x, x.mT, onto=x.new_zeros(*x.shape[:2], x.shape[1]))
+        x = bmm(bmm(gram, gram, onto=b * gram, scale=c), x, onto=a * x)
     return x
-
-
-def _products(lefts: Tensor, rights: Tensor, onto: Tensor, scale: float = 1.0) -> Tensor:
-    """One at a time where our own kernel repays its calls, which is in fp32 and for all but tiny matrices."""
-    if lefts.itemsize < 4 or lefts.shape[1] < 192 or not multiplies(lefts[0], rights[0]):
-        return onto.baddbmm_(lefts, rights, alpha=scale)
-    for left, right, total in zip(lefts, rights, onto, strict=True):
-        multiply(left, right, onto=total, scale=scale)
-    return onto
 
 
 class Muon(Adam):

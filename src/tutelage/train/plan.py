@@ -7,12 +7,12 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import TypeVar
 
+from tutelage.backends import choose_device, choose_precision
 from tutelage.config import ModelConfig
 from tutelage.console import count, say
 from tutelage.data.rows import Row
 from tutelage.data.split import hold_out, sample, without_prompts_of
 from tutelage.errors import UserError
-from tutelage.hardware import choose_device, choose_precision
 from tutelage.options import PretrainOptions, TrainOptions
 from tutelage.parallel import world
 

@@ -11,6 +11,8 @@ from tutelage.console import progress
 from tutelage.lora import LoRA
 from tutelage.model.projection import swap
 from tutelage.model.transformer import Transformer
+from tutelage.parallel import world
+from tutelage.parallel.placement import Placement
 from tutelage.train.logprobs import target_logprobs
 from tutelage.train.plan import Schedule
 from tutelage.train.trainer import measure
@@ -37,16 +39,16 @@ def log_ratios(model: Transformer, batch: Batch) -> Tensor:
     return batch.totals(target_logprobs(model, batch) - batch.column("reference"))
 
 
-def with_reference(model: Transformer, rows: list[Answers], chunks: Sequence[list[int]]) -> list[Answers]:
+def with_reference(placement: Placement, rows: list[Answers], chunks: Sequence[list[int]]) -> list[Answers]:
     """Give the rows in `chunks` the column `reference`, from a model that is not yet trained. No copy of it is kept."""
     rows = list(rows)
-    if not model.placement:  # an update that adds 0 need not be computed
-        model = model.twin()
-        swap(model.layers, lambda projection: projection.base if isinstance(projection, LoRA) else projection)
+    if world.size() == 1:  # LoRA's update starts at 0, so it need not be computed
+        placement = Placement(placement.model.twin(), placement.micro_batch)
+        swap(placement.model.layers, lambda projection: projection.base if isinstance(projection, LoRA) else projection)
     with progress("Reference", len(chunks)) as show:
         for done, indices in enumerate(chunks, 1):
             items: list[Item] = [rows[index] for index in indices]
-            columns = iter(measure(model, items, target_logprobs))
+            columns = iter(measure(placement, items, target_logprobs))
             for index, item in zip(indices, items, strict=True):
                 rows[index] = tuple(example.with_columns(reference=next(columns)) for example in members(item))
             show(done, "")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from tutelage.batch import ForwardOptions
 from tutelage.formats.hf_model import load_model, raw_config, save_model
 from tutelage.formats.hf_text import save_encoder
 from tutelage.formats.hub import Source
@@ -21,10 +22,11 @@ from tutelage.model.projection import Dense, Projection
 from tutelage.model.transformer import Transformer
 from tutelage.options import TrainOptions
 from tutelage.parallel import world
+from tutelage.parallel.placement import Placement
 from tutelage.quant.rounding import BITS, TRAINING_PEAK, in_layers
 from tutelage.text.chat import ChatEncoder
+from tutelage.train.activation_checkpointing import SAVERS
 from tutelage.train.memory import Plan
-from tutelage.train.savers import SAVERS
 
 
 class Base(NamedTuple):
@@ -61,19 +63,18 @@ class Student:
         markers = [] if self.scalar else self._prepare_markers(model)
         return Base(model.requires_grad_(False), markers)
 
-    def trainable(self, base: Base | None = None, fixed: Sequence[str] = ()) -> Transformer:
+    def trainable(self, base: Base | None = None, fixed: Sequence[str] = ()) -> Placement:
         """A model to train. Given the base, it leaves that frozen, and under LoRA shares its weights."""
         if base:
             base = Base(self.copy_of(base.model, own=self.options.full), base.markers)
         model = self._assemble(base or self.base())
         for name in fixed:
             model.get_parameter(name).requires_grad_(False)
-        model.dropout = self.options.dropout or 0.0
-        self.placed(model)
+        placement = self.placed(model, self.options.dropout or 0.0)
         for module in model.layers.modules() if self.options.compile else []:
             if isinstance(module, Norm | FeedForward):  # attention is fused already, and its shapes change too much
                 module.compile(dynamic=True)
-        return model
+        return placement
 
     def copy_of(self, model: Transformer, *, own: bool) -> Transformer:
         """Another model to place, with its `own` weights or the same ones. Sharding always makes its own."""
@@ -81,7 +82,7 @@ class Student:
             return model.twin(lambda weight: nn.Parameter(weight.data if self.shards else weight.data.clone(), False))
         return model.twin()
 
-    def placed(self, model: Transformer) -> Transformer:
+    def placed(self, model: Transformer, dropout: float = 0.0) -> Placement:
         """A model in the run's precision, on its device, and shared out between the ranks."""
 
         def settle(part: nn.Module) -> None:
@@ -91,20 +92,21 @@ class Student:
                     weight.data = weight.data.contiguous()
             part.to(self.options.device)
 
-        if self.plan:
-            model.run_layer, model.micro_batch = SAVERS[self.plan.saver], self.plan.tokens
+        tokens = self.plan.tokens if self.plan else None
+        forward = ForwardOptions(dropout, SAVERS[self.plan.saver if self.plan else "none"])
+        placement = Placement(model, tokens, forward)
         if world.size() > 1:
-            from tutelage.parallel.spread import Spread
+            from tutelage.parallel.parallelize import ParallelPlacement
 
-            model.placement = Spread(model, self._mesh, self.options.zero, settle)
+            placement = ParallelPlacement(model, self._mesh, self.options.zero, settle, tokens, forward)
         else:
             settle(model)
         return_free_memory()
-        return model
+        return placement
 
     @cached_property
     def _mesh(self) -> Any:
-        from tutelage.parallel.spread import make_mesh
+        from tutelage.parallel.parallelize import make_mesh
 
         return make_mesh(self.options)
 
@@ -120,8 +122,8 @@ class Student:
             model.get_parameter(name).data = weight
         if not (self.options.full or self.source.layers or self.source.base):  # PEFT could load no such base
             save_adapter(folder / "adapter", model, self.source, facts)
-            save_encoder(folder / "adapter", self.encoder, self.source)  # PEFT sizes the vocabulary by it
-        stops = save_encoder(folder, self.encoder, self.source)
+            save_encoder(folder / "adapter", self.encoder, self.source, self.options)  # for PEFT's vocabulary size
+        stops = save_encoder(folder, self.encoder, self.source, self.options)
         save_model(folder, model, config | {"eos_token_id": stops if len(stops) > 1 else stops[0]})
 
     def _assemble(self, base: Base) -> Transformer:

@@ -15,9 +15,9 @@ from tutelage.formats.tensors import open_tensors, write_tensors
 from tutelage.model.packed import hidden_at_targets
 from tutelage.model.projection import Exit
 from tutelage.model.transformer import Transformer
+from tutelage.parallel.placement import Placement
 from tutelage.text.chat import ChatEncoder
 from tutelage.train.divergence import Divergence
-from tutelage.train.trainer import batches
 
 FORMAT_VERSION = 1
 PART = 256  # examples in a file of the cache
@@ -58,7 +58,9 @@ class Teacher:
         with progress("Teacher", len(examples)) as show:
             for part, path in enumerate(self._parts):
                 states: dict[str, Tensor] = {}
-                for batch in batches(self._model, [] if path.exists() else examples[part * PART : (part + 1) * PART]):
+                for batch in Placement(self._model).batches(
+                    [] if path.exists() else examples[part * PART : (part + 1) * PART]
+                ):
                     for example, own in zip(batch.examples, batch.by_example(self.hidden(batch)), strict=True):
                         states[str(example.columns["teacher"][0])] = own.clone()
                     show(part * PART + len(states), "")

@@ -2,21 +2,20 @@
 
 import math
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tutelage.batch import Batch, Item, members, micro_batches
+from tutelage.batch import Batch, Item, members
 from tutelage.errors import UserError
 from tutelage.hardware import reuse_freed_memory
 from tutelage.model.transformer import Transformer
 from tutelage.parallel import state as moving
 from tutelage.parallel import world
-from tutelage.parallel.placement import Objective, placement_of
+from tutelage.parallel.placement import Objective, Placement
 from tutelage.train.adam import Adam
-from tutelage.train.memory import usual_tokens
 
 Optimizer = Callable[[dict[str, Tensor]], Adam]
 
@@ -34,32 +33,33 @@ def learning_rate(step: int, steps: int, peak: float) -> float:
 
 @torch.no_grad()
 def measure(
-    model: Transformer, items: Sequence[Item], function: Callable[[Transformer, Batch], Tensor]
+    placement: Placement, items: Sequence[Item], function: Callable[[Transformer, Batch], Tensor]
 ) -> list[list[float]]:
     """A function's value at each target of each example. Batches are cut as in training, so they round alike."""
-    placement, examples = placement_of(model), [example for item in items for example in members(item)]
+    examples = [example for item in items for example in members(item)]
     places, found = {id(example): place for place, example in enumerate(examples)}, {}
-    for batch, values in placement.run(function, batches(model.eval(), placement.share(items))):
+    for batch, values in placement.run(function, placement.batches(items)):
         for example, part in zip(batch.examples, batch.by_example(values), strict=True):
             found[places[id(example)]] = part.tolist()
     found = {place: values for part in placement.collect(found) for place, values in part.items()}
     return [found[places[id(example)]] for example in examples]
 
 
-def batches(model: Transformer, items: Sequence[Item]) -> Iterator[Batch]:
-    share = not (model.training and model.dropout)  # under dropout, equal tokens have unequal states
-    tokens = model.micro_batch or usual_tokens(model.config, model.device.type)
-    return micro_batches(items, tokens, share=share, device=model.device)
-
-
 class Trainer:
     """An optimizer on the parameters that require gradients, keeping a copy of those with the best held-out loss."""
 
     def __init__(
-        self, model: Transformer, objective: Objective, *, steps: int, lr: float, seed: int, optimizer: Optimizer = Adam
+        self,
+        placement: Placement,
+        objective: Objective,
+        *,
+        steps: int,
+        lr: float,
+        seed: int,
+        optimizer: Optimizer = Adam,
     ) -> None:
-        self.model, self.objective, self.steps, self.lr, self.seed = model, objective, steps, lr, seed
-        self.placement = placement_of(model)
+        self.objective, self.steps, self.lr, self.seed = objective, steps, lr, seed
+        self.placement, self.model = placement, placement.model
         self.weights = self.placement.weights()
         self._gradients: dict[str, Any] = {name: weight.grad for name, weight in self.weights.items()}
         self.optimizer = optimizer(self.weights)
@@ -69,7 +69,7 @@ class Trainer:
         self._names["counters"] = set(self._COUNTERS)
         reuse_freed_memory()
         self.step = self.skipped = self.steps_at_scale = 0
-        self._scaled = model.norm.dtype == torch.float16  # whose small gradients would round to 0
+        self._scaled = self.model.norm.dtype == torch.float16  # whose small gradients would round to 0
         self.loss_scale = FIRST_SCALE if self._scaled else 1.0
         self.best: dict[str, Tensor] = {}
         self.best_step, self.best_loss, self.evaluations_since_best = 0, math.inf, 0
@@ -82,7 +82,7 @@ class Trainer:
         with torch.random.fork_rng(devices=[]):
             # Dropout depends on the step alone, so resuming is exact.
             torch.manual_seed(hash((self.seed, self.step)) + self.placement.replica)
-            own = batches(self.model.train(), self.placement.share(items))
+            own = self.placement.batches(items, training=True)
             total, terms = self.placement.loss(self.objective, own, self.loss_scale)
         torch._foreach_div_(gradients, terms * self.loss_scale)
         return total / terms
@@ -134,7 +134,7 @@ class Trainer:
     @torch.no_grad()
     def evaluate(self, items: Sequence[Item]) -> float | None:
         """The mean loss on held-out items, if it is finite, after `consider`ing it."""
-        total, terms = self.placement.loss(self.objective, batches(self.model.eval(), self.placement.share(items)))
+        total, terms = self.placement.loss(self.objective, self.placement.batches(items))
         loss = total / terms
         self.consider(loss)
         return loss if math.isfinite(loss) else None

@@ -17,7 +17,7 @@ from tutelage.config import (
     YarnScaling,
 )
 from tutelage.errors import UserError
-from tutelage.kernels.packing import GROUP
+from tutelage.packing import GROUP
 
 GEMMA = "gemma3", "gemma4"
 WITH_FACTORS = "llama", "granite", "mistral3", "gemma4"  # which read a tensor of factors for their rotary frequencies

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from tutelage.config import FactorScaling, LatentConfig, Llama3Scaling, LongScaling, ModelConfig
 from tutelage.formats.gguf.limits import WITH_FACTORS
-from tutelage.kernels.packing import GROUP, integers_and_scales
 from tutelage.model.delta import GatedDelta
 from tutelage.model.positions import frequencies
 from tutelage.model.projection import Projection
 from tutelage.model.transformer import Transformer
+from tutelage.packing import GROUP, integers_and_scales
 from tutelage.quant.rounding import Quantized
 
 Stored = tuple[str, np.ndarray, Type]

@@ -1,0 +1,130 @@
+"""The CPU's backend. It imports Numba only when a kernel is first needed."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tutelage.backends.attention import Attend
+from tutelage.backends.cpu.arena import allocate
+from tutelage.backends.cpu.train import autograd as fused
+from tutelage.backends.cpu.train.autograd import supports
+from tutelage.backends.runner import Runner
+from tutelage.backends.torch.attention import PackedAttention
+from tutelage.backends.torch.backend import Backend
+from tutelage.batch import Batch
+from tutelage.config import Activation, ModelConfig
+from tutelage.ops import LONG_ROPE
+from tutelage.options import Precision
+from tutelage.packing import GROUP, LANES, Packed
+
+# Torch gives fp32 matmuls to MKL, which leaves AVX-512 unused on AMD's processors. oneDNN is twice as fast there.
+USE_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+    serves_quantized = prefers_int8 = uses_host_memory = True
+    prepacks = USE_ONEDNN
+    micro_batch_tokens = 512
+
+    def is_available(self) -> bool:
+        return True
+
+    def max_ranks(self) -> None:
+        return None
+
+    def training_precision(self) -> Precision:
+        return "bf16" if any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16"))) else "fp32"
+
+    def serving_precision(self) -> Precision:
+        return "fp32"
+
+    def runner(self, quantized: bool) -> type[Runner]:
+        if not quantized:
+            return super().runner(quantized)
+        from tutelage.backends.cpu.decode.runner import ReplayRunner
+
+        return ReplayRunner
+
+    def packed_attention(self, config: ModelConfig, batch: Batch, dtype: torch.dtype) -> Attend:
+        return TreeAttention(config, batch)
+
+    def empty_weight(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        return allocate(shape, dtype)
+
+    def prepack(self, weight: Tensor) -> tuple[Tensor, Callable[..., Tensor]]:
+        """In oneDNN's layout for 16 rows. oneDNN would otherwise reorder the weight at every step."""
+        linear = partial(torch.ops.mkldnn._linear_pointwise.default, attr="none", scalars=[], algorithm="")
+        return torch.ops.mkldnn._reorder_linear_weight(weight, 16), linear
+
+    def quantize_into(self, weight: Tensor, peak: int, values: Tensor, scales: Tensor) -> None:
+        from tutelage.backends.cpu.quantize import quantize_into
+
+        padding = 0, -weight.shape[1] % GROUP, 0, -len(weight) % LANES
+        padded = F.pad(weight, padding) if any(padding) else weight
+        padded = (padded if padded.dtype == torch.bfloat16 else padded.float()).contiguous()
+        quantize_into(padded.data_ptr(), padded.itemsize, peak, values.numpy(), scales.view(torch.int16).numpy())
+
+    matmul = staticmethod(fused.matmul)
+
+    def bmm(self, a: Tensor, b: Tensor, *, onto: Tensor, scale: float = 1.0) -> Tensor:
+        """A loop over our matmul beats torch's batched one only in fp32, and not for tiny matrices."""
+        if a.itemsize < 4 or a.shape[1] < 192 or not fused.supports_matmul(a[0], b[0]):
+            return onto.baddbmm_(a, b, alpha=scale)
+        for left, right, total in zip(a, b, onto, strict=True):
+            fused.matmul(left, right, onto=total, scale=scale)
+        return onto
+
+    def linear(self, x: Tensor, weight: Tensor | Packed, bias: Tensor | None) -> Tensor:
+        if not isinstance(weight, Tensor):
+            return super().linear(x, weight, bias)
+        if fused.supports_matmul(x, weight.T):
+            y = fused.Linear.apply(x, weight)
+            return y if bias is None else y + bias.to(x.dtype)
+        weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
+        needs_grad = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
+        if USE_ONEDNN and x.dtype == torch.float32 and weight.numel() >= 2**16 and len(x) and not needs_grad:
+            return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return F.linear(x, weight, bias)
+
+    def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, dtype: torch.dtype) -> Tensor:
+        if bias is None and dtype != torch.float16 and weight.shape == x.shape[-1:] and supports(x, weight):
+            return fused.RmsNorm.apply(x, weight, eps, dtype)
+        return super().norm(x, weight, bias, eps, dtype)
+
+    def rope(self, x: Tensor, sincos: Tensor) -> Tensor:
+        if sincos.shape[1] <= x.shape[2] and supports(x, sincos[:, ::2]):
+            return fused.Rope.apply(x, sincos)
+        return super().rope(x, sincos)
+
+    def activate(self, x: Tensor, activation: Activation, up: Tensor | None) -> Tensor:
+        if activation in ("silu", "gelu_tanh") and up is not None and up.shape == x.shape and supports(x, up):
+            return fused.Glu.apply(x, up, activation != "silu")
+        return super().activate(x, activation, up)
+
+
+class TreeAttention(PackedAttention):
+    """One fused call for the whole batch, where the kernel supports its tensors."""
+
+    def __init__(self, config: ModelConfig, batch: Batch) -> None:
+        super().__init__(config, batch)
+        self._tree = tree_of(batch)
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        if supports(q, k, v):
+            return fused.Attention.apply(q, k, v, self._tree, scale, self.windows[layer])
+        # Torch's backward pass over short blocks takes twice as long in bf16.
+        return super().attend(layer, q.float(), k.float(), v.float(), scale).to(q.dtype)
+
+
+def tree_of(batch: Batch) -> Tensor:
+    """[2, T]: the index at which each token's descendants end, and its position."""
+    ends = [segment.stop for segment in batch.segments]
+    for index, segment in reversed(list(enumerate(batch.segments))):
+        if segment.parent is not None:
+            ends[segment.parent] = max(ends[segment.parent], ends[index])
+    until = torch.tensor(ends).repeat_interleave(torch.tensor([each.stop - each.start for each in batch.segments]))
+    return torch.stack([until, batch.positions % LONG_ROPE]).int()

@@ -1,0 +1,32 @@
+"""One pass over a row of logits, for sampling and log-probabilities. Every backend samples on the host."""
+
+import math
+
+import numpy as np
+
+from tutelage.backends.cpu.jit import entry
+from tutelage.backends.cpu.simd import exp, floats_at, largest, load, maximum, splat, total
+from tutelage.packing import LANES
+
+RUN = 256
+
+
+@entry(error_model="numpy")
+def _sweep(logits: np.ndarray, peak: float, scale: float) -> tuple[np.ndarray, np.ndarray]:
+    count, x = -(-len(logits) // RUN), floats_at(logits.ctypes.data)
+    totals, peaks = np.empty(count), np.empty(count, np.float32)
+    for run in range(count):
+        stop = min(len(logits), (run + 1) * RUN)
+        sums, highest = splat(0), splat(-np.inf)
+        for i in range(run * RUN, stop - stop % LANES, LANES):
+            sums, highest = sums + exp((load(x, i) - splat(peak)) * splat(scale)), maximum(highest, load(x, i))
+        totals[run], peaks[run] = total(sums), largest(highest)
+        for i in range(stop - stop % LANES, stop):
+            totals[run] += math.exp((x[i] - peak) * scale)
+            peaks[run] = max(peaks[run], x[i])
+    return totals, peaks
+
+
+def by_runs(logits: np.ndarray, peak: float, scale: float = 1.0) -> tuple[np.ndarray, np.ndarray]:
+    """For each block of RUN tokens: the sum of exp(scale * (logit - peak)), and the highest logit."""
+    return _sweep(np.ascontiguousarray(logits, np.float32), peak, scale)

@@ -1,0 +1,1 @@
+"""Fused forward and backward kernels for whole batches. `autograd` makes torch operations of them."""

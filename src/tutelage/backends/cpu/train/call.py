@@ -1,0 +1,23 @@
+"""The format of a call to a training kernel, which Python writes and `launch` reads.
+
+A call is an int64 array: the `Kind`, the number of items to share among threads, `MATRICES` triples of address, row
+stride and item size, and then the kernel's own sizes.
+"""
+
+from enum import IntEnum, auto
+
+from tutelage.packing import LANES
+
+MATRICES = 8
+ROWS, PANEL = 8, 2 * LANES  # the tile of a matmul that is accumulated in registers
+
+
+class Kind(IntEnum):
+    PACK = auto()
+    MATMUL = auto()
+    ATTENTION = auto()
+    RMS_NORM = auto()
+    RMS_NORM_BACKWARD = auto()
+    ROPE = auto()
+    GLU = auto()
+    GLU_BACKWARD = auto()

@@ -1,1 +1,0 @@
-"""The few operations that a model is made of: in plain torch, and compiled for the CPU."""
