@@ -14,7 +14,7 @@ from tutelage.errors import UserError
 from tutelage.text.chat import ChatEncoder, plain_text, spaced
 
 DEFAULT_MAX_LENGTH = 2048
-_PART, _THREADS = 64, 4  # rows at a time, and threads: templates are Python, so more would only wait for each other
+_PART, _THREADS = 64, 4  # rows per task, and threads: templates hold the GIL, so more threads do not help
 
 
 def choose_max_length(wanted: int | None, context: int) -> int:
@@ -119,7 +119,7 @@ def encode_for_scoring(rows: list[Row], encoder: ChatEncoder, max_length: int) -
 
 
 def scored_tokens(encoder: ChatEncoder, row: Row, answer: str) -> list[int]:
-    """What a reward model reads for an answer that was written apart from its prompt."""
+    """A reward model's input for a row's prompt and this answer."""
     return encoder.whole(row.prompt, answer if encoder.template else spaced(plain_text(row.prompt), answer), row.tools)
 
 
@@ -132,11 +132,11 @@ def _counted(row: Row, cut: list[Example], whole: list[Example], encoded: Encode
 
 
 def _encode(rows: list[Row], max_length: int, make: Callable[[Row, Encoded], list[Example]]) -> Encoded:
-    """On several threads, since the tokenizer lets others run. The result keeps the rows' order."""
+    """Uses several threads, since the tokenizer releases the GIL. The result keeps the rows' order."""
     numbers: dict[int, int] = {}
 
     def shared(values: list[int]) -> list[int]:
-        """With one object for each number, a token takes 8 bytes and not 40."""
+        """Interns the integers, so that a token takes 8 bytes and not 40."""
         return list(map(numbers.setdefault, values, values))
 
     def part(start: int) -> Encoded:

@@ -1,4 +1,4 @@
-"""Whether a model that can think is trained to: as asked, or else as the rows show."""
+"""Decides whether to train with thinking on: as `--thinking` says, or else by whether the rows have thoughts."""
 
 from dataclasses import replace
 
@@ -29,7 +29,7 @@ def choose_thinking(encoder: ChatEncoder, rows: list[Row], wanted: Thinking | No
 
 
 def with_thoughts_apart(row: Row, form: ThoughtFormat | None) -> Row:
-    """The row as a model that thinks in this form reads it: a thought that opens a text is no part of the answer."""
+    """Moves any thought that opens an assistant message to its `reasoning_content`, if the model can think."""
     return replace(row, messages=[separated(message, form) for message in row.messages]) if form else row
 
 

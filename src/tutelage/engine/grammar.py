@@ -19,14 +19,14 @@ _LIMITS = LLParserLimits(verbose_errors=False)
 
 @dataclass(frozen=True)
 class Shape:
-    """What an answer may be: words, or JSON of a `schema`; or calls to `tools`, which map names to their arguments."""
+    """What an answer may be: free text, JSON that fits `schema`, or calls to `tools` (a schema for each name)."""
 
     schema: Schema | None = None
     tools: Mapping[str, Schema] = field(default_factory=dict)
     must_call: bool = False
     parallel: bool = True
     lenient: frozenset[str] = frozenset()  # tools whose schemas may hold keywords that cannot be enforced
-    thought: Thought | None = None  # which comes before the answer, and is free of all this
+    thought: Thought | None = None  # an unconstrained thought before the answer
 
 
 class Constraint:
@@ -89,7 +89,7 @@ class Grammars:
             return {"start": f"{start} answer", "thought": f"{ANY_TEXT} <[{tokens[1]}]>{gap}"}
         if thought == "opened":
             return {"start": f"thought{gap} answer", "thought[lazy]": f"{ANY_TEXT} {literal(form.end)}"}
-        begun = rf"/\s*/ {literal(form.start)} {ANY_TEXT}"  # which the answer's words may then not look like
+        begun = rf"/\s*/ {literal(form.start)} {ANY_TEXT}"  # the answer itself must not start like a thought
         rules = {"start": f"(thought{gap})? answer", "thought[lazy]": f"{begun} {literal(form.end)}"}
         return rules | {"WORDS": f"{ANY_TEXT} & ~({begun})"}
 
@@ -121,8 +121,8 @@ def _rules(shape: Shape, form: CallFormat, spaced: bool) -> dict[str, str]:
     if shape.tools:
         rules["more"] = literal(form.closing)
         if shape.parallel and form.separator is not None:
-            # The model may write anything after a call, which ends the answer. Allowed only a further call or an end
-            # token, one that was not tuned for tools calls on and on.
+            # Any text may follow a call, and ends the answer. If only another call or the end token were allowed, a
+            # model that was not tuned for tools would keep calling.
             separator = literal(form.separator)
             rules["LAST"] = f"({rules['more']} {ANY_TEXT}) & ~({separator} {ANY_TEXT})"
             rules["more"] = f"({separator} ({' | '.join(later)})){{0,{MAX_CALLS - 1}}} LAST"

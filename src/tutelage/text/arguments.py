@@ -1,10 +1,10 @@
-"""The syntaxes in which models write a call's arguments, and readers that give them out as JSON while they arrive.
+"""The syntaxes in which models write a call's arguments, and readers that convert them to JSON as they stream.
 
     json      {"city": "Oslo", "days": 2}
     tagged    <parameter=city>\\nOslo\\n</parameter>\\n<parameter=days>\\n2\\n</parameter>\\n</function>
     quoted    city:<|"|>Oslo<|"|>,days:2}
 
-A reader relies on the grammar that the text was written under.
+A reader does not validate: it relies on the grammar under which the text was decoded.
 """
 
 import json
@@ -19,7 +19,7 @@ Syntax = Literal["json", "tagged", "quoted"]
 
 QUOTE = '<|"|>'
 KEY_OPENS, KEY_CLOSES, VALUE_CLOSES, TAGS_END = "<parameter=", ">\n", "\n</parameter>\n", "</function>"
-PYTHONS = {"True": "true", "False": "false", "None": "null"}  # as templates write these, and so as models learn them
+PYTHONS = {"True": "true", "False": "false", "None": "null"}  # templates print Python's spellings, so models learn them
 
 _Reading = Generator[None, None, str]  # yields whenever it needs more text
 
@@ -62,7 +62,7 @@ class ArgumentReader:
                 return
 
     def _until(self, *marks: str, escaped: bool = False) -> _Reading:
-        """Give out the text before the next of these marks, and return that mark."""
+        """Emits the text before the next of these marks, and returns that mark."""
         finder = Holdback(marks)
         while True:
             text, self._unread = finder.push(self._unread), ""
@@ -78,7 +78,7 @@ class ArgumentReader:
         self._json += '"'
 
     def _whole(self, *marks: str) -> Generator[None, None, tuple[str, str]]:
-        """The text before the next of these marks, which is not given out, and that mark."""
+        """Returns the text before the next of these marks, without emitting it, and that mark."""
         while not (found := [(at, mark) for mark in marks if (at := self._unread.find(mark)) >= 0]):
             yield
         at, mark = min(found)
@@ -119,7 +119,7 @@ def _typed(text: str, branches: list[Schema]) -> str:
 
 
 class _Quoted(ArgumentReader):
-    """JSON but for its quotes: keys have none, and a text between them has no escapes. The first { is already read."""
+    """Like JSON, but keys have no quotes and strings have no escapes. The opening { has already been read."""
 
     def _read(self) -> Generator[None, None, None]:
         self._json, inside, keyed = "{", ["{"], True

@@ -27,7 +27,7 @@ class CallFormat:
 
     @classmethod
     def seen_in(cls, text: str, name: str, arguments: str, syntax: Syntax) -> "CallFormat | None":
-        """The format of a text that holds one call or two, each with this name and these arguments."""
+        """Infers the format from a rendered turn of one call or two, each with this name and these arguments."""
         around = re.split(f"{re.escape(name)}|{re.escape(arguments)}", text)
         if len(around) not in (3, 5) or not around[0] or not text.startswith(around[0] + name + around[1] + arguments):
             return None
@@ -48,7 +48,7 @@ class CallFormat:
 
 
 class CallPart(NamedTuple):
-    """More of the arguments of an answer's call, as JSON. Only a call's first part has its name."""
+    """A streamed piece of a call's JSON arguments. Only a call's first piece has its name."""
 
     number: int
     name: str | None

@@ -17,7 +17,7 @@ from tutelage.text.template import CHATML, CHATML_MARKERS, TRANSCRIPT
 from tutelage.text.thoughts import THOUGHT_TOKENS, Thought, ThoughtReader, separated, with_thought
 from tutelage.text.tokenizer import Tokenizer
 
-_TAIL = 32  # tokens of a prompt, which are enough to show a thought's marker at its end
+_TAIL = 32  # tokens: enough to hold a thought's marker, if the prompt ends with one
 
 
 class ChatEncoder:
@@ -27,17 +27,17 @@ class ChatEncoder:
         self.tokenizer, self.template = tokenizer, template
         self._eos: str = tokenizer.settings["eos_token"]
         self._declared_stops = {*declared_stops, tokenizer.added[self._eos]}
-        self._renderer = renderer = Renderer(tokenizer, template or self._opened(TRANSCRIPT), self._declared_stops)
-        self._guard, self._switched = renderer.guard, dict[bool, ChatEncoder]()
+        self._renderer = renderer = Renderer(tokenizer, template or self._with_bos(TRANSCRIPT), self._declared_stops)
+        self._guard, self._by_thinking = renderer.guard, dict[bool, ChatEncoder]()
         self.call_format, self.call_markers = renderer.tool_use.form, renderer.call_markers
         self.thought_format = renderer.thought_format  # None for a model that cannot think
-        # The model then writes that space, as part of its first word. It may be the tokenizer that adds it.
+        # Whether the template or tokenizer puts a space before an answer. The model writes it with its first word.
         self.spaces_answers = tokenizer.decode(tokenizer.ids(renderer.before_answer + "a")).endswith(" a")
         self.stop_ids = frozenset(
             self._declared_stops | {tokenizer.added[s] for s in renderer.stops & {*tokenizer.added}}
         )
 
-    def _opened(self, source: str) -> str:
+    def _with_bos(self, source: str) -> str:
         """One of our templates, starting with BOS if this tokenizer starts documents with it."""
         start = self.tokenizer.encode("a", with_start=True).tokens[0] == self.tokenizer.settings.get("bos_token")
         return source.replace("{{ bos }}", "{{ bos_token }}" if start else "")
@@ -49,7 +49,7 @@ class ChatEncoder:
 
     def _with_chatml(self) -> "ChatEncoder":
         tokenizer = self.tokenizer.with_special(CHATML_MARKERS, eos_token=CHATML_MARKERS[1])
-        return ChatEncoder(tokenizer, self._opened(CHATML), self._declared_stops)
+        return ChatEncoder(tokenizer, self._with_bos(CHATML), self._declared_stops)
 
     def with_system(self, system: str | None) -> "ChatEncoder":
         """An encoder whose template holds a default system prompt."""
@@ -65,10 +65,10 @@ class ChatEncoder:
         """An encoder whose template thinks, or does not, by default. A model that cannot think stays as it is."""
         if thinking is None or not self.thought_format:
             return self
-        if thinking not in self._switched:
+        if thinking not in self._by_thinking:
             tuned = replace(self._renderer.tuned, thinking=thinking, switch=self.thought_format.switch)
-            self._switched[thinking] = ChatEncoder(self.tokenizer, tuned.source(), self._declared_stops)
-        return self._switched[thinking]
+            self._by_thinking[thinking] = ChatEncoder(self.tokenizer, tuned.source(), self._declared_stops)
+        return self._by_thinking[thinking]
 
     @cached_property
     def thinks(self) -> bool:
@@ -76,17 +76,17 @@ class ChatEncoder:
         return self._renderer.thinks([])
 
     def with_room_to_think(self, tokens: int) -> int:
-        """A default limit on an answer, as one on the thought and the answer."""
+        """Raises a default token limit so that it covers the thought as well as the answer."""
         return tokens + THOUGHT_TOKENS * self.thinks
 
     @cached_property
     def thought_tokens(self) -> tuple[int, int] | None:
-        """Those that start and end a thought, if its markers are tokens."""
+        """The ids that start and end a thought, if its markers are single tokens."""
         form, added = self.thought_format, self.tokenizer.added
         return (added[form.start], added[form.end]) if form and form.start in added and form.end in added else None
 
     def thought_after(self, messages: list[Message], prompt: list[int]) -> Thought | None:
-        """Whether the reply to these messages, whose prompt this is, starts inside a thought, or may start one."""
+        """Whether the reply starts inside a thought, may start one, or (None) has none. `prompt` encodes `messages`."""
         if not (self.thought_format and self._renderer.thinks(messages)):
             return None
         return "opened" if self.thought_format.is_opened(self.tokenizer.decode(prompt[-_TAIL:])) else "optional"
@@ -107,7 +107,7 @@ class ChatEncoder:
 
     @property
     def markers(self) -> list[int]:
-        """The special tokens that the template writes, but for BOS, which the model knows from plain documents."""
+        """The special tokens that the template writes, except BOS, which the model knows from plain documents."""
         text = self._renderer.render([QUESTION, {"role": "assistant", "content": "Hi"}])
         written = {self.tokenizer.special[marker] for marker in self._renderer.special.findall(text)}
         return sorted(written - set(self.tokenizer.encode("", with_start=True).ids))
@@ -153,15 +153,15 @@ class ChatEncoder:
         """
         messages, tools = self._renderer.prepare(messages, tools)
         turns = [at for at, turn in enumerate(messages) if turn["role"] == "assistant" and turn.get("weight", 1)]
-        if not self._renderer.by_turns and (whole := self._at_once(messages, tools, turns)):
+        if not self._renderer.by_turns and (whole := self._as_one_example(messages, tools, turns)):
             return [whole]
-        return self._by_turns(messages, tools, turns, skips, limit)
+        return self._turn_by_turn(messages, tools, turns, skips, limit)
 
     def example(self, messages: list[Message], tools: list[Tool] | None = None) -> Example:
-        """The one of `examples` that holds the last turn."""
+        """The last of `examples`, which holds the last trained turn."""
         return self.examples(messages, tools)[-1]
 
-    def _by_turns(
+    def _turn_by_turn(
         self, messages: list[Message], tools: list[Tool] | None, turns: list[int], skips: bool, limit: float
     ) -> list[Example]:
         examples: list[Example] = []
@@ -186,14 +186,14 @@ class ChatEncoder:
             raise UserError("no assistant turn answers the user")
         return examples
 
-    def _at_once(self, messages: list[Message], tools: list[Tool] | None, turns: list[int]) -> Example | None:
+    def _as_one_example(self, messages: list[Message], tools: list[Tool] | None, turns: list[int]) -> Example | None:
         text = self._renderer.render(messages, tools)
         if (spans := self._renderer.answer_spans(text, messages, tools, turns)) is None:
             return None
         encoding = self.tokenizer.encode(text)
 
         def end_of(token: int) -> int:
-            """An end token may reach past its spelling, if it swallows the space after it."""
+            """A token's end offset. For a token with `rstrip`, that is past the whitespace after it."""
             return (encoding.token_to_chars(token) or (0, 0))[1]
 
         targets: list[int] = []
@@ -203,7 +203,7 @@ class ChatEncoder:
         return Example(encoding.ids, targets)
 
     def _extended(self, prompt: list[int], text: str, more: str) -> list[int]:
-        """A prompt's ids, which no token may reach back into, and then those of what follows its text."""
+        """The ids of `text + more`, starting with `prompt` (the ids of `text`) even if a token would span the join."""
         joined = self.tokenizer.ids(text + more)
         return joined if joined[: len(prompt)] == prompt else prompt + self.tokenizer.ids(more)
 
@@ -213,7 +213,7 @@ class ChatEncoder:
         return tokens if tokens[-1:] == [self.end_of_text] else [*tokens, self.end_of_text]
 
     def opening(self, messages: list[Message], tools: list[Tool] | None = None) -> list[int]:
-        """The ids that an answer continues in the stages that learn from feedback: a base model gets plain text."""
+        """The prompt for preference and RL stages. A base model gets plain text, with no transcript around it."""
         if self.template:
             return self.prompt(messages, tools)
         return self._plain(plain_text(messages))
@@ -231,7 +231,7 @@ class ChatEncoder:
         return Example(tokens, list(range(len(opening), len(tokens))))
 
     def whole(self, messages: list[Message], answer: str, tools: list[Tool] | None = None) -> list[int]:
-        """What a reward model reads: no thoughts. Without a template, nothing comes between prompt and answer."""
+        """A reward model's input, with no thoughts. Without a template, nothing comes between prompt and answer."""
         if self.template and messages:
             turns = [*messages, {"role": "assistant", "content": answer}]
             if self.thought_format:
@@ -256,20 +256,20 @@ class ChatEncoder:
         ]
 
     def raw(self, text: str) -> tuple[list[int], list[int]]:
-        """What a text lacks to start a document, and its own ids, in which a marker's spelling is that marker."""
+        """The start token that a text lacks, if any, and its own ids. Special tokens in the text are not escaped."""
         tokens = self.tokenizer.ids(text)
-        start = self._plain("") if self._opened("{{ bos }}") or not tokens else []
+        start = self._plain("") if self._with_bos("{{ bos }}") or not tokens else []
         return [] if tokens[:1] == start[:1] else start[:1], tokens
 
     def as_served(self) -> "ChatEncoder":
         """An encoder that has a template: for a base model, the transcript by which it is served."""
-        return ChatEncoder(self.tokenizer, self.template or self._opened(TRANSCRIPT), self._declared_stops)
+        return ChatEncoder(self.tokenizer, self.template or self._with_bos(TRANSCRIPT), self._declared_stops)
 
     def without_template(self) -> "ChatEncoder":
         return ChatEncoder(self.tokenizer, None, self._declared_stops)
 
     def _plain(self, text: str) -> list[int]:
-        """An empty text is the end of the document before it."""
+        """An empty text becomes the end token, so that the model has something to condition on."""
         return self.tokenizer.encode(self._guard(text), with_start=True).ids or [self.end_of_text]
 
 
@@ -278,5 +278,5 @@ def plain_text(messages: list[Message]) -> str:
 
 
 def spaced(before: str, answer: str) -> str:
-    """An answer as it follows a text. A table's cells lose their spaces, so two words would otherwise run together."""
+    """Puts a space before an answer whose first word would run into the text before it. Table cells are stripped."""
     return " " + answer if re.fullmatch(r"[!-\u052f][^\W\u0530-\U0010ffff]", before[-1:] + answer[:1]) else answer

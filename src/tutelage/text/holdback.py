@@ -1,10 +1,10 @@
-"""Finds marks in a text that arrives in pieces."""
+"""Finds stop strings and other markers in streamed text."""
 
 from collections.abc import Iterable
 
 
 class Holdback:
-    """Lets text through up to the first of some marks, holding back whatever may yet become one."""
+    """Releases text up to the first marker, holding back any suffix that could be the start of one."""
 
     def __init__(self, marks: Iterable[str]) -> None:
         self._marks = [mark for mark in marks if mark]

@@ -1,4 +1,4 @@
-"""A conversation as the text that one model's template makes of it, in which users' text cannot forge a marker."""
+"""Renders conversations with one model's chat template, escaping any special token that users' text spells."""
 
 import re
 import uuid
@@ -37,7 +37,7 @@ class Turn(NamedTuple):
 
 
 class Renderer:
-    """The methods that take messages and tools take those of `prepare`."""
+    """Messages and tools must go through `prepare` before any other method, except `thinks`."""
 
     def __init__(self, tokenizer: Tokenizer, source: str, declared_stops: Iterable[int]) -> None:
         self._tokenizer, self.tuned = tokenizer, Tuned.of(source)
@@ -140,7 +140,7 @@ class Renderer:
         """With `ask`, the text ends where the assistant's next turn begins."""
         if self._system_goes_last and messages[-1]["role"] != "user":
             messages = self._with_system_in_last_question(messages)
-        given = [part for message in messages for part in self._given(message)]
+        given = [part for message in messages for part in self._reshaped(message)]
         if self.tool_use.drops_words:
             return self._render_with_words(given, tools, ask)
         return self._template.render(given, tools, ask=ask)
@@ -168,7 +168,8 @@ class Renderer:
         question = messages[at] | {"content": f"{system}\n\n{messages[at]['content']}"}
         return [*messages[:at], question, *messages[at + 1 :]]
 
-    def _given(self, message: Message) -> list[Message]:
+    def _reshaped(self, message: Message) -> list[Message]:
+        """One message, in the shape that the template reads."""
         if self._has_late_words(message):
             return [without_calls(message), with_thought(message, None) | {"content": ""}]
         if self.thought_format and self.thought_format.in_parts and (thought := message.get("reasoning_content")):
@@ -208,7 +209,7 @@ class Renderer:
         return spans
 
     def _added(self, messages: list[Message], tools: list[Tool] | None, earlier: str) -> str:
-        """What their prompt adds to an earlier one. Nothing, if it does not go on from that or is refused."""
+        """What these messages' prompt adds to `earlier`. Empty if that is not its prefix, or the template refuses."""
         try:
             asked = self.render(messages, tools, ask=True)
         except UserError:
@@ -216,7 +217,7 @@ class Renderer:
         return asked[len(earlier) :] if asked.startswith(earlier) else ""
 
     def turn(self, before: list[Message], message: Message, tools: list[Tool] | None) -> Turn:
-        """We write the thought, since not every template does."""
+        """The thought is formatted here, since not every template renders one."""
         prompt = self.render(before, tools, ask=True)
         lead = self.render([*before, {"role": "assistant", "content": PROBE}], tools).partition(PROBE)[0]
         words = message["content"] if self._has_late_words(message) else ""
@@ -227,7 +228,7 @@ class Renderer:
             thought = lead[len(prompt) : start] if lead.startswith(prompt) and not self.by_turns else ""
         elif thought := message.get("reasoning_content", "").strip():
             thought = form.opening * (not form.is_opened(prompt)) + thought + form.closing
-        else:  # what the template writes for an empty one
+        else:  # what the template writes for an empty thought
             thought = lead[len(prompt) :] if lead.startswith(prompt) else form.closing * form.is_opened(prompt)
         return Turn(prompt, thought, words + text[start : self._end(text, start)])
 

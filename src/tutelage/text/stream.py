@@ -1,4 +1,4 @@
-"""Tokens to text as they arrive, so that the pieces of a stream join to exactly the whole answer."""
+"""Incremental detokenization: the streamed pieces join to exactly the whole answer."""
 
 import codecs
 from collections.abc import Collection, Sequence
@@ -39,7 +39,7 @@ class StreamDecoder:
         return bool(self._thoughts and self._thoughts.thinking)
 
     def push(self, token: int) -> str:
-        """The text that this token settles. Special tokens have none, unless they are `shown`."""
+        """The text that can be sent now that this token has come. Special tokens have none, unless they are `shown`."""
         spelling = self._tokenizer.spelling(token)
         if self._thoughts and self._thoughts.awaits(spelling):
             text = self._release(self._utf8.decode(b"", final=True), final=False)
@@ -50,7 +50,7 @@ class StreamDecoder:
         return self._release(self._utf8.decode(self._tokenizer.bytes_of(token)), final=False)
 
     def finish(self) -> str:
-        """Whatever was still held."""
+        """Flushes the text that was held back."""
         return self._release(self._utf8.decode(b"", final=True), final=True)
 
     def _release(self, new: str, *, final: bool) -> str:

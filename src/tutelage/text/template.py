@@ -19,7 +19,7 @@ CHATML = (
     "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
 
-# For talking to a base model as it is: only text that it has seen the like of.
+# For chatting with an untuned base model: a plain transcript, with no special tokens that it has never seen.
 TRANSCRIPT = (
     "{{ bos }}{% for message in messages %}"
     "{{ message.role | capitalize + ': ' + message.content + '\\n\\n' }}"
@@ -38,20 +38,20 @@ _SWITCH = "{{ VALUE if add_generation_prompt and not enable_thinking else '' }}"
 _STRING = r'"(?:[^"\\]|\\.)*"'
 
 
-def _finder(text: str, value: str) -> str:
+def _pattern(text: str, value: str) -> str:
     return re.escape(text).replace("VALUE", f"({value})")
 
 
 _TUNED = re.compile(
-    f"(?:{_finder(_SYSTEM_OPENS + 'VALUE' + _SYSTEM_CLOSES, _STRING)})?({re.escape(_SYSTEM_AS_USER)})?"
-    f"(?:{_finder(_THINKING, 'true|false')})?(.*?)(?:{_finder(_SWITCH, _STRING)})?",
+    f"(?:{_pattern(_SYSTEM_OPENS + 'VALUE' + _SYSTEM_CLOSES, _STRING)})?({re.escape(_SYSTEM_AS_USER)})?"
+    f"(?:{_pattern(_THINKING, 'true|false')})?(.*?)(?:{_pattern(_SWITCH, _STRING)})?",
     re.DOTALL,
 )
 
 
 @dataclass(frozen=True)
 class Tuned:
-    """A published template, and the defaults that tuning has written around it, for every program to follow.
+    """A published template, and the defaults that tuning adds to its Jinja source, so that other programs apply them.
 
     `system` goes first in any conversation that brings no system message. `thinking` is the default of
     `enable_thinking`. When that is false a prompt ends on `switch`, for a template that has no switch of its own.
@@ -72,7 +72,7 @@ class Tuned:
         return cls(found[4], system, thinking, switch or "", bool(found[2]))
 
     def source(self, *, firm: bool = False) -> str:
-        """With `firm`, a template that was tuned not to think does not, whatever it is told."""
+        """With `firm`, a template that was tuned not to think ignores `enable_thinking`."""
         system = "" if self.system is None else _SYSTEM_OPENS + to_json(self.system) + _SYSTEM_CLOSES
         system += _SYSTEM_AS_USER * self.system_as_user
         thinking = "" if self.thinking is None else _THINKING.replace("VALUE", to_json(self.thinking))
@@ -80,7 +80,7 @@ class Tuned:
             thinking = "{%- set enable_thinking = false %}{{- '' }}"
         if not self.switch:
             return system + thinking + self.published
-        published = self.published.removesuffix("\n")  # which Jinja drops only at the very end
+        published = self.published.removesuffix("\n")  # Jinja drops a newline only at the very end of a source
         return system + thinking + published + _SWITCH.replace("VALUE", to_json(self.switch))
 
 
@@ -118,7 +118,7 @@ class Template:
             return self._template.render(
                 messages=messages, tools=tools, documents=None, add_generation_prompt=ask, **more
             )
-        except Exception as error:  # a template is a stranger's program, and may fail in any way
+        except Exception as error:  # a template is untrusted code, and may raise anything
             raise UserError(f"the model's chat template refuses this conversation: {error}") from None
 
 

@@ -7,7 +7,7 @@ from typing import Literal
 from tutelage.text.holdback import Holdback
 from tutelage.text.messages import Message
 
-THOUGHT_TOKENS = 2048  # what a default limit on an answer gains when the model thinks first
+THOUGHT_TOKENS = 2048  # added to a default token limit when the model thinks
 
 Thought = Literal["opened", "optional"]  # whether the prompt has begun the thought, or the model may
 
@@ -22,8 +22,8 @@ class ThoughtFormat:
     end: str
     gap: str
     in_parts: bool = False  # the template takes a thought as a part of the content
-    switch: str = ""  # what a prompt needs to end on to forbid a thought, if the template has no switch of its own
-    prefills: bool = False  # the template's switch works by writing an empty thought
+    switch: str = ""  # appended to a prompt to prevent a thought, if the template ignores `enable_thinking`
+    prefills: bool = False  # `enable_thinking=False` works by writing an empty thought
 
     @property
     def opening(self) -> str:
@@ -64,9 +64,9 @@ def answer_of(text: str) -> str:
 
 
 class ThoughtReader:
-    """Keeps the thought that opens a reply in `text`, without the space around it, and lets the answer through.
+    """Splits a streamed reply: the opening thought collects, stripped, in `text`, and `push` returns the answer.
 
-    Where the markers are tokens they come by `mark`, so a thought that only spells one out does not end there.
+    Markers that are tokens are passed to `mark`, so a thought that only spells one out as text does not end there.
     """
 
     def __init__(self, form: ThoughtFormat, *, opened: bool, by_token: bool) -> None:

@@ -71,18 +71,18 @@ class Tokenizer:
 
     @property
     def nothing(self) -> str:
-        """A text that is not empty, and has no tokens."""
+        """A non-empty string that encodes to no tokens, for templates that refuse empty content."""
         return self._word
 
     def encode(self, text: str, *, with_start: bool = False) -> Encoding:
         """`with_start` adds what the model expects around a document, such as BOS. A chat template adds its own."""
-        return self._backend.encode_batch([text], add_special_tokens=with_start)[0]  # which lets other threads run
+        return self._backend.encode_batch([text], add_special_tokens=with_start)[0]  # encode_batch releases the GIL
 
     def ids(self, text: str) -> list[int]:
         return self.all_ids([text])[0]
 
     def ids_within(self, text: str) -> list[int]:
-        """The ids of a text that goes on from another, without the spaces that some tokenizers put before its parts."""
+        """The ids of a text that continues another, without the prefix space that some tokenizers add."""
         if not self.adds_space:
             return self.ids(text)
         lead, parts = len(self.ids("\n")), filter(None, re.split(f"({any_of(self.added)})", text))
@@ -93,11 +93,11 @@ class Tokenizer:
         ]
 
     def all_ids(self, texts: list[str]) -> list[list[int]]:
-        """The ids of `encode`, sooner, since they have no offsets."""
+        """The same ids as `encode`, but faster, since no offsets are computed."""
         return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def far_exceeds(self, text: str, tokens: int) -> bool:
-        """Whether a text has twice this many tokens, found without the time and memory that all of it would take."""
+        """Whether a text has over twice this many tokens. It stops early, to bound time and memory on a huge text."""
         blocks = (len(self.ids(text[start : start + _BLOCK])) for start in range(0, len(text), _BLOCK))
         return len(text) > _BLOCK and any(seen > 2 * tokens for seen in accumulate(blocks))
 

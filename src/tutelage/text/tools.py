@@ -26,13 +26,13 @@ SPELLED_OUT = json_calls("<tool_call>", "</tool_call>\n<tool_call>", "</tool_cal
 
 @dataclass(frozen=True)
 class ToolUse:
-    """What a template does about tools."""
+    """How a template handles tools."""
 
     form: CallFormat = SPELLED_OUT
-    offered: Literal["variable", "system"] | None = None  # it reads `tools`, or that key of the system message
+    offered: Literal["variable", "system"] | None = None  # where it reads `tools`: a variable, or the system message
     writes_calls: bool = False
     end: str | None = None  # the token that follows calls, if it is not the one that ends a turn
-    words_last: bool = False  # it would put a turn's words after the calls' results, and close the turn there
+    words_last: bool = False  # it writes a calling turn's content after the tool results, and ends the turn there
     drops_words: bool = False  # it leaves out the content of a turn that has calls
 
 
@@ -111,7 +111,7 @@ def offered_by_system(messages: list[Message], tools: list[Tool], default: str |
 
 
 def with_short_ids(messages: list[Message]) -> list[Message]:
-    """Calls and results that have no ids are paired by their order."""
+    """Cuts or pads call ids to `CALL_ID` characters. Calls and results that have no ids are paired by order."""
 
     def shortened(holder: dict[str, Any], key: str, number: int) -> dict[str, Any]:
         return holder | {key: holder.get(key, str(number))[-CALL_ID:].rjust(CALL_ID, "0")}
