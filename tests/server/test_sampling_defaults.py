@@ -73,6 +73,14 @@ def test_a_run_writes_its_verdicts_settings_and_they_are_inferred_for_an_older_r
     assert load_sampling(locate(base)) == load_sampling(locate(quantized)) == saved("copy", locate(base)) == expected
 
 
+def test_the_modelfile_has_the_folders_settings_and_turns_off_ollamas_own(base, tmp_path):
+    edit_json(base / "generation_config.json", do_sample=False, top_k=None, top_p=None)
+    tutelage.export(base, gguf=tmp_path / "a.gguf", quant="none")
+    lines = [line.split() for line in (tmp_path / "a.Modelfile").read_text().splitlines()]
+    found = {line[1]: float(line[2]) for line in lines if line[0] == "PARAMETER" and line[1] != "stop"}
+    assert found == {"temperature": 0, "top_p": 1, "top_k": 0, "min_p": 0.05, "repeat_penalty": 0.3}
+
+
 def test_a_tuned_model_is_greedy_even_when_quantized_until_its_file_is_edited(base, colours, tmp_path):
     out = tutelage.sft(colours, model=str(base), out=tmp_path / "out", steps=1, eval_rows=0).out
     tutelage.quantize(out, out=tmp_path / "small", calibration=colours)

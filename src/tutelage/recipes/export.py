@@ -6,6 +6,7 @@ from tutelage.console import say
 from tutelage.engine.assistant import choose_quant, load_for_serving
 from tutelage.errors import UserError
 from tutelage.formats.files import check_free, write_text
+from tutelage.formats.generation_config import load_sampling
 from tutelage.formats.gguf.modelfile import modelfile
 from tutelage.formats.gguf.writer import Gguf
 from tutelage.formats.hf_model import load_config, raw_config
@@ -27,7 +28,7 @@ def export(model: str | Path, options: ExportOptions) -> Path:
     for target in path, beside:
         check_free(target, options.overwrite)
     file = Gguf(source.short_name, raw_config(source)["model_type"], load_config(source), encoder)
-    recipe = modelfile(path.name, encoder)
+    recipe = modelfile(path.name, encoder, load_sampling(source))
     weights, measure = quantized(source, 4, options) if calibrates else (load_for_serving(source, quant), None)
     file.write(path, weights, quant)
     write_text(beside, recipe)
