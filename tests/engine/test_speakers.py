@@ -7,8 +7,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import pytest
-from tiny import chat
+from tiny import chat, write_rows
 
+import tutelage
 from tutelage.data.rows import Row
 from tutelage.engine.speakers import Answer, Endpoint
 from tutelage.errors import UserError
@@ -53,7 +54,8 @@ def remote():
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        remote.connect = lambda: Endpoint(f"http://127.0.0.1:{server.server_port}/v1", "large", "--teacher-model")
+        remote.url = f"http://127.0.0.1:{server.server_port}/v1"
+        remote.connect = lambda: Endpoint(remote.url, "large", "--teacher-model")
         remote.ask = lambda asked=None: next(remote.connect().answer([asked or row()], 16, 0, [0]))
         yield remote
         server.shutdown()
@@ -126,6 +128,15 @@ def test_tools_are_sent_and_the_calls_outlive_a_resume(remote, tmp_path):
     assert sent["messages"][1]["tool_calls"][0]["id"] == sent["messages"][2]["tool_call_id"]
     expected = {"role": "assistant", "content": "", "tool_calls": [call({"what": "bike"})]}
     assert first[0].message() == again[0].message() == expected
+
+
+def test_a_student_is_trained_on_a_teachers_calls_and_not_on_a_filtered_fragment(remote, tiny, tmp_path, capsys):
+    calling, filtered = completion(None, "tool_calls", tool_calls=[call("{}")]), completion("So", "content_filter")
+    remote.reply = lambda body: filtered if body["messages"][0]["content"] == "Bike 0?" else calling
+    data = write_rows(tmp_path / "rows.jsonl", [{"messages": chat(f"Bike {n}?"), "tools": TOOLS} for n in range(4)])
+    settings = {"model": str(tiny(max_position_embeddings=1024)), "steps": 1, "eval_rows": 0}
+    tutelage.distill(data, teacher=remote.url, teacher_model="large", out=tmp_path / "out", **settings)
+    assert "Left out: 1 prompt that the teacher did not answer." in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("key", [None, "ours"])
