@@ -39,13 +39,13 @@ class Entry:
 
     def revises(self, earlier: "Entry") -> bool:
         """Whether both are one person's feedback on the same answer, or on the same two answers in either order."""
-        if _gist(self.answer, self.rejected) != _gist(earlier.answer, earlier.rejected):
+        if _normalized(self.answer, self.rejected) != _normalized(earlier.answer, earlier.rejected):
             return False
         if self.completion_id and not self.rejected:  # a client may leave out the system prompt, or early turns
             same_completion = (self.completion_id, self.choice) == (earlier.completion_id, earlier.choice)
-            return same_completion and _gist(self.messages[-1]) == _gist(earlier.messages[-1])
-        if self.correction and earlier.correction and not (self.owner or self.voter):
-            return self.correction == earlier.correction and self.messages == earlier.messages  # else two people's
+            return same_completion and _normalized(self.messages[-1]) == _normalized(earlier.messages[-1])
+        if self.correction and earlier.correction and not (self.owner or self.voter):  # maybe two people's
+            return self.correction == earlier.correction and self.messages == earlier.messages
         return (self.messages, self.tools) == (earlier.messages, earlier.tools)
 
 
@@ -94,8 +94,9 @@ class Entries:
 
     def counts(self, owner: str | None = None) -> dict[str, int]:
         sums = "total(rating = 'up'), total(rating = 'down'), count(correction), count(rejected)"
-        [row] = self._workspace.read(f"SELECT {sums} FROM feedback WHERE {_OWNED}", owner) or [[0] * 4]
-        return dict(zip(("up", "down", "corrections", "comparisons"), map(int, row), strict=True))
+        rows = self._workspace.read(f"SELECT {sums} FROM feedback WHERE {_OWNED}", owner)
+        totals = map(int, rows[0]) if rows else [0] * 4
+        return dict(zip(("up", "down", "corrections", "comparisons"), totals, strict=True))
 
     def get(self, number: int, owner: str | None = None) -> Entry | None:
         found = self._workspace.read(f"SELECT * FROM feedback WHERE {_OWNED} AND id = ?2", owner, number)
@@ -116,11 +117,12 @@ class Entries:
 
 def _candidates(database: sqlite3.Connection, entry: Entry) -> list[Entry]:
     """The entries of the same person, oldest first. A completion has one reader, so its id stands for the person."""
+    values: list[str | None]
     if entry.completion_id and not entry.rejected:
         where, values = "completion_id = ?", [entry.completion_id]
     else:  # a comparison that is reversed has the other answer's id
         where = "owner IS ? AND voter IS ? AND messages = ? AND (completion_id IS NULL OR rejected IS NOT NULL)"
-        values = [entry.owner, entry.voter, _to_json(entry.messages)]  # type: ignore[list-item]
+        values = [entry.owner, entry.voter, _to_json(entry.messages)]
     return list(map(_entry, database.execute(f"SELECT * FROM feedback WHERE {where} ORDER BY id", values)))
 
 
@@ -131,7 +133,7 @@ def _merged(earlier: Entry, later: Entry) -> Entry:
     return replace(earlier, **given)
 
 
-def _gist(*messages: Message | None) -> list[str]:
+def _normalized(*messages: Message | None) -> list[str]:
     """What messages say, apart from their order, the spaces around them and their calls' ids."""
     return sorted(
         json.dumps([message["content"].strip(), [call["function"] for call in message.get("tool_calls", [])]])

@@ -210,7 +210,8 @@ def _workspaces_near(folder: Path) -> Iterator[str | Path]:
     for workspace, was_at in _backlinks(folder):
         yield from (relocate(workspace, was_at, folder), workspace)
     # Version 1 wrote no backlinks. A successor's run.json names its workspace, and default ones are in workspaces/.
-    yield from filter(None, map(workspace_of, folder.parent.iterdir()))
+    yield from filter(None, map(workspace_of, folder.parent.glob("*/")))
+    yield from (path.parent for path in Path.cwd().glob(f"*/{DATABASE}"))
     for parent in Path.cwd(), *folder.parents:
         yield from (path.parent for path in parent.glob(f"workspaces/*/{DATABASE}"))
 

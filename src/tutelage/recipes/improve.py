@@ -82,7 +82,7 @@ def improve(model: str | Path, options: ImproveOptions) -> Improvement:
     run = world.from_leader(lambda: _run_to_resume(out, workspace, current) if options.resume else {})
     stored = world.from_leader(Entries(workspace).all if run.get("finished") else Entries(workspace).required)
     last = run["last_feedback"] if run else stored[-1].id  # feedback that came later waits for the next run
-    entries = [entry for entry in stored if entry.id <= last]
+    entries = [entry for entry in stored if (entry.id or 0) <= (last or 0)]
     train, held = _split(entries)
     earlier, earlier_held = earlier_rows(current)
     replay = sample(without_prompts_of(held, earlier), round(REPLAY_SHARE * len(train)), options.seed)
@@ -100,7 +100,7 @@ def improve(model: str | Path, options: ImproveOptions) -> Improvement:
         return Improvement(None, too_little("a new model", locate(current).short_name, "There is nothing to train on."))
     else:
         if changed:
-            say("The data has changed since this run stopped, so it starts again without what was withdrawn.")
+            say("The data has changed since this run stopped, so it starts again on what there is now.")
             options = replace(options, resume=False, overwrite=True)
         if replay:
             say(f"Mixed in: {count(len(replay), 'row')} of the model's earlier training data.")
@@ -125,13 +125,15 @@ def _run_to_resume(out: Path, workspace: Workspace, model: str) -> dict[str, Any
     run = latest_record(out)
     if str(workspace.path) not in run.get("data", {}) and out.resolve() not in recorded_runs(workspace):
         return {}
-    if run.get("stage") != "improve" or not is_model(locate(model), *next(iter(run["models"].items())), workspace):
+    start = run["models"] if run.get("stage") == "improve" else {}
+    if not any(is_model(locate(model), name, identity, workspace) for name, identity in start.items()):
         return {}
-    return run | {"finished": run["finished"] and (out / "config.json").exists()}
+    return run | {"finished": run["finished"] and not run.get("evaluation_failed") and (out / "config.json").exists()}
 
 
 def _training_options(model: str, options: ImproveOptions) -> PreferenceOptions:
-    shared = {field.name: getattr(options, field.name) for field in fields(FitOptions)} | {"thinking": options.thinking}
+    shared = {field.name: getattr(options, field.name) for field in fields(FitOptions)}
+    shared |= {"thinking": options.thinking}
     return PreferenceOptions(model=model, beta=options.beta, max_length=options.max_length, patience=0, **shared)
 
 
