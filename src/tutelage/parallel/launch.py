@@ -1,4 +1,8 @@
-"""Runs a stage on several processes: those that `torchrun` has started, or else its own."""
+"""Runs a stage on several processes: those that `torchrun` has started, or else `torch.multiprocessing`'s.
+
+Torch's elastic launcher wraps the same call, but replaces the caller's SIGINT and SIGTERM handlers for good. It also
+logs a traceback for a dead rank, and ends the other ranks before they can report the cause.
+"""
 
 import atexit
 import os
@@ -25,7 +29,7 @@ from tutelage.parallel import world
 T = TypeVar("T")
 Stage = Callable[[Any, Any], T]
 
-_STORE = "TUTELAGE_STORE"  # where our own ranks meet: a file, so that no port is needed
+_STORE = "TUTELAGE_STORE"  # the rendezvous of ranks that we start: a file, so that no port is opened
 _RESUME = "Run the same command with --resume to go on from the last checkpoint."
 
 
@@ -92,7 +96,7 @@ def _spawned(stage: Stage[T], data: Any, options: FitOptions, ranks: int) -> T:
         except processes.ProcessExitedException as failure:
             died = UserError(f"Rank {failure.error_index} was ended by {failure.signal_name or 'an error'}. {_RESUME}")
         outcomes = [pickle.loads(path.read_bytes()) for path in sorted(folder.glob("outcome-*"))]
-    # The first cause, and not what it did to the other ranks.
+    # Report the root cause, not the lost connections that followed.
     errors = sorted(
         filter(None, [*(o for o in outcomes if isinstance(o, BaseException)), died]),
         key=lambda e: isinstance(e, Stranded),
@@ -103,7 +107,7 @@ def _spawned(stage: Stage[T], data: Any, options: FitOptions, ranks: int) -> T:
 
 
 def _ended(children: Any) -> bool:
-    with suppress(KeyboardInterrupt):  # the ranks have had it too, and are saving
+    with suppress(KeyboardInterrupt):  # the ranks got the signal too, and are saving
         return children.join(grace_period=5)
     return False
 
