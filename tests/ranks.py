@@ -42,11 +42,11 @@ def five_steps(model, **settings):
     trainer = Trainer(student.trainable(), negative_log_likelihood, steps=5, lr=1e-3, seed=0)
     with torch.no_grad():  # or LoRA's A would have no gradient
         for name in filter(lambda name: name.endswith(".b"), trainer.weights):
-            shape = trainer.placement.described(name, trainer.weights[name]).shape
+            shape = trainer.placement.as_dtensor(name, trainer.weights[name]).shape
             trainer.restore(f"weights/{name}", 0.02 * torch.randn(shape, generator=torch.Generator().manual_seed(0)))
     trainer.accumulate(STEPS[0])
     outline, tensors = state.whole(
-        {name: trainer.placement.described(name, w.grad) for name, w in trainer.weights.items()}
+        {name: trainer.placement.as_dtensor(name, w.grad) for name, w in trainer.weights.items()}
     )
     gradients = {name: tensor.clone() for name, tensor in zip(outline, tensors, strict=True)}
     metrics = [trainer.update(rows) | {"held": trainer.evaluate(STEPS[3])} for rows in STEPS]

@@ -1,14 +1,15 @@
-"""Rows of tokens, packed without padding into a forest in which a shared prefix is stored once."""
+"""Rows of tokens, packed without padding into a prefix tree, so that a shared prefix is computed once."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-MULTIPLE = 16  # of tokens in a batch: libraries compile and keep a matrix kernel for each size that they meet
+MULTIPLE = 16  # batches are padded to a multiple of this, since oneDNN compiles a kernel for each size
 MIN_SHARED = 4  # a shorter common prefix saves less than its own segment costs
 
 
@@ -22,7 +23,7 @@ class Example:
 
     @classmethod
     def at_end(cls, tokens: list[int]) -> "Example":
-        """For a scalar head: its one target is read from the last of the tokens, by length, whatever that token is."""
+        """For a scalar head: one dummy target, so that the score is read at the last of the tokens."""
         return cls([*tokens, 0], [len(tokens)])
 
     def with_columns(self, **columns: Sequence[float]) -> "Example":
@@ -82,7 +83,7 @@ class Batch:
         return [example for item in self.items for example in members(item)]
 
     def column(self, name: str) -> Tensor:
-        """The examples' values of one name, end to end."""
+        """One column of all the examples, concatenated."""
         values = [value for example in self.examples for value in example.columns[name]]
         return torch.tensor(values, dtype=torch.float32, device=self.tokens.device)
 
@@ -105,7 +106,7 @@ def pack(items: Sequence[Item], *, share: bool = True, device: torch.device | st
     rows = [example.inputs for example in examples]
     tokens: list[int] = []
     positions: list[int] = []
-    sharers: list[float] = []
+    counts: list[float] = []
     segments: list[Segment] = []
     places: list[list[int]] = [[] for _ in rows]  # where each row's tokens went
 
@@ -118,33 +119,25 @@ def pack(items: Sequence[Item], *, share: bool = True, device: torch.device | st
         segments.append(Segment(len(tokens), len(tokens) + end - depth, parent))
         tokens += rows[group[0]][depth:end]
         positions += range(depth, end)
-        sharers += [float(len(group))] * (end - depth)
+        counts += [float(len(group))] * (end - depth)
         for row in group:
             places[row] += range(segments[-1].start, segments[-1].stop)
         pending += [(branch, end, len(segments) - 1) for branch in _branches(rows, group, end, share)]
 
-    if filler := -len(tokens) % MULTIPLE:  # a segment that no target depends on
+    if filler := -len(tokens) % MULTIPLE:  # padding, as a segment with no targets
         segments.append(Segment(len(tokens), len(tokens) + filler, None))
         tokens += [0] * filler
         positions += [0] * filler
-        sharers += [0.0] * filler
+        counts += [0.0] * filler
 
     sources = [place[index - 1] for place, example in zip(places, examples, strict=True) for index in example.targets]
     targets = [example.tokens[index] for example in examples for index in example.targets]
-    as_tensor = lambda values: torch.tensor(values, device=device)  # noqa: E731
-    return Batch(
-        as_tensor(tokens),
-        as_tensor(positions),
-        as_tensor(sharers),
-        segments,
-        as_tensor(sources),
-        as_tensor(targets),
-        items,
-    )
+    tensor = partial(torch.tensor, device=device)
+    return Batch(tensor(tokens), tensor(positions), tensor(counts), segments, tensor(sources), tensor(targets), items)
 
 
 def _branches(rows: list[list[int]], group: list[int], depth: int, share: bool) -> list[list[int]]:
-    """Split the sorted rows that go on past `depth` by how they go on."""
+    """Group the sorted rows that are longer than `depth` by their next tokens."""
     longer = (row for row in group if len(rows[row]) > depth)
     key = (lambda row: rows[row][depth : depth + MIN_SHARED]) if share else None
     return [list(branch) for _, branch in groupby(longer, key)]
@@ -159,7 +152,7 @@ def common_length(first: Sequence[object], second: Sequence[object]) -> int:
 def micro_batches(
     items: Sequence[Item], budget: int, *, share: bool = True, device: torch.device | str = "cpu"
 ) -> Iterator[Batch]:
-    """Cut items into batches of about `budget` stored tokens, or of what the largest needs in any case."""
+    """Cut items into batches of about `budget` stored tokens, or of the largest item's size if that is more."""
 
     def stored(item: Item, previous: list[int]) -> int:
         rows = [previous, *(example.inputs for example in members(item))]

@@ -44,7 +44,7 @@ class LoRA(Projection):
 class _AddUpdates(torch.autograd.Function):
     """y += SCALE x A^T B^T in place, for each y, A and B.
 
-    Products this thin cost little more than their calls, so the As are stacked, and all is one node of the graph.
+    Matmuls this thin are mostly call overhead, so the As are stacked, and the whole update is one autograd node.
     """
 
     @staticmethod
@@ -93,7 +93,7 @@ class TunedRows(Projection):
 
 
 def add_lora(model: Transformer, rank: int, seed: int, tuned_tokens: Sequence[int] = ()) -> None:
-    """Freeze the model, and give it an update on each of its layers' products and trainable rows for some tokens."""
+    """Freeze the model, and add LoRA to every linear of its layers, and make some tokens' embeddings trainable."""
     model.requires_grad_(False)
     generator = torch.Generator().manual_seed(seed)
     swap(model.layers, lambda projection: LoRA(projection, rank, generator))
@@ -105,5 +105,5 @@ def add_lora(model: Transformer, rank: int, seed: int, tuned_tokens: Sequence[in
 
 @torch.no_grad()
 def merge(model: Transformer) -> None:
-    """Turn every projection into the plain matrix that it stands for."""
+    """Merge each adapter into its base, dequantizing it if need be."""
     swap(model, lambda projection: Dense(projection.dense(), projection.offset))

@@ -36,7 +36,7 @@ class Request:
     top_logprobs: int | None = None  # how many alternatives come with each log-probability; None for neither
     score_from: int | None = None
     reused: int = 0  # set by the engine: the prompt's tokens that were in the cache
-    failure: Exception | None = None  # likewise, with an output whose finish is "error"
+    failure: Exception | None = None  # set by the engine, with an output whose finish is "error"
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Engine:
         speculate: bool = True,
         draft: Transformer | None = None,
     ) -> None:
-        """Up to `slots` requests run together. A step takes at most `step_tokens`, so a long prompt stalls no one.
+        """Up to `slots` requests run together. A step takes at most `step_tokens`, so long prompts are chunked.
 
         With a `window`, that is the context, and a longer request is shifted. A model with recurrent layers
         does not `speculate`, since a state cannot be rolled back.
@@ -96,7 +96,7 @@ class Engine:
         return bool(self._sequences)
 
     def fits(self, request: Request) -> bool:
-        """With a window, only the tokens to be scored need to."""
+        """Whether the request fits the context. With a window, only one that is scored has to."""
         if self.slides:
             return not request.score_from or len(request.prompt) <= self.context
         return len(request.prompt) + request.max_tokens <= self.context
@@ -109,7 +109,7 @@ class Engine:
         if not 0 <= min(prompt) <= max(prompt) < self.vocab_size:
             raise ValueError("a token is not in the model's vocabulary")
         tokens = list(prompt) if request.sampler else prompt[:-1]
-        sequence = self.scheduler.shorten(Sequence(tokens, (request.score_from or len(prompt)) - 1))
+        sequence = self.scheduler.truncate(Sequence(tokens, (request.score_from or len(prompt)) - 1))
         self._sequences[request], self._requests[sequence] = sequence, request
         self.scheduler.waiting.append(sequence)
 
@@ -176,7 +176,7 @@ class Engine:
         else:
             try:
                 token = request.sampler(logits)
-            except Exception as failure:  # which must not end the other requests of this step
+            except Exception as failure:  # one bad sampler must not fail the step's other requests
                 request.failure = failure
                 self.abort(request)
                 return Output(request, 0, "error")
@@ -202,7 +202,7 @@ class Engine:
         return list(outputs.values())
 
     def logits(self, tokens: list[int]) -> Iterator[np.ndarray]:
-        """Those that follow each token, on an idle engine. Each array is valid until the next is asked for."""
+        """The logits after each token, on an idle engine. Each array is valid until the next is asked for."""
         self.add(request := Request([*tokens, 0], score_from=1))
         try:
             while self._sequences[request].computed < len(tokens):
@@ -215,19 +215,13 @@ class Engine:
         return [[logprob for logprob, _ in marks] for marks in self.mark(examples)]
 
     def mark(self, examples: list[Example]) -> list[list[tuple[float, bool]]]:
-        """For each example's targets: the log-probability, and whether it is the likeliest token."""
+        """For each example's targets: the log-probability, and whether it is the greedy token."""
         scored = [example for example in examples if example.targets]
         if head := getattr(self._runner, "head", None):  # the runner is torch's, so the model can run on a packed batch
             found = iter(loglikelihoods(self.model, head, scored))
         else:
             requests = (Request(e.tokens[: e.targets[-1] + 1], top_logprobs=1, score_from=e.targets[0]) for e in scored)
-            found = (
-                [
-                    (output.logprob, output.token == output.alternatives[0][0])
-                    for output in _at_targets(example, outputs)
-                ]
-                for example, outputs in zip(scored, self.complete(requests), strict=True)
-            )
+            found = map(_at_targets, scored, self.complete(requests))
         return [next(found) if example.targets else [] for example in examples]
 
 
@@ -235,5 +229,6 @@ def _runner_for(model: Transformer) -> type[Runner]:
     return model.backend.runner(quantized=isinstance(model.head, Quantized))
 
 
-def _at_targets(example: Example, outputs: list[Output]) -> list[Output]:
-    return [outputs[index - example.targets[0]] for index in example.targets]
+def _at_targets(example: Example, outputs: list[Output]) -> list[tuple[float, bool]]:
+    wanted = (outputs[index - example.targets[0]] for index in example.targets)
+    return [(output.logprob, output.token == output.alternatives[0][0]) for output in wanted]

@@ -63,9 +63,8 @@ class Scheduler:
         self.state_table = np.zeros(slots, np.int32)
         # Old prompts may fill a quarter of the pages, or one context: a quiet server should not grow to its limit.
         self.pool = PagePool(cache.pages, most_idle=max(cache.pages // 4, self.page_table.shape[1]))
-        self.window_pool = PagePool(
-            cache.window_pages, max(cache.window_pages // 4, window_pages_needed(cache.window, step_tokens))
-        )
+        self._step_pages = window_pages_needed(cache.window, step_tokens)
+        self.window_pool = PagePool(cache.window_pages, max(cache.window_pages // 4, self._step_pages))
         self.states = PagePool(cache.states, max(cache.states // 2, 2))
         self.copies: list[tuple[int | None, int]] = []  # (source, target) states to copy before a step; None: zeros
         self.waiting: deque[Sequence] = deque()
@@ -73,14 +72,13 @@ class Scheduler:
         self.moves: list[tuple[int, int]] = []  # (source, target) pages to shift `stride` positions back before a step
         self.preemptions = 0
         self._context = context
-        self._kept, self.stride = (max(1, context // PAGE // parts) * PAGE for parts in (8, 4))
+        self._sink_tokens, self.stride = (max(1, context // PAGE // parts) * PAGE for parts in (8, 4))
         self._free_slots = list(reversed(range(slots)))
 
     def pages_of(self, mixer: MixerConfig) -> tuple[PagePool, np.ndarray]:
         """A layer's pool, and the table of each slot's pages in it."""
-        return (
-            (self.window_pool, self.window_table) if self.cache.in_window_pool(mixer) else (self.pool, self.page_table)
-        )
+        windowed = self.cache.in_window_pool(mixer)
+        return (self.window_pool, self.window_table) if windowed else (self.pool, self.page_table)
 
     def plan(self) -> list[Span]:
         """Advance the running sequences, oldest first, and admit waiting ones while the budgets allow."""
@@ -89,8 +87,8 @@ class Scheduler:
         while budget and (len(spans) < len(self.running) or self._admit()):
             sequence = self.running[len(spans)]
             if sequence.long != self._is_long(sequence):  # its RoPE frequencies have changed, so its keys are stale
-                self._vacate(sequence)
-                self.waiting.appendleft(self.shorten(sequence))
+                self._release(sequence)
+                self.waiting.appendleft(self.truncate(sequence))
                 continue
             fits = sequence.computed < self._context or self._shift(sequence)
             stop = min(len(sequence.tokens), sequence.computed + budget, *sequence.snapshots)
@@ -99,8 +97,8 @@ class Scheduler:
                 budget -= stop - sequence.computed
             else:  # preempt the youngest, which will be recomputed
                 youngest = self.running[-1]
-                self._vacate(youngest)
-                self.waiting.appendleft(self.shorten(youngest))
+                self._release(youngest)
+                self.waiting.appendleft(self.truncate(youngest))
                 self.preemptions += 1
                 if sequence is youngest:
                     break
@@ -127,11 +125,11 @@ class Scheduler:
         sequence.computed = span.stop
         while not sequence.shifted and len(sequence.keys) * PAGE <= span.stop:
             sequence.keys.append(sequence.next_key())
-            self.pool.publish(sequence.pages[place := len(sequence.keys) - 2], sequence.keys[-1])
+            self.pool.publish(sequence.pages[index := len(sequence.keys) - 2], sequence.keys[-1])
             if self.cache.window:
-                self.window_pool.publish(sequence.window_pages[place], sequence.keys[-1])
-        for place in list(takewhile(self._first_in_window(span.stop).__gt__, sequence.window_pages)):
-            self.window_pool.release([sequence.window_pages.pop(place)])
+                self.window_pool.publish(sequence.window_pages[index], sequence.keys[-1])
+        for index in list(takewhile(self._first_in_window(span.stop).__gt__, sequence.window_pages)):
+            self.window_pool.release([sequence.window_pages.pop(index)])
         if span.stop in sequence.snapshots:
             sequence.snapshots.remove(span.stop)
             if self.states.available and not self.states.has(sequence.keys[-1]):
@@ -146,20 +144,20 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         if sequence.slot >= 0:
-            self._vacate(sequence)
+            self._release(sequence)
         else:
             self.waiting.remove(sequence)
 
-    def shorten(self, sequence: Sequence) -> Sequence:
+    def truncate(self, sequence: Sequence) -> Sequence:
         """Drop the tokens that context shifts must remove for the sequence to fit."""
         dropped = round_up(max(0, len(sequence.tokens) - self._context), self.stride)
-        del sequence.tokens[self._kept : self._kept + dropped]
+        del sequence.tokens[self._sink_tokens : self._sink_tokens + dropped]
         sequence.wanted -= dropped
         sequence.dropped += dropped
         return sequence
 
     def _shift(self, sequence: Sequence) -> bool:
-        first, last = self._kept // PAGE, (self._kept + self.stride) // PAGE
+        first, last = self._sink_tokens // PAGE, (self._sink_tokens + self.stride) // PAGE
         dropped, latest = sequence.pages[first:last], sequence.pages[last:]
         if sum(map(self.pool.is_shared, latest)) > self.pool.available:
             return False
@@ -168,20 +166,16 @@ class Scheduler:
         for page in latest:
             self._append_page(sequence, self.pool.make_writable(page))
             self.moves.append((page, sequence.pages[-1]))
-        self.shorten(sequence)
+        self.truncate(sequence)
         sequence.computed, sequence.shifted = sequence.computed - self.stride, True
         return True
 
     def _admit(self) -> bool:
         if not self.waiting or not self._free_slots or len(self.waiting[0].tokens) > self.pool.available * PAGE:
             return False
-        if self.cache.window:
-            tokens = len(self.waiting[0].tokens)
-            if (
-                min(-(-tokens // PAGE), window_pages_needed(self.cache.window, self.step_tokens))
-                > self.window_pool.available
-            ):
-                return False
+        pages = -(-len(self.waiting[0].tokens) // PAGE)
+        if self.cache.window and min(pages, self._step_pages) > self.window_pool.available:
+            return False
         if self.running:  # wait a step for a prefill in progress, if its pages can then be shared
             last, following = self.running[-1], self.waiting[0]
             end = last.computed - last.computed % PAGE + PAGE
@@ -215,17 +209,16 @@ class Scheduler:
 
         while count and not (
             (self.states.has(keys[count]) or not self.cache.states)
-            and all(self.window_pool.has(keys[place + 1]) for place in in_window(count))
+            and all(self.window_pool.has(keys[index + 1]) for index in in_window(count))
         ):
             count -= 1
         del keys[count + 1 :]
         sequence.computed = count * PAGE
         for key in keys[1:]:
             self._append_page(sequence, self.pool.share(key))
-        for place in in_window(count):
-            self.window_table[sequence.slot, place] = sequence.window_pages[place] = self.window_pool.share(
-                keys[place + 1]
-            )
+        for index in in_window(count):
+            page = self.window_pool.share(keys[index + 1])
+            self.window_table[sequence.slot, index] = sequence.window_pages[index] = page
         if self.cache.states:
             # Snapshot where it diverges from cached prompts (a system prompt's end), and at its own prompt's end.
             sequence.snapshots = {PAGE * end for end in (known, sequence.wanted // PAGE) if end > count}
@@ -240,19 +233,19 @@ class Scheduler:
         self.states.release([] if snapshot is None else [snapshot])
 
     def _reserve(self, sequence: Sequence, length: int) -> bool:
-        while (place := len(sequence.pages)) * PAGE < length:
+        while (index := len(sequence.pages)) * PAGE < length:
             if not self.pool.available or (self.cache.window and not self.window_pool.available):
                 return False
             self._append_page(sequence, self.pool.allocate())
             if self.cache.window:
-                self.window_table[sequence.slot, place] = sequence.window_pages[place] = self.window_pool.allocate()
+                self.window_table[sequence.slot, index] = sequence.window_pages[index] = self.window_pool.allocate()
         return True
 
     def _append_page(self, sequence: Sequence, page: int) -> None:
         self.page_table[sequence.slot, len(sequence.pages)] = page
         sequence.pages.append(page)
 
-    def _vacate(self, sequence: Sequence) -> None:
+    def _release(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self.pool.release(sequence.pages)
         self.window_pool.release(list(sequence.window_pages.values()))

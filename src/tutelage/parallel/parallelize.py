@@ -1,4 +1,4 @@
-"""A model over a mesh of ranks: stages of a pipeline, each cut by tensor parallelism, each with replicas."""
+"""A model over a mesh of ranks: pipeline, tensor and data parallelism, applied from outside."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
@@ -24,13 +24,13 @@ T = TypeVar("T")
 
 
 def make_mesh(options: TrainOptions) -> DeviceMesh:
-    """Neighbouring ranks share a layer, since that talks the most."""
+    """Tensor parallelism gets neighbouring ranks, since it communicates the most."""
     ranks = torch.arange(world.size()).view(options.pp, options.dp or 1, options.tp).transpose(1, 2)
     return DeviceMesh(options.device, ranks, mesh_dim_names=("pp", "tp", "dp"))
 
 
-class _Whole(nn.Module):
-    """DDP and FSDP act around a forward call, so all that touches the weights, the head included, is made one."""
+class _Root(nn.Module):
+    """DDP and FSDP hook `forward`, so all that touches the weights, the loss included, must run in one call."""
 
     def __init__(self, model: Transformer) -> None:
         super().__init__()
@@ -40,8 +40,8 @@ class _Whole(nn.Module):
         return function(self.model, batch)
 
 
-def _nothing(model: Transformer, batch: Batch) -> tuple[Tensor, int]:
-    """A rank that has no batch left must still join the others' collectives."""
+def _zero_loss(model: Transformer, batch: Batch) -> tuple[Tensor, int]:
+    """A zero loss, with which a rank that has no batch left joins the others' collectives."""
     head = [weight.sum() for weight in model.head.parameters()]
     return 0 * sum(head, hidden_at_targets(model, batch).float().sum()), 0
 
@@ -58,34 +58,34 @@ class ParallelPlacement(Placement):
         micro_batch: int | None,
         options: ForwardOptions,
     ) -> None:
-        """`settle` gives a module its type and device. That is done a layer at a time, just before the layer is cut."""
+        """`settle` casts a module and moves it to the device. Each layer is sharded at once, which bounds memory."""
         super().__init__(model, micro_batch, options)
         self._stage, self._zero = mesh["tp", "dp"], zero
         self._dp, self._tp, self._pp = mesh["dp"], mesh["tp"], mesh["pp"]
         self._shapes = {name: weight.shape for name, weight in model.named_parameters()}
-        learns = any(weight.requires_grad for weight in model.parameters())
-        self._sharded = zero == 3 or (zero == 2 and learns)
-        self.replica, self.is_cut = self._dp.get_local_rank(), self._sharded or mesh.size() > self._dp.size()
+        trains = any(weight.requires_grad for weight in model.parameters())
+        self._sharded = zero == 3 or (zero == 2 and trains)
+        self.replica, self.is_sharded = self._dp.get_local_rank(), self._sharded or mesh.size() > self._dp.size()
         self.replicas = self._dp.size()
         self._tied = [name for name, weight in model.named_parameters() if weight.requires_grad and self._is_tied(name)]
-        self._outline = model.twin(lambda weight: nn.Parameter(weight.detach().to("meta"), False))
-        self._whole: Any = _Whole(model)
+        self._meta_model = model.twin(lambda weight: nn.Parameter(weight.detach().to("meta"), False))
+        self._root: Any = _Root(model)
         if self._pp.size() > 1:
             pipeline.keep_own_layers(model, self._pp)
         for layer in model.layers.values():
             if self._tp.size() > 1:
-                tensor.cut(layer, self._tp)
+                tensor.shard(layer, self._tp)
             settle(layer)
             self._shard(layer)
         settle(model)
-        self._shard(self._whole)
-        self._replicated = learns and not self._sharded and self._dp.size() > 1
+        self._shard(self._root)
+        self._replicated = trains and not self._sharded and self._dp.size() > 1
         if self._replicated and self._pp.size() == 1:
             # Every rank has made the same weights and buffers, but for the experts' loads, which are each rank's own.
-            buffers = [name for name, _ in self._whole.named_buffers()]
-            nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(self._whole, buffers)
-            self._whole = nn.parallel.DistributedDataParallel(
-                self._whole,
+            buffers = [name for name, _ in self._root.named_buffers()]
+            nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(self._root, buffers)
+            self._root = nn.parallel.DistributedDataParallel(
+                self._root,
                 process_group=self._dp.get_group(),
                 find_unused_parameters=bool(model.routers),
                 init_sync=False,
@@ -97,12 +97,12 @@ class ParallelPlacement(Placement):
             fully_shard(
                 module,
                 mesh=self._dp,
-                reshard_after_forward=self._zero == 3 and module is not self._whole,
+                reshard_after_forward=self._zero == 3 and module is not self._root,
                 ignored_params=frozen,
             )
 
     def share(self, items: Sequence[Item]) -> Sequence[Item]:
-        """The longest first, each to the replica that has the least."""
+        """Balance the tokens: the longest item first, each to the least loaded replica."""
         loads, own = [0] * self._dp.size(), []
         sizes = [sum(len(example.tokens) for example in members(item)) for item in items]
         for index in sorted(range(len(items)), key=lambda index: -sizes[index]):
@@ -116,12 +116,12 @@ class ParallelPlacement(Placement):
     def weights(self) -> dict[str, Tensor]:
         self._trained, parts = super().weights(), {}
         for name, weight in self._trained.items():
-            parts[name], gradient = (self._own(x) for x in (weight.detach(), weight.grad))
+            parts[name], gradient = (self._local_shard(x) for x in (weight.detach(), weight.grad))
             parts[name].grad = gradient
         self._parts = parts
         return parts
 
-    def _own(self, x: Any) -> Tensor:
+    def _local_shard(self, x: Any) -> Tensor:
         """The rows that this replica updates, as a view."""
         if isinstance(x, DTensor):
             return x.to_local()
@@ -130,10 +130,10 @@ class ParallelPlacement(Placement):
 
     def run(self, function: Callable[[Transformer, Batch], T], batches: Iterable[Batch]) -> Iterator[tuple[Batch, T]]:
         batches = list(batches)
-        whole, lacking = self._whole if self._sharded else _Whole(self.model), self._lacking(batches)
+        whole, missing = self._root if self._sharded else _Root(self.model), self._missing_batches(batches)
         yield from ((batch, whole(function, batch)) for batch in batches)
-        for _ in range(lacking):
-            whole(_nothing, self._blank())
+        for _ in range(missing):
+            whole(_zero_loss, self._dummy_batch())
         for module in [*self.model.layers.values(), whole] if self._sharded else []:
             module.reshard()  # type: ignore[operator]  # or the next step would run on the weights gathered for this one
 
@@ -147,32 +147,34 @@ class ParallelPlacement(Placement):
         else:
             total, terms = super().loss(objective, batches)
         if scale:
-            self._sum_the_rest()
+            self._all_reduce_rest()
         sums = torch.tensor([total, terms], dtype=torch.float64, device=self.model.device) / self._tp.size()
         dist.all_reduce(sums)
         return sums[0].item(), round(sums[1].item())
 
     def _backward(self, objective: Objective, batches: list[Batch], scale: float) -> tuple[float, int]:
-        work = [(objective, batch) for batch in batches] + [(_nothing, self._blank())] * self._lacking(batches)
-        work = work or [(_nothing, self._blank())]
+        work = [(objective, batch) for batch in batches] + [(_zero_loss, self._dummy_batch())] * self._missing_batches(
+            batches
+        )
+        work = work or [(_zero_loss, self._dummy_batch())]
         total, terms = 0.0, 0
         for done, (function, batch) in enumerate(work, 1):
-            with self._whole.no_sync() if self._replicated and done < len(work) else nullcontext():
-                loss, count = self._whole(function, batch)
+            with self._root.no_sync() if self._replicated and done < len(work) else nullcontext():
+                loss, count = self._root(function, batch)
                 (scale * loss).backward()
             total, terms = total + loss.item(), terms + count
         return total, terms
 
-    def _lacking(self, batches: list[Batch]) -> int:
+    def _missing_batches(self, batches: list[Batch]) -> int:
         return max(self.collect(len(batches))) - len(batches) if self._sharded else 0
 
-    def _blank(self) -> Batch:
+    def _dummy_batch(self) -> Batch:
         batch = pack([Example([0, 0], [1])], device=self.model.device)
         batch.rows.zero_()
         return replace(batch, options=self.options) if self.model.training else batch
 
-    def _sum_the_rest(self) -> None:
-        """The sums that neither DDP nor FSDP makes."""
+    def _all_reduce_rest(self) -> None:
+        """The all-reduces that neither DDP nor FSDP does."""
         for router in self.model.routers:
             dist.all_reduce(router.load, group=self._dp.get_group())
         for name, weight in self._trained.items():
@@ -192,10 +194,10 @@ class ParallelPlacement(Placement):
         return name.startswith("embedding.") and self.model.config.tied and self._pp.size() > 1
 
     def norm(self, gradients: dict[str, Tensor]) -> Tensor:
-        """A part that several ranks hold counts once."""
+        """The global norm, in which a replicated shard counts once."""
         squares = torch.zeros((), device=self.model.device)
         for name, gradient in gradients.items():
-            copies = (1 if self._zero else self._dp.size()) * (self._tp.size() if tensor.cut_along(name) is None else 1)
+            copies = (1 if self._zero else self._dp.size()) * (self._tp.size() if tensor.shard_dim(name) is None else 1)
             squares += gradient.square().sum() / copies / (2 if self._is_tied(name) else 1)
         dist.all_reduce(squares)
         return squares.sqrt()
@@ -210,10 +212,10 @@ class ParallelPlacement(Placement):
             weight.copy_(parts.full_tensor())
 
     def _layout(self, name: str, sharded: bool) -> list[Any]:
-        axis = tensor.cut_along(name) if self._tp.size() > 1 else None
+        axis = tensor.shard_dim(name) if self._tp.size() > 1 else None
         return [Replicate() if axis is None else Shard(axis), Shard(0) if sharded else Replicate()]
 
-    def described(self, name: str, part: Tensor, sharded: bool | None = None) -> Tensor:
+    def as_dtensor(self, name: str, part: Tensor, sharded: bool | None = None) -> Tensor:
         shape, layout = self._shapes[name], self._layout(name, bool(self._zero) if sharded is None else sharded)
         stride = torch.empty(shape, device="meta").stride()
         return DTensor.from_local(part.to(self.model.device), self._stage, layout, shape=shape, stride=stride)
@@ -225,15 +227,15 @@ class ParallelPlacement(Placement):
 
     @torch.no_grad()
     def gathered(self, convert: Callable[[Projection], Projection]) -> Transformer:
-        """Each of the layers' matrices goes through `convert` as soon as it is whole."""
-        copy = self._outline.twin()
+        """Each of the layers' matrices goes through `convert` as soon as it is gathered."""
+        copy = self._meta_model.twin()
 
         def fill(module: nn.Module, prefix: str) -> None:
             for name, weight in list(module.named_parameters(prefix)):
                 if weight.is_meta:
                     own = self.model.get_parameter(name)
                     sharded = isinstance(own, DTensor)
-                    whole: Any = self.described(name, own.to_local() if isinstance(own, DTensor) else own, sharded)
+                    whole: Any = self.as_dtensor(name, own.to_local() if isinstance(own, DTensor) else own, sharded)
                     holder, _, kind = name.rpartition(".")
                     setattr(copy.get_submodule(holder), kind, nn.Parameter(whole.full_tensor(), False))
 

@@ -1,4 +1,4 @@
-"""Pipeline parallelism. Each rank has a run of layers, and micro-batches pass along them one forward, one backward."""
+"""Pipeline parallelism. Each rank has consecutive layers, and micro-batches follow the 1F1B schedule."""
 
 from dataclasses import replace
 
@@ -32,7 +32,7 @@ def keep_own_layers(model: Transformer, mesh: DeviceMesh) -> None:
 
 
 class _Stage(nn.Module):
-    """Every rank has every batch, so only the residual stream travels: in one shape, and with the batch's number."""
+    """Every rank has every batch, so only the residual stream is sent, padded to one shape."""
 
     def __init__(
         self, model: Transformer, objective: Objective, batches: list[Batch | None], first: bool, last: bool

@@ -18,8 +18,8 @@ Objective = Callable[[Transformer, Batch], tuple[Tensor, int]]  # a summed loss,
 class Placement:
     """Everything is in one process here. `ParallelPlacement` distributes it."""
 
-    replica, replicas = 0, 1  # which share of the rows this process takes
-    is_cut = False  # whether the model's modules hold only parts of their weights
+    replica, replicas = 0, 1  # this process's data-parallel rank, and their number
+    is_sharded = False  # whether the model's modules hold only shards of their weights
 
     def __init__(self, model: Transformer, micro_batch: int | None = None, options: ForwardOptions = PLAIN) -> None:
         self.model, self.micro_batch, self.options = model, micro_batch, options
@@ -41,7 +41,7 @@ class Placement:
         return [value]
 
     def weights(self) -> dict[str, Tensor]:
-        """The parts of the trained weights that this process updates, each with room for its gradient."""
+        """The shards of the trained weights that this process updates, each with its gradient allocated."""
         weights: dict[str, Tensor] = {
             name: weight for name, weight in self.model.named_parameters() if weight.requires_grad
         }
@@ -54,7 +54,7 @@ class Placement:
         return ((batch, function(self.model, batch)) for batch in batches)
 
     def loss(self, objective: Objective, batches: Iterable[Batch], scale: float | None = None) -> tuple[float, int]:
-        """The objective over all processes. With a `scale`, the gradients of that many times it are added up too."""
+        """The objective over all processes. With a `scale`, also accumulate the gradients of scale * loss."""
         total, terms = 0.0, 0
         for _, (loss, count) in self.run(objective, batches):
             if scale:
@@ -68,14 +68,14 @@ class Placement:
     def updated(self, names: Iterable[str]) -> None:
         """Call this after changing these `weights`."""
 
-    def described(self, name: str, part: Tensor) -> Tensor:
-        """A tensor that is laid out as the weight of this name is, in a form that knows the whole."""
+    def as_dtensor(self, name: str, part: Tensor) -> Tensor:
+        """A shard laid out like the weight of this name, as a DTensor. In one process it stays as it is."""
         return part
 
     def part(self, name: str, whole: Tensor) -> Tensor:
-        """This process's part of such a tensor."""
+        """This process's shard of a tensor that has the shape of this weight."""
         return whole
 
     def gathered(self, convert: Callable[[Projection], Projection]) -> Transformer:
-        """A plain copy of a model that `is_cut`, on every rank."""
+        """A plain copy of a model that `is_sharded`, on every rank."""
         raise NotImplementedError

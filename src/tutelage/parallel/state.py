@@ -1,4 +1,4 @@
-"""Moves tensors that ranks hold in parts to the leader and back, one at a time, so that none need hold them all."""
+"""Gathers sharded tensors to rank 0 and broadcasts them back, one at a time, so that no rank holds them all."""
 
 from collections.abc import Iterable, Iterator
 
@@ -12,7 +12,7 @@ Outline = dict[str, tuple[torch.Size, torch.dtype]]
 
 
 def whole(state: dict[str, Tensor]) -> tuple[Outline, Iterator[Tensor]]:
-    """What the ranks hold between them, and each tensor in that order. Every rank must run through them all."""
+    """All ranks' names and shapes, and the gathered tensors in that order. Every rank must exhaust the iterator."""
     own: Outline = {name: (tensor.shape, tensor.dtype) for name, tensor in state.items()}
     outlines = world.gathered(own)
     holders = {name: rank for rank, outline in reversed(list(enumerate(outlines))) for name in outline}

@@ -1,6 +1,6 @@
 """Tensor parallelism (Shoeybi et al., 2019). Each rank has some of a layer's heads and hidden units.
 
-A sublayer's first matrices are cut by outputs and its last by inputs, so it needs one sum going forward and one back.
+A sublayer's first matrices are column-parallel and its last is row-parallel: one all-reduce forward, and one backward.
 """
 
 from typing import Any
@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 from tutelage.config import AttentionConfig, FeedForwardConfig, ModelConfig
 from tutelage.errors import UserError
 
-_LAST = "mixer.out", "mlp.down"
+_ROW_PARALLEL = "mixer.out", "mlp.down"
 
 
 def check_divisible(config: ModelConfig, ranks: int) -> None:
@@ -30,12 +30,12 @@ def check_divisible(config: ModelConfig, ranks: int) -> None:
                 )
 
 
-def cut_along(name: str) -> int | None:
-    """The axis along which a layer's parameter is cut. LoRA's A reads the inputs, and its B makes the outputs."""
+def shard_dim(name: str) -> int | None:
+    """The axis on which a layer's parameter is sharded. LoRA's A reads the inputs, and its B makes the outputs."""
     if not name.startswith("layers.") or "norm" in name:
         return None
     kind = name.rpartition(".")[2]
-    if any(f".{last}." in name for last in _LAST):
+    if any(f".{last}." in name for last in _ROW_PARALLEL):
         return 1 if kind in ("weight", "a") else None
     return None if kind == "a" else 0
 
@@ -43,20 +43,20 @@ def cut_along(name: str) -> int | None:
 def has_partial_gradient(name: str) -> bool:
     """Whether each rank holds the whole parameter, but uses it on only its own heads or units."""
     inside = ".mixer." in name or ".mlp." in name
-    return inside and cut_along(name) is None and not name.endswith("bias")
+    return inside and shard_dim(name) is None and not name.endswith("bias")
 
 
-def cut(layer: nn.Module, mesh: DeviceMesh) -> None:
+def shard(layer: nn.Module, mesh: DeviceMesh) -> None:
     for name, parameter in list(layer.named_parameters()):
-        if (axis := cut_along(f"layers.0.{name}")) is not None:
+        if (axis := shard_dim(f"layers.0.{name}")) is not None:
             own = parameter.detach().chunk(mesh.size(), axis)[mesh.get_local_rank()].clone()
             module, _, kind = name.rpartition(".")
             setattr(layer.get_submodule(module), kind, nn.Parameter(own, parameter.requires_grad))
-    for last in _LAST:
-        _sum_around(layer.get_submodule(last.partition(".")[0]), layer.get_submodule(last), mesh)
+    for last in _ROW_PARALLEL:
+        _add_all_reduces(layer.get_submodule(last.partition(".")[0]), layer.get_submodule(last), mesh)
 
 
-def _sum_around(sublayer: nn.Module, last: Any, mesh: DeviceMesh) -> None:
+def _add_all_reduces(sublayer: nn.Module, last: Any, mesh: DeviceMesh) -> None:
     def enter(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         copied = DTensor.from_local(inputs[0], mesh, [Replicate()]).redistribute(mesh, [Replicate()])
         return copied.to_local(grad_placements=[Partial()]), *inputs[1:]

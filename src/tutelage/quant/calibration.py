@@ -1,7 +1,7 @@
 """INT4 weights, fitted layer by layer to what the exact model computes on some text.
 
 The text goes through each layer twice: once exactly, and once through the layers as they have been rounded so far. A
-matrix is fitted to turn the second pass's inputs into the first pass's outputs, so it also mends earlier errors.
+matrix is fitted to turn the second pass's inputs into the first pass's outputs, so it also corrects earlier errors.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,8 +21,8 @@ from tutelage.model.transformer import Transformer
 from tutelage.quant.gptq import round_to_int4
 from tutelage.quant.rounding import Quantized, rounded
 
-DAMPING = 0.01  # of the mean second moment: it holds a matrix to its own values where the text says little
-MENDING = 0.4  # the share of earlier errors that a matrix mends: with all, it learns the text's accidents
+DAMPING = 0.01  # times the Hessian's mean diagonal; it keeps weights that the text seldom exercises as they are
+CORRECTION = 0.4  # the share of earlier layers' error that a matrix corrects; all of it would overfit
 _ADDS_TO = {"mixer.out": "mixer_norm", "mlp.down": "mlp_norm"}  # a sublayer's last matrix, and its first norm
 
 Inputs = dict[str, Tensor]
@@ -36,7 +36,7 @@ def calibrate(model: Transformer, texts: Sequence[list[int]]) -> None:
     attend, attend_again = attention_for(model, batch), attention_for(model, batch)
     exact, waves, embeddings = model.embed(batch.tokens, batch.positions)
     inexact = exact
-    adds_to = {} if config.output_norms else _ADDS_TO  # a norm would not pass on what the matrix mends
+    adds_to = {} if config.output_norms else _ADDS_TO  # an output norm would undo the correction
     with progress("Calibrating", len(model.layers)) as show:
         for done, (layer, embedding) in enumerate(zip(model.layers.values(), embeddings, strict=True), 1):
             matrices = dict(projections(layer))
@@ -73,16 +73,16 @@ class _Fitter:
     def fit(self, name: str, matrix: Projection, x: Tensor) -> Quantized:
         truth, weight = self._first.pop(name), matrix.dense().float()
         if x is not self._x:  # several matrices read the same x
-            self._x, self._moment = x, _sum_of_products(x, x)
+            self._x, self._hessian = x, _sum_of_products(x, x)
             damping = DAMPING + x.shape[1] / (4 * len(x) + 1) * (len(x) < 4 * x.shape[1])  # a rarely chosen expert
-            self._moment.diagonal().add_(damping * self._moment.diag().mean() + 1e-8)
+            self._hessian.diagonal().add_(damping * self._hessian.diag().mean() + 1e-8)
             # An expert's tokens differ between the passes, so its rows do not pair up.
-            self._drift = torch.zeros_like(self._moment) if ".experts." in name else _sum_of_products(truth - x, x)
+            self._drift = torch.zeros_like(self._hessian) if ".experts." in name else _sum_of_products(truth - x, x)
         pull = weight @ self._drift
         if (norm := _ADDS_TO.get(name, "")) in self._first:
             pull += _sum_of_products(self._first[norm] - self._second[norm], x) / self._residual_scale
-        target = weight + MENDING * torch.linalg.solve(self._moment, pull.T).T
-        self._layer.set_submodule(name, result := Quantized(round_to_int4(target, self._moment), matrix.offset))
+        target = weight + CORRECTION * torch.linalg.solve(self._hessian, pull.T).T
+        self._layer.set_submodule(name, result := Quantized(round_to_int4(target, self._hessian), matrix.offset))
         return result
 
 
@@ -95,7 +95,7 @@ def _sum_of_products(a: Tensor, b: Tensor) -> Tensor:
 
 
 class _Unfitted(Projection):
-    """Stands in for a matrix in the second pass, and has it rounded the moment that its inputs are known."""
+    """A placeholder in the second pass, which quantizes its matrix as soon as its inputs are known."""
 
     def __init__(self, name: str, matrix: Projection, fitter: _Fitter) -> None:
         super().__init__(matrix.outputs, matrix.inputs)

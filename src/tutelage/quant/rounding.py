@@ -1,4 +1,4 @@
-"""INT8 and INT4 weights, by rounding each group of inputs to its own scale."""
+"""Round-to-nearest quantization to INT8 and INT4, with a scale for each group of inputs."""
 
 from copy import deepcopy
 from functools import partial
@@ -62,7 +62,7 @@ def rounded(source: Projection, bits: int = 8, peaks: dict[int, int] = SERVING_P
 
 
 def rounded_bytes(config: ModelConfig, bits: int) -> int:
-    """About what a model's matrices take when it is served."""
+    """The approximate size of a model's matrices once they are quantized for serving."""
     return sum(
         int(matrix.outputs * matrix.inputs * ((bits if name.startswith("layers.") else 8) / 8 + 2 / GROUP))
         for name, matrix in projections(Transformer(config))
@@ -81,9 +81,9 @@ def in_layers(bits: int, peaks: dict[int, int]) -> Convert:
 
 @torch.no_grad()
 def quantize_vocabulary(model: Transformer) -> Transformer:
-    """Its matrices always get 8 bits, since their rounding goes straight to the logits."""
+    """Quantize the embedding and the LM head, always to 8 bits, since their error goes straight to the logits."""
     if not model.config.logit_cap and has_flat_columns(head := model.head.dense()):
-        # Centre each column and move its spread into the norm, where it shrinks the activation that it meets.
+        # Centre each column and move its spread into the norm, which shrinks the outlier activations.
         centred = head - head.float().mean(0)
         spreads = centred.std(0) + 1e-8
         model.unembedding, model.norm = Dense(centred.div_(spreads)), deepcopy(model.norm)
@@ -96,7 +96,7 @@ def quantize_vocabulary(model: Transformer) -> Transformer:
 
 
 class ServingCopy:
-    """Follows a model in training, in INT8. Only what is trained is rounded again."""
+    """An INT8 copy of a model in training. `refresh` quantizes again only what is trained."""
 
     def __init__(self, source: Transformer) -> None:
         self._source = source

@@ -16,14 +16,14 @@ from tutelage.text.chat import ChatEncoder
 class Actor:
     def __init__(self, placement: Placement, *, int8: bool) -> None:
         self._model, self._int8, self._placement = placement.model, int8, placement
-        self._copy = ServingCopy(placement.model) if int8 and not placement.is_cut else None
+        self._copy = ServingCopy(placement.model) if int8 and not placement.is_sharded else None
         self._step = 0
 
     def at(self, step: int) -> Transformer:
         """The weights after this many steps. If ranks hold them in parts, all must ask, and the copy is not kept."""
-        if self._placement.is_cut and self._int8:
+        if self._placement.is_sharded and self._int8:
             return quantize_vocabulary(self._placement.gathered(rounded))
-        if self._placement.is_cut:
+        if self._placement.is_sharded:
             return self._placement.gathered(lambda matrix: Dense(matrix.dense(), matrix.offset))
         if self._copy and self._step != step:
             self._copy.refresh()

@@ -1,4 +1,4 @@
-"""Ways to run a layer so that less is kept for its backward pass. A model is given one from outside."""
+"""Ways to run a layer that save fewer activations for the backward pass: the values of `--saver`."""
 
 from typing import Any, NamedTuple
 
@@ -10,8 +10,8 @@ from tutelage.hardware import trim_heap
 from tutelage.packing import GROUP
 
 
-def recomputed(layer: nn.Module, *inputs: Any) -> Tensor:
-    """Gradient checkpointing (Chen et al., 2016): keep only the layer's input, and run it again when it is needed."""
+def checkpointed(layer: nn.Module, *inputs: Any) -> Tensor:
+    """Activation checkpointing (Chen et al., 2016): save only the layer's input, and recompute the rest."""
     if not torch.is_grad_enabled():
         return layer(*inputs)
     from torch.utils.checkpoint import checkpoint
@@ -26,8 +26,8 @@ class _Compressed(NamedTuple):
 
 
 def compressed(layer: nn.Module, *inputs: Any) -> Tensor:
-    """Keep activations in 8 bits, with a scale for each group. The forward pass is exact; only gradients are not."""
-    known: dict[tuple[Any, ...], tuple[Tensor, _Compressed]] = {}  # holding the tensor keeps its address its own
+    """Save activations in 8 bits, with a scale for each group. The forward pass is exact; only gradients are not."""
+    known: dict[tuple[Any, ...], tuple[Tensor, _Compressed]] = {}  # a held tensor's address cannot be reused
 
     def pack(x: Tensor) -> Tensor | _Compressed:
         if not _is_activation(x):
@@ -46,7 +46,7 @@ def compressed(layer: nn.Module, *inputs: Any) -> Tensor:
 
 
 def _is_activation(x: Tensor) -> bool:
-    """Not a weight, in any type; nor a mask, a table of angles or a softmax's sums, which have no gradient."""
+    """False for weights and their casts, and for masks, RoPE tables and softmax sums, which must stay exact."""
     whole = x if x._base is None else x._base
     made_by = whole.grad_fn
     converted = made_by and made_by.name() == "ToCopyBackward0" and hasattr(made_by.next_functions[0][0], "variable")
@@ -66,4 +66,4 @@ def _expand(x: Tensor | _Compressed) -> Tensor:
     return x if isinstance(x, Tensor) else x.integers.to(x.dtype).mul_(x.scales).flatten(-2)
 
 
-SAVERS = {"none": nn.Module.__call__, "compress": compressed, "checkpoint": recomputed}
+SAVERS = {"none": nn.Module.__call__, "compress": compressed, "checkpoint": checkpointed}

@@ -20,7 +20,7 @@ MIN_ROWS = 64  # with fewer, reading the head's matrix costs more than multiplyi
 class Divergence:
     """(1 - hard) T^2 KL(teacher || student) + hard * -log student(target), with both softened by T in the KL.
 
-    `reverse` takes KL(student || teacher), which punishes what the student says and the teacher would not.
+    `reverse` takes KL(student || teacher), which is mode-seeking.
     """
 
     teacher_head: Exit  # with no rows of padding
@@ -36,27 +36,29 @@ class Divergence:
         return _Chunked.apply(hidden, matrix, head.cap, teacher_hidden, targets, loss, torch.is_grad_enabled())
 
     def of_logits(self, logits: Tensor, teacher_hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """The summed loss, and its gradient by the logits [N, V]."""
+        """The summed loss, and its gradient with respect to the logits [N, V]."""
         temperature, soft = self.temperature, 1 - self.hard
         theirs = self.teacher_head.logits(teacher_hidden.to(self.teacher_head.matrix.dtype)).div_(temperature)
         log_p, log_q = (x.log_softmax(1, dtype=torch.float32) for x in (theirs, logits / temperature))
         q, gap = log_q.exp(), log_q.sub_(log_p)
         if self.reverse:
             kl = torch.linalg.vecdot(q, gap)
-            slope = gap.sub_(kl[:, None]).mul_(q)
+            grad_logits = gap.sub_(kl[:, None]).mul_(q)
         else:
             kl = -torch.linalg.vecdot(p := log_p.exp_(), gap)
-            slope = q.sub_(p)
-        loss, slope = soft * temperature**2 * kl.sum(), slope.mul_(soft * temperature)
+            grad_logits = q.sub_(p)
+        loss, grad_logits = soft * temperature**2 * kl.sum(), grad_logits.mul_(soft * temperature)
         if self.hard:
             at, own = targets[:, None], logits.log_softmax(1, dtype=torch.float32)
             loss -= self.hard * own.gather(1, at).sum()
-            slope.add_(own.exp_(), alpha=self.hard).scatter_add_(1, at, slope.new_full(at.shape, -self.hard))
-        return loss, slope
+            grad_logits.add_(own.exp_(), alpha=self.hard).scatter_add_(
+                1, at, grad_logits.new_full(at.shape, -self.hard)
+            )
+        return loss, grad_logits
 
 
 class _Chunked(torch.autograd.Function):
-    """The result is one number, so its gradients can be taken while each chunk's logits are at hand."""
+    """The loss is a scalar, so the forward pass can compute its gradients from each chunk's logits and drop them."""
 
     @staticmethod
     def forward(
@@ -67,23 +69,23 @@ class _Chunked(torch.autograd.Function):
         teacher_hidden: Tensor,
         targets: Tensor,
         loss: Divergence,
-        learns: bool,
+        needs_grad: bool,
     ) -> Tensor:
         total = hidden.new_zeros((), dtype=torch.float32)
-        by_hidden = torch.empty_like(hidden) if learns else None
-        by_head = torch.zeros_like(head) if learns and ctx.needs_input_grad[1] else None
+        grad_hidden = torch.empty_like(hidden) if needs_grad else None
+        grad_head = torch.zeros_like(head) if needs_grad and ctx.needs_input_grad[1] else None
         size = max(MIN_ROWS, most_logits(hidden) // len(head))
         for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
             logits = Exit(head, cap).logits(hidden[rows])
-            part, slope = loss.of_logits(logits, teacher_hidden[rows], targets[rows])
-            total, slope = total + part, Exit(head, cap).before_cap(slope, logits)
-            if by_hidden is not None:
-                by_hidden[rows] = matmul(slope, head)
-            if by_head is not None:
-                matmul(slope.T, hidden[rows], onto=by_head)
-        ctx.slopes = by_hidden, by_head
+            part, grad_logits = loss.of_logits(logits, teacher_hidden[rows], targets[rows])
+            total, grad_logits = total + part, Exit(head, cap).before_cap(grad_logits, logits)
+            if grad_hidden is not None:
+                grad_hidden[rows] = matmul(grad_logits, head)
+            if grad_head is not None:
+                matmul(grad_logits.T, hidden[rows], onto=grad_head)
+        ctx.slopes = grad_hidden, grad_head
         return total
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if slope is None else slope * grad for slope in ctx.slopes), *[None] * 5
+        return *(None if grad_logits is None else grad_logits * grad for grad_logits in ctx.slopes), *[None] * 5

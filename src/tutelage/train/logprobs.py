@@ -15,7 +15,7 @@ from tutelage.model.projection import Exit
 from tutelage.model.transformer import Transformer
 
 CHUNK_LOGITS = 2**22  # logits that exist at once
-LOWEST = -(2.0**15)  # under any logit, and exact in every type
+LOWEST = -(2.0**15)  # below any logit, and exact in every type
 
 
 def target_logprobs(model: Transformer, batch: Batch, temperature: float = 1.0) -> Tensor:
@@ -31,35 +31,35 @@ def negative_log_likelihood(model: Transformer, batch: Batch) -> tuple[Tensor, i
 
 
 class _ChunkedLogprobs(torch.autograd.Function):
-    """Goes through the vocabulary a block at a time, with a running peak and sum, as flash attention does with keys.
+    """The LM head fused with an online softmax (Milakov and Gimelshein, 2018) over blocks of the vocabulary.
 
-    The gradient of log p[target] by the logits is onehot(target) - p, whatever loss comes after. So a row's gradient by
-    its hidden state is summed while the logits are at hand, and they are computed again only if the head is trained.
+    d log p[target] / d logits is onehot(target) - p, whatever loss follows. So the forward pass also accumulates the
+    hidden states' gradient, and the backward pass recomputes the logits only if the head is trained.
 
-    bf16 cannot tell 0.999 from 1, so the sums are of the other tokens, and the target's logit is taken apart in fp32.
+    bf16 cannot tell 0.999 from 1, so the sums leave out the target, whose logit is computed separately in fp32.
     """
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, head: Tensor, cap: float | None, targets: Tensor) -> Tensor:
         peak = hidden.new_full((len(hidden), 1), LOWEST, dtype=torch.float32)
-        total, pull = torch.zeros_like(peak), torch.zeros_like(hidden, dtype=torch.float32)
+        total, weighted_rows = torch.zeros_like(peak), torch.zeros_like(hidden, dtype=torch.float32)
         for _, block, logits, weights in _blocks(hidden, Exit(head, cap), targets):
             higher = peak.maximum(weights.amax(1, keepdim=True))
-            weights, fading, peak = weights.sub_(higher.to(weights.dtype)).exp_(), (peak - higher).exp(), higher
-            total.mul_(fading).add_(weights.sum(1, keepdim=True, dtype=torch.float32))
+            weights, rescale, peak = weights.sub_(higher.to(weights.dtype)).exp_(), (peak - higher).exp(), higher
+            total.mul_(rescale).add_(weights.sum(1, keepdim=True, dtype=torch.float32))
             if ctx.needs_input_grad[0]:
-                matmul(block.before_cap(weights, logits), block.matrix, onto=pull.mul_(fading))
+                matmul(block.before_cap(weights, logits), block.matrix, onto=weighted_rows.mul_(rescale))
         rows = head[targets].float()
         own = torch.linalg.vecdot(hidden.float(), rows)[:, None]
-        own, through = (cap * (own / cap).tanh(), 1 - (own / cap).tanh().square()) if cap else (own, 1)
-        odds = peak - own + total.log()  # against the target
+        own, cap_slope = (cap * (own / cap).tanh(), 1 - (own / cap).tanh().square()) if cap else (own, 1)
+        odds = peak - own + total.log()  # log((1 - p) / p)
         rest, ctx.cap = odds.sigmoid(), cap
-        ctx.save_for_backward(hidden, head, targets, peak, rest / total, rest * through, pull)
+        ctx.save_for_backward(hidden, head, targets, peak, rest / total, rest * cap_slope, weighted_rows)
         return F.logsigmoid(-odds).squeeze(1)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
-        hidden, head, targets, peak, to_others, to_target, pull = ctx.saved_tensors
+        hidden, head, targets, peak, to_others, to_target, weighted_rows = ctx.saved_tensors
         to_others, to_target, grad_head = -grad[:, None] * to_others, grad[:, None] * to_target, None
         if ctx.needs_input_grad[1]:
             grad_head, scaled = torch.zeros_like(head), (hidden * to_others).to(head.dtype)
@@ -67,11 +67,11 @@ class _ChunkedLogprobs(torch.autograd.Function):
                 weights = weights.sub_(peak.to(weights.dtype)).exp_()
                 matmul(block.before_cap(weights, logits).T, scaled, onto=grad_head[tokens])
             grad_head.index_add_(0, targets, (hidden * to_target).to(head.dtype))
-        return to_target * head[targets] + to_others * pull, grad_head, None, None
+        return to_target * head[targets] + to_others * weighted_rows, grad_head, None, None
 
 
 def _blocks(hidden: Tensor, head: Exit, targets: Tensor) -> Iterator[tuple[slice, Exit, Tensor, Tensor]]:
-    """Some tokens, their part of the head, their logits [N, B], and those again to work in, with no target's."""
+    """For each block: its tokens, its part of the head, its logits [N, B], and those with the targets masked."""
     size = 1 << max(6, (most_logits(hidden) // len(hidden)).bit_length() - 1)
     rows = torch.arange(len(hidden), device=hidden.device)
     for start in range(0, len(head.matrix), size):

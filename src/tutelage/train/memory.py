@@ -19,7 +19,7 @@ from tutelage.parallel import world
 from tutelage.train.divergence import MIN_ROWS
 from tutelage.train.logprobs import CHUNK_LOGITS
 
-FEWEST_TOKENS = 128  # under these, running each layer twice costs less than reading its weights for so few
+FEWEST_TOKENS = 128  # below this micro-batch, activation checkpointing is the cheaper candidate to save memory
 SLACK = 1.3  # what the allocator holds, for each byte of activations
 _QUANTIZED_BYTES = {"int8": 1 + 2 / 32, "int4": 0.5 + 2 / 32}
 
@@ -40,29 +40,29 @@ class Plan:
 
 
 def plan_memory(config: ModelConfig, options: TrainOptions, longest: int, others: float = 0) -> Plan:
-    """The fastest that fits. `longest` is the most tokens that must share a batch; `others`, other models' bytes."""
+    """The fastest plan that fits. `longest` is the largest item's tokens, and `others` is other models' bytes."""
     backend = BACKENDS[options.device]
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if backend.uses_host_memory else 1
     limit = min(world.gathered(1e9 * options.memory if options.memory else backend.memory() / neighbours))
 
     def best(options: TrainOptions, longest: int) -> Plan:
         plans = [
-            Plan(*way, others + estimate(config, options, max(way[0], longest), way[1]), limit)
-            for way in _ways(config, options)
+            Plan(*candidate, others + estimate(config, options, max(candidate[0], longest), candidate[1]), limit)
+            for candidate in _candidates(config, options)
         ]
         return next((plan for plan in plans if plan.bytes <= limit), min(plans, key=lambda plan: plan.bytes))
 
     if (plan := best(options, longest)).bytes <= limit:
         return plan
-    cures = (cure for cure, *changed in _cures(options, longest) if best(*changed).bytes <= limit)  # type: ignore[arg-type]
+    remedies = (remedy for remedy, *changed in _remedies(options, longest) if best(*changed).bytes <= limit)  # type: ignore[arg-type]
     bound = "--memory allows" if options.memory else "the device has"
     raise UserError(
         f"This run needs about {plan.bytes / 1e9:.1f} GB, and {bound} "
-        f"{limit / 1e9:.1f}. It would fit with {next(cures, 'a smaller model')}."
+        f"{limit / 1e9:.1f}. It would fit with {next(remedies, 'a smaller model')}."
     )
 
 
-def _ways(config: ModelConfig, options: TrainOptions) -> Iterator[tuple[int, str]]:
+def _candidates(config: ModelConfig, options: TrainOptions) -> Iterator[tuple[int, str]]:
     for saver in ["none", "checkpoint"] if options.saver == "auto" else [options.saver]:
         # Each micro-batch adds to the gradient of every trained weight, so fewer are faster when all are trained.
         tokens = options.micro_batch or BACKENDS[options.device].usual_micro_batch(config) * (1 + options.full)
@@ -71,29 +71,29 @@ def _ways(config: ModelConfig, options: TrainOptions) -> Iterator[tuple[int, str
             yield tokens, saver
 
 
-def _cures(options: TrainOptions, longest: int) -> Iterator[tuple[str, TrainOptions, int]]:
-    """Changes to the command, the mildest first. Each includes those before it."""
-    said = []
+def _remedies(options: TrainOptions, longest: int) -> Iterator[tuple[str, TrainOptions, int]]:
+    """Flags that save memory, the mildest first. Each includes those before it."""
+    flags = []
     if options.saver not in ("auto", "checkpoint") or options.micro_batch:
-        options, said = replace(options, saver="auto", micro_batch=None), ["no --saver or --micro-batch"]
-        yield said[0], options, longest
+        options, flags = replace(options, saver="auto", micro_batch=None), ["no --saver or --micro-batch"]
+        yield flags[0], options, longest
     if (options.dp or 1) > 1 and options.zero < 3 and options.quant == "none" and options.pp == 1:
-        yield " and ".join([*said, "--zero 3"]), replace(options, zero=3), longest
+        yield " and ".join([*flags, "--zero 3"]), replace(options, zero=3), longest
     if isinstance(options, PretrainOptions) and not options.model:  # a new model has nothing to freeze
         return
     if options.full:
         adamw: dict[str, Any] = {"optimizer": "adamw"} if isinstance(options, PretrainOptions) else {}
-        options, said = replace(options, full=False, lora_rank=16, **adamw), [*said, "LoRA in place of --full"]
-        yield " and ".join(said), options, longest
-    if options.zero == 3 or options.tp > 1:  # which take no quantized weights
+        options, flags = replace(options, full=False, lora_rank=16, **adamw), [*flags, "LoRA in place of --full"]
+        yield " and ".join(flags), options, longest
+    if options.zero == 3 or options.tp > 1:  # these cannot take quantized weights
         return
     for quant in {"none": ["int8", "int4"], "int8": ["int4"], "int4": []}[options.quant]:
         options = replace(options, quant=quant)  # type: ignore[arg-type]
-        yield " and ".join([*said, f"--quant {quant}"]), options, longest
+        yield " and ".join([*flags, f"--quant {quant}"]), options, longest
     length = options.max_length or longest
     for shorter in (size for size in (4096, 2048, 1024, 512, 256) if size < min(length, longest)):
         yield (
-            " and ".join([*said, "--quant int4", f"--max-length {shorter}"]),
+            " and ".join([*flags, "--quant int4", f"--max-length {shorter}"]),
             options,
             longest * shorter // min(length, longest),
         )
@@ -102,12 +102,12 @@ def _cures(options: TrainOptions, longest: int) -> Iterator[tuple[str, TrainOpti
 def estimate(config: ModelConfig, options: TrainOptions, tokens: int, saver: str) -> float:
     """Bytes on the device at the peak of a step."""
     backend, size = BACKENDS[options.device], DTYPES[options.precision].itemsize
-    (matrices, rest, sides), cut = counts(config), options.tp * options.pp
+    (matrices, rest, lora_weights), cut = counts(config), options.tp * options.pp
     state, gradients, own = (1 / (options.dp or 1) if options.zero >= stage else 1 for stage in (1, 2, 3))
     # A trained weight has a gradient and two moments, and on a CPU the best step's copy too.
     each = 4 * (own + gradients + state * (2 + (backend.uses_host_memory and options.eval_rows != 0)))
     each += (4, 4, 4, 1.5)[options.zero] * ((options.dp or 1) > 1)  # DDP's buckets, or what FSDP gathers
-    if options.full:  # in a narrower type, the backward pass also keeps each matrix as it was multiplied
+    if options.full:  # in 16 bits, autograd also saves each matrix's cast
         weights = (
             (matrices / cut + rest) * each
             + 4 * rest
@@ -115,9 +115,9 @@ def estimate(config: ModelConfig, options: TrainOptions, tokens: int, saver: str
         )
     else:
         weights = (
-            matrices * _QUANTIZED_BYTES.get(options.quant, size) * own + sides * (options.lora_rank or 0) * each
+            matrices * _QUANTIZED_BYTES.get(options.quant, size) * own + lora_weights * (options.lora_rank or 0) * each
         ) / cut + rest * size
-    layers = [_kept(layer, config.width, size, options) for layer in config.layers]
+    layers = [_activation_bytes(layer, config.width, size, options) for layer in config.layers]
     kept = {
         "none": sum(sum(pair) for pair in layers),
         "compress": sum(1.07 * (narrow / size + wide / 4) for narrow, wide in layers),
@@ -131,7 +131,7 @@ def estimate(config: ModelConfig, options: TrainOptions, tokens: int, saver: str
 
 @cache
 def counts(config: ModelConfig) -> tuple[int, int, int]:
-    """The weights of the layers' matrices; all other weights; and the sum of those matrices' sides, for LoRA."""
+    """Parameter counts: of the layers' matrices, of everything else, and of LoRA at rank 1."""
     with torch.device("meta"):
         model = Transformer(config)
     shapes = [(matrix.outputs, matrix.inputs) for _, matrix in projections(model.layers)]
@@ -139,10 +139,10 @@ def counts(config: ModelConfig) -> tuple[int, int, int]:
     return matrices, sum(weight.numel() for weight in model.parameters()) - matrices, sum(map(sum, shapes))
 
 
-def _kept(layer: LayerConfig, width: int, size: int, options: TrainOptions) -> tuple[float, float]:
-    """Bytes that a layer keeps of a token: in the products' type, and in fp32."""
+def _activation_bytes(layer: LayerConfig, width: int, size: int, options: TrainOptions) -> tuple[float, float]:
+    """The bytes of activations that a layer saves for each token: in the compute type, and in fp32."""
     mixer, mlp = layer.mixer, layer.mlp
-    if isinstance(mixer, DeltaConfig):  # its chunks' products and states come to about what this much attention keeps
+    if isinstance(mixer, DeltaConfig):  # it saves about as much as attention of this size
         queries = keys = 2 * mixer.heads * (mixer.key_dim + mixer.value_dim)
     elif isinstance(mixer, LatentConfig):
         queries = keys = mixer.heads * max(mixer.key_dim + mixer.rotary.width, mixer.value_dim)

@@ -64,7 +64,7 @@ class Student:
         return Base(model.requires_grad_(False), markers)
 
     def trainable(self, base: Base | None = None, fixed: Sequence[str] = ()) -> Placement:
-        """A model to train. Given the base, it leaves that frozen, and under LoRA shares its weights."""
+        """A model to train. A given `base` stays frozen, and under LoRA shares its weights."""
         if base:
             base = Base(self.copy_of(base.model, own=self.options.full), base.markers)
         model = self._assemble(base or self.base())
@@ -77,13 +77,13 @@ class Student:
         return placement
 
     def copy_of(self, model: Transformer, *, own: bool) -> Transformer:
-        """Another model to place, with its `own` weights or the same ones. Sharding always makes its own."""
+        """A copy to place, with its `own` weights or shared ones. Sharding copies the weights in any case."""
         if own or self.shards:
             return model.twin(lambda weight: nn.Parameter(weight.data if self.shards else weight.data.clone(), False))
         return model.twin()
 
     def placed(self, model: Transformer, dropout: float = 0.0) -> Placement:
-        """A model in the run's precision, on its device, and shared out between the ranks."""
+        """Cast a model to the run's precision, move it to its device, and distribute it over the ranks."""
 
         def settle(part: nn.Module) -> None:
             model.compute_in(DTYPES[self.options.precision], part)
@@ -113,7 +113,7 @@ class Student:
     def save(self, folder: Path, weights: dict[str, Tensor], **facts: Any) -> None:
         """Write a plain model folder, with `facts` in its config.
 
-        The base is read again, so that training in bf16 leaves no mark on it.
+        The base is read again, so that its frozen weights are not saved as rounded to bf16.
         """
         if not world.leads():
             return
@@ -137,7 +137,7 @@ class Student:
 
     @torch.no_grad()
     def _prepare_markers(self, model: Transformer) -> list[int]:
-        """Start the rows of template markers that the model has never seen, and return those that need training."""
+        """Initialise the embeddings of template markers that are new to the model. Returns those to train."""
         if self.encoder.template is None:
             return []
         markers = self.encoder.markers

@@ -154,7 +154,7 @@ class Trainer:
         for name, best in self.best.items():
             self.weights[name].copy_(best)
         self.placement.updated(self.weights)
-        outline, tensors = moving.whole({name: self.placement.described(name, w) for name, w in self.weights.items()})
+        outline, tensors = moving.whole({name: self.placement.as_dtensor(name, w) for name, w in self.weights.items()})
         return {name: tensor for name, tensor in zip(outline, tensors, strict=True) if world.leads()}
 
     _COUNTERS = "step", "skipped", "best_step", "best_loss", "evaluations_since_best", "loss_scale", "steps_at_scale"
@@ -164,7 +164,7 @@ class Trainer:
         state = {f"counters/{name}": torch.tensor(getattr(self, name), dtype=torch.float64) for name in self._COUNTERS}
         for kind, tensors in {"best": self.best, "weights": self.weights, **self.optimizer.state}.items():
             for name, tensor in tensors.items():
-                state[f"{kind}/{name}"] = self.placement.described(name, tensor) if tensor.ndim else tensor
+                state[f"{kind}/{name}"] = self.placement.as_dtensor(name, tensor) if tensor.ndim else tensor
         return state
 
     @torch.no_grad()
