@@ -215,6 +215,12 @@ def test_end_markers_go_but_an_answer_about_one_keeps_it(load, said):
     assert "a.jsonl: end markers removed, '</s>': 2" in data.understood
 
 
+def test_an_unknown_token_is_an_end_marker_if_the_file_shares_it_and_is_announced_otherwise(load, said):
+    data = load("a.jsonl", [{"prompt": "Q", "output": text} for text in ("A<|done|>", "B <|done|>", "C<|sep|>D")])
+    assert said(data) == [("Q", "A"), ("Q", "B"), ("Q", "C<|sep|>D")]
+    assert "a.jsonl: special tokens kept as text, '<|sep|>': 1" in data.understood
+
+
 def test_a_transcript_that_a_prompt_quotes_stays_text_and_so_does_pretraining_text(load, said):
     quoted = "USER: Hi\nASSISTANT: Hello\nUSER: Bye"
     assert said(load("a.jsonl", [{"text": quoted, "label": "polite"}])) == [(quoted, "polite")]

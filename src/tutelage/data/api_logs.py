@@ -104,7 +104,7 @@ def _request(value: object) -> Record | None:
         case {"model": _, "input": str(asked) | list(asked), **rest} | {"model": _, "prompt": str(asked), **rest}:
             turns = [{"role": "user", "content": asked}] if isinstance(asked, str) else asked
             system = {"system": rest.pop("instructions")} if "instructions" in rest else {}
-            return rest | system | {"messages": turns}
+            return {str(name): item for name, item in (rest | system).items()} | {"messages": turns}
     return None
 
 
@@ -116,7 +116,7 @@ def _finished(turn: object, reason: object) -> list[Any]:
     return [turn | {"finish_reason": "length"} if isinstance(turn, dict) and reason in _TRUNCATED else turn]
 
 
-def _decoded(value: object) -> object:
+def _decoded(value: object) -> Any:
     """Logs often store a request or a response as a JSON string."""
     if isinstance(value, str) and value.startswith("{"):
         with suppress(UserError):

@@ -29,8 +29,7 @@ def convert(record: Record, ranking: bool, notes: Counter[str]) -> list[Record] 
     converters = _CONVERTERS | {"OpenAssistant trees": _rankings if ranking else _best_path}
     records, changed = [record], False
     for name, converter in converters.items():
-        results = [converter(each) for each in records]
-        if any(result is not None for result in results):
+        if any(results := list(map(converter, records))):
             notes[f"records read as {name}"] += 1
             records = [new for old, result in zip(records, results, strict=True) for new in result or [old]]
             changed = True
@@ -50,7 +49,7 @@ def gather_trees(source: Source) -> None:
         r.keys() >= {"message_id", "parent_id", "role", "text"} for _, r in source.records
     ):
         return
-    nodes = {str(record["message_id"]): record | {"replies": []} for _, record in source.records}
+    nodes: dict[str, Record] = {str(record["message_id"]): record | {"replies": []} for _, record in source.records}
     messages, source.records = source.records, []
     for place, record in messages:
         node = nodes[str(record["message_id"])]

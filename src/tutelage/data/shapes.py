@@ -18,7 +18,7 @@ from tutelage.data.nested import as_reference, lookup, reference_column
 from tutelage.data.records import Record, is_blank, json_as_written
 from tutelage.data.rows import Row, cut_off, thoughts_of
 from tutelage.data.stages import columns_option, taken_by
-from tutelage.data.transcripts import read_transcript, shared_ending, unknown_marker, without_end_marker
+from tutelage.data.transcripts import read_transcript, shared_ending, special_tokens, unknown_marker, without_end_marker
 from tutelage.data.turns import is_message, read_messages, read_tools, roles_inside
 from tutelage.errors import UserError
 from tutelage.text.messages import Message, Tool, as_text, check_json, from_json, kind_of
@@ -175,6 +175,8 @@ class RowMaker:
             return self._messages(turns)
         if role == "assistant" or self.endings[role]:
             text = self._unmarked(text, self.endings[role])
+        elif tokens := special_tokens(text):
+            self.notes[f"special tokens kept as text, {tokens[0]!r}"] += 1
         return [{"role": role, "content": text}]
 
     def _messages(self, raw: object) -> list[Message]:
@@ -186,6 +188,8 @@ class RowMaker:
     def _unmarked(self, text: str, ending: re.Pattern[str] | None = None) -> str:
         if (kept := without_end_marker(text, ending)) != text:
             self.notes[f"end markers removed, {text[text.find(kept) + len(kept) :].strip()[:30]!r}"] += 1
+        if tokens := special_tokens(kept):
+            self.notes[f"special tokens kept as text, {tokens[0]!r}"] += 1
         return kept
 
     def _filled(self, record: Record, columns: tuple[str, ...], part: str) -> str:

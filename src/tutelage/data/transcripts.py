@@ -24,7 +24,7 @@ _WORD_OPENERS = [
 ]
 _SPEAKERS = {"[INST]": "user", "[/INST]": "assistant", "[INST]<<SYS>>": "system", "<</SYS>>": "user"}
 _SPEAKERS |= {"[SYSTEM_PROMPT]": "system", "Instruction": "user", "Response": "assistant"}
-_ANY_OPENER = re.compile("|".join([*_TOKEN_OPENERS, _HUMAN_OPENER, *_WORD_OPENERS]))
+_HINTS = ("<", "[INST]", "###", "Human:", "USER:")  # every transcript has one, and looking for them is fast
 _PREAMBLE = re.compile(r"(?:Below is an instruction|A chat between a)[^\n]*")  # Alpaca's and Vicuna's fixed text
 
 _BOS = r"<s>|<bos>|<BOS_TOKEN>|<\|(?:begin_of_text|startoftext|endoftext)\|>|<｜begin▁of▁sentence｜>|\[gMASK\]\s?<sop>"
@@ -37,6 +37,7 @@ _TRAILING = re.compile(rf"(?<!\s)(?:\s*+(?:{_EOS}|<s>|<pad>)){{1,8}}+\s*+\Z")
 _SPECIAL = re.compile(
     r"<[|｜][^\s<>|｜]+[|｜]>|<\|\w+>|\[/?(?:INST|TOOL_\w+|AVAILABLE_TOOLS)\]|</?tool_(?:call|response)>"
 )
+_LAST_TOKEN = re.compile(rf"{_TRAILING.pattern}|(?<!\s)\s*+<\|\w+\|>\s*+\Z")  # also tokens that are not in _EOS
 # Stop sequences and separators that OpenAI's first fine-tuning guide had users append.
 _STOP_WORD = re.compile(r"(?:(?<!THE)(?<!\s)\s++(?:END|STOP)|(?<![\s#])\s*+(?:#{3,}+|<END>|\[END\]))\s*+\Z")
 
@@ -47,7 +48,7 @@ def read_transcript(text: str, whole: bool = False) -> list[Message]:
     A prompt may quote a conversation in plain words such as USER:, so there they count only if it ends on a cue.
     `whole` says that the text is a whole row and no prompt.
     """
-    if not _ANY_OPENER.search(text):
+    if not any(hint in text for hint in _HINTS):
         return []
     text = _LEADING.sub("", text, count=1)
     for opener in [*_TOKEN_OPENERS, _HUMAN_OPENER, *_WORD_OPENERS]:
@@ -76,23 +77,31 @@ def read_transcript(text: str, whole: bool = False) -> list[Message]:
 
 def unknown_marker(text: str) -> str | None:
     """A special token that suggests a chat template, in a text that `read_transcript` could not read."""
-    text = _LEADING.sub("", text, count=1)
-    markers = [marker for marker in _SPECIAL.findall(text) if not re.fullmatch(f"{_BOS}|{_EOS}", marker)]
-    return markers[0] if len(markers) > 1 or (markers and text.startswith(markers[0])) else None
+    markers = [marker for marker in special_tokens(text) if not re.fullmatch(f"{_BOS}|{_EOS}", marker)]
+    opens = markers and _LEADING.sub("", text, count=1).startswith(markers[0])
+    return markers[0] if opens or len(markers) > 1 else None
+
+
+def special_tokens(text: str) -> list[str]:
+    return _SPECIAL.findall(text) if "<" in text or "[" in text else []
 
 
 def shared_ending(texts: Sequence[str], stop_words: bool) -> re.Pattern[str] | None:
     """An end marker that is a convention of the file: a special token in most texts, or a stop word in all."""
-    if 2 * sum(bool(_TRAILING.search(text[-100:])) for text in texts) > len(texts):
-        return _TRAILING
+    if 2 * sum(bool(_ends_in_bracket(text) and _LAST_TOKEN.search(text[-100:])) for text in texts) > len(texts):
+        return _LAST_TOKEN
     return _STOP_WORD if stop_words and texts and all(_STOP_WORD.search(text[-100:]) for text in texts) else None
 
 
 def without_end_marker(text: str, shared: re.Pattern[str] | None = None) -> str:
     """Unless the file shares it, a marker stays where the text may be about it, as in "The token is <eos>"."""
-    found = (shared or _TRAILING).search(text, max(0, len(text) - 200))
+    found = (shared or _ends_in_bracket(text)) and (shared or _TRAILING).search(text, max(0, len(text) - 200))
     if not found or not (kept := text[: found.start()]):
         return text
     is_html = "</s>" in found[0] and kept.count("<s>", 1) > kept.count("</s>")
     is_named = not shared and found[0][0] == " " and (kept[-1].isalnum() or kept[-1] == ":")
     return text if is_html or is_named else kept.removeprefix("<s>")
+
+
+def _ends_in_bracket(text: str) -> bool:
+    return text.rstrip().endswith((">", "]"))

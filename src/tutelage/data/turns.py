@@ -80,7 +80,7 @@ def roles_inside(value: object) -> set[str]:
     return roles
 
 
-def _converted(item: object, notes: Counter[str]) -> list[Any]:
+def _converted(item: Any, notes: Counter[str]) -> list[Any]:
     match item:
         case [question, reply]:
             return [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
@@ -142,7 +142,9 @@ def _note_unused(keys: dict[str, Any], notes: Counter[str]) -> None:
 
 def _with_parts(turn: dict[str, Any], parts: list[Any], notes: Counter[str]) -> list[dict[str, Any]]:
     """Anthropic, Bedrock and Gemini put calls and their results among a turn's parts. Each result becomes a turn."""
-    content, calls, results = [], [], []
+    content: list[object] = []
+    calls: list[object] = []
+    results: list[dict[str, Any]] = []
     for part in parts:
         match part:
             case {"type": "tool_use", "name": name, "input": arguments} | {
@@ -173,7 +175,7 @@ def _with_parts(turn: dict[str, Any], parts: list[Any], notes: Counter[str]) -> 
     return [*results, turn] if content or calls or not results else results
 
 
-def _text_part(part: object, notes: Counter[str]) -> object:
+def _text_part(part: Any, notes: Counter[str]) -> object:
     match part:
         case (
             {"thought": True, "text": thought}
