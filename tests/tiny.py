@@ -130,8 +130,8 @@ def make_tokenizer(template=CHATML, markers=("<|im_start|>", "<|im_end|>"), bos=
 
 
 def make_model(folder, family="llama", tokenizer=None, **changes):
-    """Norms and biases are random too, so that leaving one out shows."""
-    tokenizer, (kind, settings) = tokenizer or make_tokenizer(), FAMILIES[family]
+    """`family` may be any `model_type`. Norms and biases are random too, so that leaving one out shows."""
+    tokenizer, (kind, settings) = tokenizer or make_tokenizer(), FAMILIES.get(family, (family, _LLAMA))
     ids = {"vocab_size": VOCABULARY, "eos_token_id": tokenizer.eos_token_id, "bos_token_id": None, "pad_token_id": None}
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, initializer_range=0.08, **deepcopy(ids | settings | changes))

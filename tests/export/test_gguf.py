@@ -9,6 +9,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from family_checks import assert_llama_cpp_agrees
 from llama_cpp import Llama
 from tiny import CHATML, GPT2, INSTRUCT, NEWER, chat, make_model, make_tokenizer, our_logits, ours, random_tokens
 
@@ -59,18 +60,14 @@ def assert_same_continuation(llama, model):
 @pytest.mark.parametrize(
     "family", ["gpt2", "llama", "llama3", "yarn", "qwen2", "qwen3", "deepseek", "deepseek-lite", *NEWER]
 )
-def test_logits_and_greedy_tokens_are_ours(tiny, exported, family):
+def test_logits_and_greedy_tokens_are_ours(tiny, tmp_path, family):
     changes = {
         "qwen2": {"use_sliding_window": False},
         "deepseek-lite": {"attention_bias": False, "rope_parameters": None},
         "qwen3.5": EVEN_HEADS,
     }
-    model, tokens = tiny(family, **changes.get(family, {})), random_tokens(100)
-    llama, expected = exported(model), our_logits(ours(model), tokens)
-    found = logits_of(llama, tokens)
-    assert (found - expected).abs().mean() < 2e-3 * expected.std()  # its cache is in 16 bits
-    assert (expected.amax(1) - expected[range(100), found.argmax(1)]).max() < 0.005  # only a near tie may differ
-    assert_same_tokens(llama, model)
+    model = tiny(family, **changes.get(family, {}))
+    assert_same_tokens(assert_llama_cpp_agrees(model, tmp_path), model)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
+from family_checks import QUICK, TOKENS, assert_goes_through_everything
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from tiny import (
@@ -14,47 +15,23 @@ from tiny import (
     FAMILIES,
     NEWER,
     VOCABULARY,
-    cached_and_uncached_differ_by,
     edit_json,
-    family_of_rows,
     make_model,
     make_tokenizer,
     our_logits,
     ours,
-    random_tokens,
     their_logits,
     theirs,
     whole,
 )
 
 import tutelage
-from tutelage.batch import pack
 from tutelage.errors import UserError
 from tutelage.formats.hf_config import parse_config, text_model
 from tutelage.formats.hf_model import load_config
 from tutelage.formats.hub import locate
-from tutelage.train.logprobs import target_logprobs
-from tutelage.train.run import read_metrics
 
-TOKENS = random_tokens(90)
 LATENT = {"q_lora_rank": 48, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "v_head_dim": 16}
-QUICK = {"precision": "fp32", "eval_rows": 0}
-
-
-def moved_by_gradient(model):
-    """Weights plus their gradients can be saved, and so compared under our names."""
-    for weight in model.parameters():
-        weight.data += 0 if weight.grad is None else weight.grad
-    return model
-
-
-def assert_peft_agrees(start, tuned):
-    merged, base = their_logits(theirs(tuned), TOKENS), theirs(start)
-    assert (merged - their_logits(base, TOKENS)).abs().mean() > 0.02
-    torch.testing.assert_close(our_logits(ours(tuned), TOKENS), merged, atol=2e-4, rtol=0)
-    torch.testing.assert_close(
-        their_logits(PeftModel.from_pretrained(base, tuned / "adapter"), TOKENS), merged, atol=2e-4, rtol=0
-    )
 
 
 @pytest.mark.parametrize(
@@ -69,40 +46,7 @@ def assert_peft_agrees(start, tuned):
     ids=lambda value: value if isinstance(value, str) else "aligned" if value else "odd",
 )
 def test_a_family_goes_through_everything(tiny, colours, tmp_path, family, changes):
-    start, examples = tiny(family, **changes), family_of_rows()
-    reference, expected = theirs(start), []
-    for example in examples:
-        tokens, targets = torch.tensor(example.tokens), torch.tensor(example.targets)
-        expected.append((reference(tokens[None, :-1]).logits[0] / 0.7).log_softmax(-1)[targets - 1, tokens[targets]])
-    weights = torch.linspace(-0.1, 0.1, len(expected := torch.cat(expected)))
-    (expected @ weights).backward()
-    moved_by_gradient(reference).save_pretrained(tmp_path / "moved")
-    for share in False, True:
-        found = target_logprobs(model := ours(start), pack(examples, share=share), 0.7)
-        torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)
-        (found @ weights).backward()
-        moved = moved_by_gradient(model).state_dict(), ours(tmp_path / "moved").state_dict()
-        torch.testing.assert_close(*moved, atol=1e-3, rtol=1e-3)
-    assert cached_and_uncached_differ_by(ours(start)) < 1e-5
-
-    tuned = tutelage.sft(colours, model=start, out=tmp_path / "sft", steps=6, lr=1e-2, **QUICK).out
-    losses = [line["loss"] for line in read_metrics(tuned)]
-    assert losses[-1] < losses[0] - 0.3
-    assert_peft_agrees(start, tuned)
-
-    settings = {"steps": 1, "batch_size": 2, "group_size": 4, "max_tokens": 8, "lr": 1e-2, "eval_rows": 0}
-    rewarded = tutelage.grpo(
-        colours, model=tuned, out=tmp_path / "grpo", reward=lambda text, _: len(text), **settings
-    ).out
-    assert 0 < (our_logits(ours(rewarded), TOKENS) - our_logits(ours(tuned), TOKENS)).abs().mean() < 2
-
-    tutelage.quantize(rewarded, quant="int8", out=tmp_path / "int8")
-    direct, stored = (
-        tutelage.load(each, quant="int8").engine.score([whole(TOKENS)]) for each in (rewarded, tmp_path / "int8")
-    )
-    exact = their_logits(theirs(rewarded), TOKENS).log_softmax(-1)[range(89), TOKENS[1:]]
-    assert stored == direct
-    assert (torch.tensor(direct[0]) - exact).abs().mean() < 0.1 * exact.std()
+    assert_goes_through_everything(tiny(family, **changes), colours, tmp_path)
 
 
 @pytest.mark.parametrize("family", ["qwen3.5", "gemma4", "granite"])
