@@ -186,6 +186,14 @@ class ModelConfig:
     per_layer_width: int = 0  # of the embedding that a token has for each layer
 
     @property
+    def attentions(self) -> list[AttentionConfig]:
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionConfig)]
+
+    @property
+    def moes(self) -> list[MixtureConfig]:
+        return [layer.mlp for layer in self.layers if isinstance(layer.mlp, MixtureConfig)]
+
+    @property
     def rotaries(self) -> list[Waves]:
         mixers = [layer.mixer for layer in self.layers]
         return list(dict.fromkeys(waves for mixer in mixers for waves in (mixer.rotary, mixer.query_rotary) if waves))

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from tutelage.errors import UserError
 from tutelage.formats.files import read_json
-from tutelage.formats.hf_layout import NOT_TEXT, bare
+from tutelage.formats.hf_layout import NOT_TEXT, bare, embedding_name
 from tutelage.formats.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
 from tutelage.formats.tensors import open_tensors
+from tutelage.model.family import Family
 
 # A checkpoint's tensors by their bare names. Each is read when it is called.
 Weights = dict[str, Callable[[], Tensor]]
@@ -40,7 +41,7 @@ _PARTS = {"lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B", "lora_magn
 class Adapter:
     """Making one reads only the settings and the tensors' names, and refuses what cannot be merged exactly."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, family: Family) -> None:
         self._source, self._config = source, read_json(source.folder / ADAPTER_CONFIG)
         refused = [
             f"{key} = {self._config.get(key)!r}" for key in _CHOICES if self._config.get(key) not in _CHOICES[key]
@@ -48,7 +49,7 @@ class Adapter:
         refused = refused or [key for key, value in self._config.items() if value and not _KNOWN.fullmatch(key)]
         if refused:
             raise UserError(f"{ADAPTER_CONFIG} asks for {', '.join(refused)}, which Tutelage does not support")
-        self._conv1d = read_json(source.file("config.json")).get("model_type") == "gpt2"
+        self._family, self._embedding = family, embedding_name(family)
         self._whole: dict[str, str] = {}  # a tensor that replaces the base's -> its key in the file
         self._parts: dict[str, dict[str, str]] = {}  # a module, as PEFT names it -> {"lora_A": its key, ...}
         with open_tensors(source.weights(ADAPTER_WEIGHTS)) as file:
@@ -68,12 +69,12 @@ class Adapter:
         """Whether it gives its base a reward model's head."""
         return "score.weight" in self._whole
 
-    def vocab_size(self, embedding: str, usual: int) -> int:
+    def vocab_size(self, usual: int) -> int:
         """The number of tokens, which may have changed if the adapter has its own embedding or rows."""
-        whole = self._shapes[self._whole[embedding]][0] if embedding in self._whole else usual
+        whole = self._shapes[self._whole[self._embedding]][0] if self._embedding in self._whole else usual
         return max([whole, *(max(self._tokens(module)) + 1 for module in self._parts if _ROWS in self._parts[module])])
 
-    def merged(self, base: Weights, embedding: str, *, tied: bool, vocab_size: int) -> Weights:
+    def merged(self, base: Weights, *, tied: bool, vocab_size: int) -> Weights:
         """PEFT wraps a tied embedding and head separately. Only trainable rows are shared by both."""
         own, inherited = (
             max((token["id"] for token in read_json(each.file("tokenizer.json")).get("added_tokens", ())), default=0)
@@ -81,13 +82,13 @@ class Adapter:
         )
         if own > inherited and own >= vocab_size:
             raise UserError(f"its tokenizer has the new token {own}, but {ADAPTER_WEIGHTS} has no embedding for it")
-        weights = ({"lm_head.weight": base[embedding]} if tied else {}) | base
+        weights = ({"lm_head.weight": base[self._embedding]} if tied else {}) | base
         weights |= {name: partial(self._read, key) for name, key in self._whole.items()}
         for module, parts in self._parts.items():
             if (name := f"{bare(module)}.weight") not in weights:
                 raise UserError(f"{ADAPTER_WEIGHTS} changes {module}, which its base lacks")
             weights[name] = partial(self._merge, module, parts, weights[name])
-            if tied and name == embedding and _ROWS in parts and _ROWS not in self._parts.get("lm_head", {}):
+            if tied and name == self._embedding and _ROWS in parts and _ROWS not in self._parts.get("lm_head", {}):
                 weights["lm_head.weight"] = partial(
                     self._merge, module, {_ROWS: parts[_ROWS]}, weights["lm_head.weight"]
                 )
@@ -100,7 +101,7 @@ class Adapter:
     def _merge(self, module: str, keys: dict[str, str], read: Callable[[], Tensor]) -> Tensor:
         """In fp32, since rounding the sum to a base's bf16 would lose much of a small update."""
         weight, parts = read().float(), {part: self._read(key).float() for part, key in keys.items()}
-        transposed = self._conv1d and bare(module).startswith("h.")
+        transposed = self._family.conv1d and bare(module).startswith(f"{bare(self._family.layers_prefix)}.")
         try:
             if _ROWS in parts:
                 weight = _with_rows(weight, self._tokens(module), parts.pop(_ROWS))

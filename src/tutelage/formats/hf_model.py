@@ -18,12 +18,13 @@ from tutelage.console import say
 from tutelage.errors import UserError
 from tutelage.formats.adapter import Adapter, Weights
 from tutelage.formats.files import read_json, write_json
-from tutelage.formats.hf_config import WITH_TOWERS, architecture, parse_config, text_model, with_layers
-from tutelage.formats.hf_layout import NOT_TEXT, RENAMED, Place, bare, layout
+from tutelage.formats.hf_config import family_of, parse_config, text_family, text_model, with_layers
+from tutelage.formats.hf_layout import NOT_TEXT, Place, bare, embedding_name, layout
 from tutelage.formats.hub import ADAPTER_WEIGHTS, Source
 from tutelage.formats.quantized import WEIGHTS, load_quantized, stored_bits
 from tutelage.formats.tensors import open_tensors, write_one_by_one
 from tutelage.hardware import return_free_memory
+from tutelage.model.family import Family
 from tutelage.model.projection import Convert, Dense, Projection, projections
 from tutelage.model.transformer import Transformer
 
@@ -37,10 +38,10 @@ _DERIVED = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")  # con
 def raw_config(source: Source) -> dict[str, Any]:
     """config.json, as it would be for this model in floats, with any adapter merged, and with no vision tower."""
     if source.base:
-        raw, adapter = raw_config(source.base), Adapter(source)
-        raw |= {"vocab_size": adapter.vocab_size(_embedding(raw), load_config(source.base).vocab_size)}
+        raw, adapter = raw_config(source.base), Adapter(source, family := load_family(source.base))
+        raw |= {"vocab_size": adapter.vocab_size(load_config(source.base).vocab_size)}
         if adapter.scalar:
-            raw |= {"architectures": [architecture(raw["model_type"], scalar=True)]} | _ONE_LABEL
+            raw |= {"architectures": [family.architecture(scalar=True)]} | _ONE_LABEL
         raw |= json.loads(adapter.metadata.get("config", "{}"))
     else:
         raw = text_model(read_json(source.folder / "config.json"))
@@ -49,14 +50,14 @@ def raw_config(source: Source) -> dict[str, Any]:
     return with_layers(raw, source.layers) if source.layers else raw
 
 
-def _embedding(raw: dict[str, Any]) -> str:
-    return "wte.weight" if raw["model_type"] == "gpt2" else "embed_tokens.weight"
+def load_family(source: Source) -> Family:
+    with _loading(source):
+        return family_of(text_model(read_json(source.file("config.json"))))
 
 
-def tower_family(source: Source) -> str | None:
-    """The family of a checkpoint that holds more than a text model."""
-    family = read_json(source.file("config.json")).get("model_type")
-    return family if family in WITH_TOWERS else None
+def tower_family(source: Source) -> Family | None:
+    """`text_family` of a checkpoint that also holds a vision or audio tower."""
+    return text_family(read_json(source.file("config.json")))
 
 
 @cache
@@ -113,8 +114,8 @@ def load_model(source: Source, convert: Convert | None = None, *, mapped: bool =
     `convert` gets each projection as soon as it is read, so a model that is to be quantized is never held in floats.
     `mapped` leaves the weights in their files, for a caller that will take only parts of them.
     """
-    return_free_memory()  # that of an earlier model
-    config, family = load_config(source), raw_config(source)["model_type"]
+    return_free_memory()  # left by an earlier model
+    config, family = load_config(source), load_family(source)
     if stored_bits(source):
         return _dequantized(load_quantized(source, config), convert)
     if tower_family(source):
@@ -128,22 +129,20 @@ def load_model(source: Source, convert: Convert | None = None, *, mapped: bool =
             return stored[bare(name)]()
 
         if config.tied and "lm_head.weight" in stored:  # believe the weights over the config
-            config = replace(config, tied=torch.equal(read("lm_head.weight"), read(_embedding(raw_config(source)))))
+            config = replace(config, tied=torch.equal(read("lm_head.weight"), read(embedding_name(family))))
         model = Transformer(config)
-        for _, matrix in projections(model):  # freed one by one, these would each take the next read to fresh pages
+        for _, matrix in projections(model):  # free these at once, or each read would fault in fresh pages
             matrix.dense().data = torch.empty(()).expand(matrix.outputs, matrix.inputs)
         places = layout(family, model, source.layers)
-        wanted = {bare(name) for place in places for name in _tensors(model, place)}
-        unused = [f"layers.{len(config.layers)}."] * (family == "deepseek_v3")  # it predicts a second token
-        borrowers = (i for i, layer in enumerate(config.layers) if layer.mixer.source is not None)
-        unused += [f"layers.{i}.self_attn.{part}_" for i in borrowers for part in "kv"]
+        wanted, unused = {bare(name) for place in places for name in place.tensors.values()}, family.unused(config)
         extra = {name for name in set(stored) - wanted - {"lm_head.weight"} if not name.startswith(tuple(unused))}
         if extra and not source.layers:
             raise UserError(f"its config.json has no place for the weight {min(extra)}")
         for place in places:
-            for name, parameters in _tensors(model, place).items():
+            for key, name in place.tensors.items():
+                parameters = [getattr(model.get_submodule(ours), key) for ours in place.ours]
                 tensor = read(name).t() if place.transposed else read(name)
-                if not _fill(parameters, tensor.float() + place.shift if place.shift else tensor, mapped):
+                if not _fill(parameters, tensor.float() + place.offset if place.offset else tensor, mapped):
                     raise UserError(f"the shape or type of {name} does not fit config.json")
             for ours in place.ours:
                 if convert and isinstance(module := model.get_submodule(ours), Projection):
@@ -155,10 +154,10 @@ def _open_weights(source: Source, stack: ExitStack, mapped: bool) -> Weights:
     if base := source.base:
         tied, vocab_size = load_config(base).tied, load_config(source).vocab_size
         weights = _open_weights(base, stack, mapped)
-        return Adapter(source).merged(weights, _embedding(raw_config(base)), tied=tied, vocab_size=vocab_size)
+        return Adapter(source, load_family(base)).merged(weights, tied=tied, vocab_size=vocab_size)
     if stored_bits(source):
         model = load_quantized(source, load_config(source))
-        places = layout(raw_config(source)["model_type"], model)
+        places = layout(load_family(source), model)
         return {bare(tensor.name): tensor.make for place in places for tensor in _stored(model, place)}
     files = [stack.enter_context(open_tensors(path, mapped=mapped)) for path in _weight_files(source)]
     return {
@@ -186,13 +185,13 @@ def _fill(parameters: list[Tensor], stacked: Tensor, mapped: bool) -> bool:
 
 
 def save_model(folder: Path, model: Transformer, raw: dict[str, Any], shard_bytes: int = SHARD_BYTES) -> None:
-    """Save the matrices that a model stands for, in fp32, and never all in memory at once.
+    """Save the effective weights (LoRA merged, dequantized) in fp32, computing one tensor at a time.
 
     config.json comes last, so a folder that has one is whole.
     """
     shards: list[list[_Stored]] = []
     filled = total = 0
-    for tensor in (tensor for place in layout(raw["model_type"], model) for tensor in _stored(model, place)):
+    for tensor in (tensor for place in layout(family_of(raw), model) for tensor in _stored(model, place)):
         size = 4 * math.prod(tensor.shape)
         if not shards or filled + size > shard_bytes:
             shards.append([])
@@ -213,7 +212,7 @@ def save_model(folder: Path, model: Transformer, raw: dict[str, Any], shard_byte
         write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
 
     facts = {
-        "architectures": [architecture(raw["model_type"], model.config.scalar)],
+        "architectures": [family_of(raw).architecture(model.config.scalar)],
         "vocab_size": model.config.vocab_size,
         "tie_word_embeddings": model.config.tied,
         "dtype": "float32",
@@ -233,8 +232,9 @@ class _Stored(NamedTuple):
 def _stored(model: Transformer, place: Place) -> Iterator[_Stored]:
     matrices = [module for name in place.ours if isinstance(module := model.get_submodule(name), Projection)]
     if not matrices:
-        for name, [tensor] in _tensors(model, place).items():
-            yield _Stored(name, tensor.shape, partial(tensor.detach().sub, place.shift))
+        for key, name in place.tensors.items():
+            tensor = getattr(model.get_submodule(place.ours[0]), key)
+            yield _Stored(name, tensor.shape, partial(tensor.detach().sub, place.offset))
         return
 
     @torch.no_grad()
@@ -246,13 +246,3 @@ def _stored(model: Transformer, place: Place) -> Iterator[_Stored]:
     yield _Stored(f"{place.name}.weight", shape[::-1] if place.transposed else shape, weight)
     if biases := [matrix.offset for matrix in matrices if matrix.offset is not None]:
         yield _Stored(f"{place.name}.bias", shape[:1], partial(torch.cat, biases))
-
-
-def _tensors(model: Transformer, place: Place) -> dict[str, list[Tensor]]:
-    """The names of a place's own tensors, such as its weight and bias, each with those of ours that it stacks."""
-    modules, kind = [model.get_submodule(ours) for ours in place.ours], place.ours[0].rpartition(".")[2]
-    own = [name for name in modules[0].state_dict(keep_vars=True) if "." not in name]
-    return {
-        f"{place.name}.{RENAMED.get(f'{kind}.{name}') or RENAMED.get(name, name)}": [getattr(m, name) for m in modules]
-        for name in own
-    }

@@ -10,6 +10,7 @@ from tutelage.errors import UserError
 from tutelage.formats.files import read_json, write_json, write_text
 from tutelage.formats.generation_config import save_generation_config
 from tutelage.formats.hub import Source
+from tutelage.model.family import families
 from tutelage.options import TrainOptions
 from tutelage.text.chat import ChatEncoder
 from tutelage.text.tokenizer import Tokenizer
@@ -24,7 +25,7 @@ def load_encoder(source: Source) -> ChatEncoder:
         backend = tokenizers.Tokenizer.from_file(str(source.file("tokenizer.json")))
     except Exception as error:  # the library raises nothing narrower
         raise UserError(f"Cannot load {source.name}: it has no readable tokenizer.json ({error}).") from None
-    _split_as_transformers_does(backend, settings, config.get("model_type"))
+    _split_as_transformers_does(backend, settings, config.get("model_type", ""))
 
     stops = [token for part in (generation, config, config.get("text_config") or {}) for token in _stops(part)]
     named = {key: settings.pop(key, None) for key in _NAMED}
@@ -82,14 +83,16 @@ def _extra(settings: dict[str, Any]) -> list[str]:
     return [token["content"] if isinstance(token, dict) else token for token in tokens]
 
 
-def _split_as_transformers_does(backend: tokenizers.Tokenizer, settings: dict[str, Any], family: str | None) -> None:
+def _split_as_transformers_does(backend: tokenizers.Tokenizer, settings: dict[str, Any], model_type: str) -> None:
     """For two tokenizer classes, transformers 5 sets aside the file's rule for splitting text, and uses its own."""
     kind = (settings.get("tokenizer_class") or "").removesuffix("Fast")
+    if model_type not in families() or kind not in families()[model_type].rebuilt_tokenizers:
+        return
     prefix_space = settings.get("add_prefix_space")
-    if kind == "GPT2Tokenizer" and family in ("gpt2", "llama"):
+    if kind == "GPT2Tokenizer":
         backend.normalizer = None
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space))
-    if kind == "LlamaTokenizer" and family == "llama" and getattr(backend.model, "byte_fallback", False):
+    if kind == "LlamaTokenizer" and getattr(backend.model, "byte_fallback", False):
         scheme = "never" if prefix_space is False else "always" if settings.get("legacy") else "first"
         backend.normalizer = None
         backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)

@@ -1,4 +1,4 @@
-"""A LoRA model's trained weights as a PEFT adapter."""
+"""Saves a LoRA model's trained weights as a PEFT adapter."""
 
 import json
 import re
@@ -10,19 +10,20 @@ from torch import Tensor
 
 from tutelage.formats.files import write_json
 from tutelage.formats.hf_layout import layout
-from tutelage.formats.hf_model import raw_config, tower_family
+from tutelage.formats.hf_model import load_family, tower_family
 from tutelage.formats.hub import Source
 from tutelage.formats.tensors import open_tensors, write_tensors
 from tutelage.lora import SCALE, LoRA, TunedRows
+from tutelage.model.family import Family
 from tutelage.model.projection import Projection
 from tutelage.model.transformer import Transformer
 
 
 def save_adapter(folder: Path, model: Transformer, base: Source, facts: dict[str, Any]) -> None:
     """`facts` are what the tuned model adds to its base's config.json, such as a reward model's shift."""
-    family = raw_config(base)["model_type"]
+    family = load_family(base)
     # transformers may load the base with its vision tower, whose matrices have the same short names.
-    beside_tower = tower_family(base) not in (None, "qwen3_5")
+    beside_tower = (usual := tower_family(base)) and usual.multimodal_peft
     tensors, ranks, tokens = {}, {}, {}
     places = layout(family, model)
     for place in places:
@@ -59,7 +60,7 @@ def save_adapter(folder: Path, model: Transformer, base: Source, facts: dict[str
     write_json(folder / "adapter_config.json", config)
 
 
-def read_updates(folder: Path, model: Transformer, family: str) -> dict[str, tuple[Tensor, Tensor]]:
+def read_updates(folder: Path, model: Transformer, family: Family) -> dict[str, tuple[Tensor, Tensor]]:
     """A and B for each of a model's projections, from an adapter that `save_adapter` wrote, if there is one."""
     updates: dict[str, tuple[Tensor, Tensor]] = {}
     if (path := folder / "adapter_model.safetensors").is_file():
@@ -68,10 +69,8 @@ def read_updates(folder: Path, model: Transformer, family: str) -> dict[str, tup
             for place in layout(family, model):
                 if name := names.get(f"base_model.model.{place.name}.lora_A.weight"):
                     a, b = file.get_tensor(name), file.get_tensor(name.replace("lora_A", "lora_B"))
-                    outputs, parts = (
-                        [cast(Projection, model.get_submodule(ours)).outputs for ours in place.ours],
-                        len(place.ours),
-                    )
+                    outputs = [cast(Projection, model.get_submodule(ours)).outputs for ours in place.ours]
+                    parts = len(outputs)
                     for i, ours in enumerate(place.ours if sum(outputs) == len(b) else ()):
                         updates[ours] = a.chunk(parts)[i], b.split(outputs)[i].chunk(parts, dim=1)[i].contiguous()
     return updates

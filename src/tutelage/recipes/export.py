@@ -9,7 +9,7 @@ from tutelage.formats.files import check_free, write_text
 from tutelage.formats.generation_config import load_sampling
 from tutelage.formats.gguf.modelfile import modelfile
 from tutelage.formats.gguf.writer import Gguf
-from tutelage.formats.hf_model import load_config, raw_config
+from tutelage.formats.hf_model import load_config, load_family
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import locate
 from tutelage.formats.quantized import stored_bits
@@ -27,7 +27,7 @@ def export(model: str | Path, options: ExportOptions) -> Path:
         raise UserError("--calibration is for --quant int4, on a model that is not yet quantized.")
     for target in path, beside:
         check_free(target, options.overwrite)
-    file = Gguf(source.short_name, raw_config(source)["model_type"], load_config(source), encoder)
+    file = Gguf(source.short_name, load_family(source).gguf, load_config(source), encoder)
     recipe = modelfile(path.name, encoder, load_sampling(source))
     weights, measure = quantized(source, 4, options) if calibrates else (load_for_serving(source, quant), None)
     file.write(path, weights, quant)

@@ -9,7 +9,7 @@ from tutelage.batch import Example
 from tutelage.data.examples import scored_tokens
 from tutelage.data.rows import Row
 from tutelage.errors import ContextOverflow
-from tutelage.formats.hf_model import check_head, load_model, raw_config
+from tutelage.formats.hf_model import check_head, load_family, load_model, raw_config
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import Model, Source, locate
 from tutelage.formats.peft import read_updates
@@ -31,7 +31,7 @@ class RewardModel:
         check_head(source, scalar=True)
         config = raw_config(source)
         self.name, self.encoder, self.shift = source.short_name, load_encoder(source), config.get("reward_shift", 0.0)
-        sharing = _sharing(base, source, config["model_type"]) if base else None
+        sharing = _sharing(base, source) if base else None
         self.model = load_model(source, sharing, mapped=mapped).requires_grad_(False)
         self.placement = Placement(self.model)  # an RL run replaces it with its own
 
@@ -64,8 +64,8 @@ class RewardModel:
         return [score - self.shift for [score] in scores]
 
 
-def _sharing(base: Transformer, source: Source, family: str) -> Convert:
-    modules, updates = dict(base.named_modules()), read_updates(source.folder / "adapter", base, family)
+def _sharing(base: Transformer, source: Source) -> Convert:
+    modules, updates = dict(base.named_modules()), read_updates(source.folder / "adapter", base, load_family(source))
 
     @torch.no_grad()
     def convert(name: str, stored: Projection) -> Projection:

@@ -3,10 +3,8 @@
 from gguf import ExpertGatingFuncType, GGUFWriter, RopeScalingType
 
 from tutelage.config import (
-    AttentionConfig,
     DeltaConfig,
     FactorScaling,
-    FeedForwardConfig,
     LatentConfig,
     LongScaling,
     MixtureConfig,
@@ -14,80 +12,58 @@ from tutelage.config import (
     Waves,
     YarnScaling,
 )
-from tutelage.formats.gguf.limits import GEMMA, WITH_FACTORS
-
-ARCHITECTURES = {  # where llama.cpp's name is not the family's
-    "granitemoehybrid": "granite",
-    "mistral": "llama",
-    "ministral3": "mistral3",
-    "qwen3_moe": "qwen3moe",
-    "qwen3_5_text": "qwen35",
-    "deepseek_v3": "deepseek2",
-    "gemma3_text": "gemma3",
-    "gemma4_text": "gemma4",
-    "gemma4_unified_text": "gemma4",
-}
+from tutelage.model.family import GgufSpec
 
 
-def describe(writer: GGUFWriter, config: ModelConfig) -> None:
-    mixers, mlps = [layer.mixer for layer in config.layers], [layer.mlp for layer in config.layers]
-    dense = [mlp.width for mlp in mlps if isinstance(mlp, FeedForwardConfig)]
+def describe(writer: GGUFWriter, spec: GgufSpec, config: ModelConfig) -> None:
+    dense = [layer.mlp.width for layer in config.layers if not isinstance(layer.mlp, MixtureConfig)]
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(config.context)
     writer.add_embedding_length(config.width)
     writer.add_block_count(len(config.layers))
     writer.add_feed_forward_length(_each(dense or [0]))
     (writer.add_layer_norm_eps if config.norm == "layer" else writer.add_layer_norm_rms_eps)(config.norm_eps)
-    if isinstance(latent := mixers[0], LatentConfig):
-        _latent(writer, latent)
+    if isinstance(mla := config.layers[0].mixer, LatentConfig):
+        _rope(writer, spec, mla.rotary)
+        _mla(writer, mla)
         writer.add_leading_dense_block_count(len(dense))
     else:
-        _attention(writer, config, [mixer for mixer in mixers if isinstance(mixer, AttentionConfig)])
-    if writer.arch == "qwen35":
+        _attention(writer, spec, config)
+    if spec.recurrent:
         _recurrent(writer, config)
-    if writer.arch == "granite":
-        writer.add_embedding_scale(config.embedding_scale)
-        writer.add_residual_scale(config.residual_scale)
-        writer.add_logit_scale(1 / config.logit_scale)
-        writer.add_rope_scaling_finetuned(bool(config.rotaries))  # llama.cpp's switch for Granite's RoPE
-    if writer.arch in GEMMA:
-        writer.add_final_logit_softcapping(config.logit_cap or 0)
-    if writer.arch == "gemma4":
-        writer.add_shared_kv_layers(sum(mixer.source is not None for mixer in mixers))
-        writer.add_embedding_length_per_layer_input(config.per_layer_width)
-    if isinstance(mixture := mlps[-1], MixtureConfig):
-        _mixture(writer, mixture)
+    if config.moes:
+        _moe(writer, config.moes[-1])
+    for name, value in spec.metadata(config).items():
+        getattr(writer, f"add_{name}")(value)
 
 
 def _each(values: list[int]) -> int | list[int]:
     return values if len(set(values)) > 1 else values[0]
 
 
-def _attention(writer: GGUFWriter, config: ModelConfig, mixers: list[AttentionConfig]) -> None:
-    """The usual keys describe the full layers. Gemma has further ones for its window layers."""
-    full, near = min(mixers, key=lambda mixer: bool(mixer.window)), max(mixers, key=lambda mixer: bool(mixer.window))
+def _attention(writer: GGUFWriter, spec: GgufSpec, config: ModelConfig) -> None:
+    """The usual keys describe the full layers, and the _swa keys the sliding-window layers."""
+    mixers = config.attentions
+    full, swa = (pick(mixers, key=lambda mixer: bool(mixer.window)) for pick in (min, max))
     writer.add_head_count(full.heads)
     writer.add_head_count_kv(_each([mixer.kv_heads for mixer in mixers]))
     writer.add_key_length(full.head_dim)
     writer.add_value_length(full.head_dim)
     if full.rotary:
-        _rotary(writer, full.rotary)
+        _rope(writer, spec, full.rotary)
     if full.query_rotary:
         writer.add_attn_temperature_scale(full.query_rotary.growth.rate)
-    if writer.arch == "granite" and full.scale:
-        writer.add_attention_scale(full.scale)
-    if writer.arch in GEMMA and near.rotary:
-        writer.add_sliding_window(near.window or config.context)
+    if "sliding_window" in spec.supports and swa.rotary:
+        writer.add_sliding_window(swa.window or config.context)
         writer.add_sliding_window_pattern([bool(mixer.window) for mixer in mixers])
-        writer.add_key_length_swa(near.head_dim)
-        writer.add_value_length_swa(near.head_dim)
-        writer.add_rope_dimension_count_swa(near.rotary.width)
-        writer.add_rope_freq_base_swa(near.rotary.theta)
+        writer.add_key_length_swa(swa.head_dim)
+        writer.add_value_length_swa(swa.head_dim)
+        writer.add_rope_dimension_count_swa(swa.rotary.width)
+        writer.add_rope_freq_base_swa(swa.rotary.theta)
 
 
-def _latent(writer: GGUFWriter, mixer: LatentConfig) -> None:
-    """The expanded form, which keeps the latent's matrix whole, and so its quantized values."""
-    _rotary(writer, mixer.rotary)
+def _mla(writer: GGUFWriter, mixer: LatentConfig) -> None:
+    """The unabsorbed form, which keeps kv_b_proj in one piece, and so keeps its quantized values."""
     writer.add_head_count(mixer.heads)
     writer.add_head_count_kv(mixer.heads)
     writer.add_key_length(mixer.key_dim + mixer.rotary.width)
@@ -99,8 +75,7 @@ def _latent(writer: GGUFWriter, mixer: LatentConfig) -> None:
 def _recurrent(writer: GGUFWriter, config: ModelConfig) -> None:
     mixers = [layer.mixer for layer in config.layers]
     delta = next((mixer for mixer in mixers if isinstance(mixer, DeltaConfig)), DeltaConfig(1, 1, 1, 1, 2))
-    writer.add_array("qwen35.attention.recurrent_layers", [isinstance(mixer, DeltaConfig) for mixer in mixers])
-    writer.add_rope_dimension_sections([11, 11, 10, 0])  # for an image's axes. Text has one position on all three
+    writer.add_array(f"{writer.arch}.attention.recurrent_layers", [isinstance(mixer, DeltaConfig) for mixer in mixers])
     writer.add_ssm_conv_kernel(delta.taps)
     writer.add_ssm_state_size(delta.key_dim)
     writer.add_ssm_group_count(delta.key_heads)
@@ -108,7 +83,7 @@ def _recurrent(writer: GGUFWriter, config: ModelConfig) -> None:
     writer.add_ssm_inner_size(delta.heads * delta.value_dim)
 
 
-def _rotary(writer: GGUFWriter, rotary: Waves) -> None:
+def _rope(writer: GGUFWriter, spec: GgufSpec, rotary: Waves) -> None:
     writer.add_rope_dimension_count(rotary.width)
     writer.add_rope_freq_base(rotary.theta)
     match rotary.scaling:
@@ -121,12 +96,12 @@ def _rotary(writer: GGUFWriter, rotary: Waves) -> None:
         case LongScaling() as long:
             writer.add_rope_scaling_orig_ctx_len(long.original_context)
             writer.add_rope_scaling_attn_factors(long.amplitude)
-        case FactorScaling(factors) if writer.arch not in WITH_FACTORS:
+        case FactorScaling(factors) if "factors" not in spec.rope_scalings:
             writer.add_rope_scaling_type(RopeScalingType.LINEAR)
             writer.add_rope_scaling_factor(factors[0])
 
 
-def _mixture(writer: GGUFWriter, config: MixtureConfig) -> None:
+def _moe(writer: GGUFWriter, config: MixtureConfig) -> None:
     writer.add_expert_count(config.experts)
     writer.add_expert_used_count(config.active)
     writer.add_expert_feed_forward_length(config.expert.width)

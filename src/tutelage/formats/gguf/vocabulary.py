@@ -35,8 +35,8 @@ _RULES: dict[tuple[str, ...], str] = {
 }
 
 
-def add_vocabulary(writer: GGUFWriter, encoder: ChatEncoder, size: int) -> None:
-    """`size` is the model's, which may have more rows than the tokenizer has tokens."""
+def add_vocabulary(writer: GGUFWriter, encoder: ChatEncoder, size: int, by_merges: str | None = None) -> None:
+    """`size` is the model's, which may have more rows than there are tokens. `by_merges` is `GgufSpec.tokenizer`."""
     tokenizer = encoder.tokenizer
     definition = json.loads(tokenizer.definition().to_str())
     model, spellings = definition["model"], [tokenizer.spelling(token) for token in range(size)]
@@ -61,8 +61,8 @@ def add_vocabulary(writer: GGUFWriter, encoder: ChatEncoder, size: int) -> None:
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(_rule(definition))
         writer.add_token_merges([" ".join(pair) for pair in model["merges"]])
-    elif writer.arch == "gemma4":  # its merges follow no scores
-        writer.add_tokenizer_model("gemma4")
+    elif by_merges:
+        writer.add_tokenizer_model(by_merges)
         writer.add_token_merges([" ".join(pair) for pair in model["merges"]])
         writer.add_add_space_prefix(False)
     else:  # SentencePiece makes the piece with the best score first, as BPE makes the earliest merge

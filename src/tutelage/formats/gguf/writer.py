@@ -1,4 +1,4 @@
-"""Writes the file."""
+"""Writes a GGUF file."""
 
 from pathlib import Path
 
@@ -8,9 +8,10 @@ from tutelage.config import ModelConfig
 from tutelage.console import count, say
 from tutelage.formats.files import replacing
 from tutelage.formats.gguf.limits import check_expressible
-from tutelage.formats.gguf.shape import ARCHITECTURES, describe
+from tutelage.formats.gguf.shape import describe
 from tutelage.formats.gguf.tensors import tensors
 from tutelage.formats.gguf.vocabulary import add_vocabulary
+from tutelage.model.family import GgufSpec
 from tutelage.model.transformer import Transformer
 from tutelage.text.chat import ChatEncoder
 
@@ -21,19 +22,19 @@ _ALWAYS_FLOATS = "position_embd.weight", "ffn_gate_inp.weight", "ssm_conv1d.weig
 class Gguf:
     """Making one checks that GGUF can express the model, before any weight is read."""
 
-    def __init__(self, name: str, family: str, config: ModelConfig, encoder: ChatEncoder) -> None:
-        self._architecture = ARCHITECTURES.get(family, family)
-        check_expressible(self._architecture, config)
-        self._writer = GGUFWriter(None, self._architecture)
+    def __init__(self, name: str, spec: GgufSpec, config: ModelConfig, encoder: ChatEncoder) -> None:
+        self._spec = spec
+        check_expressible(spec, config)
+        self._writer = GGUFWriter(None, spec.architecture)
         self._writer.add_name(name)
-        describe(self._writer, config)
-        add_vocabulary(self._writer, encoder, config.vocab_size)
+        describe(self._writer, spec, config)
+        add_vocabulary(self._writer, encoder, config.vocab_size, spec.tokenizer)
 
     def write(self, path: Path, model: Transformer, quant: str) -> None:
         writer, unquantized = self._writer, 0
         writer.add_file_type(_FILE_TYPES[quant])
         writer.add_quantization_version(GGML_QUANT_VERSION)
-        for name, array, kind in tensors(self._architecture, model):
+        for name, array, kind in tensors(self._spec, model):
             writer.add_tensor(name, array, raw_dtype=kind)
             unquantized += array.ndim > 1 and kind == GGMLQuantizationType.F32 and not name.endswith(_ALWAYS_FLOATS)
         if unquantized and quant != "none":
