@@ -2,14 +2,13 @@
 
 import json
 from dataclasses import asdict
-from html import escape
 from pathlib import Path
 
+import leather
 import public_data
 from common import Comparison, print_table, spread
 
 UNITS = "tokens/s", "pairs/min", "steps/min", "GFLOP/s", "ms", "MB"
-LINE, LABELS, UNIT = 18, 560, 60  # pixels: of a bar's row, before the bars, and of the peer's own speed
 
 
 def add(folder: Path, rows: list[Comparison]) -> None:
@@ -31,7 +30,7 @@ def show(folder: Path, chart: Path | None) -> None:
         table.append([row.work, _model(row), row.unit, spread(row.ours), *peer, peaks])
     print_table("Beside the peers", table)
     if chart:
-        chart.write_text(_chart([row for row in rows if row.unit.endswith(("tokens/s", "/min"))]))
+        _draw(chart, [row for row in rows if row.unit.endswith(("tokens/s", "/min"))])
 
 
 def _model(row: Comparison) -> str:
@@ -39,19 +38,8 @@ def _model(row: Comparison) -> str:
     return f"{name} {row.quant.upper()}".strip()
 
 
-def _chart(rows: list[Comparison]) -> str:
-    width, height = round(LABELS + UNIT * max(row.ratio for row in rows) + 50), LINE * (len(rows) + 2)
-    marks = [f'<rect width="{width}" height="{height}" fill="white"/>']
-    for line, row in enumerate(rows, 1):
-        y, end, label = LINE * line, round(UNIT * row.ratio), escape(f"{row.work}: {_model(row)} over {row.peer}")
-        marks += [
-            f'<text x="{LABELS - 6}" y="{y + 13}" text-anchor="end">{label}</text>',
-            f'<rect x="{LABELS}" y="{y + 2}" width="{end}" height="{LINE - 4}" fill="#3b75af"/>',
-            f'<text x="{LABELS + end + 4}" y="{y + 13}">{row.ratio:.1f}x</text>',
-        ]
-    for times in 1, 2:
-        x = LABELS + UNIT * times
-        marks.append(f'<path d="M{x} {LINE}V{height - LINE}" stroke="#c33" stroke-dasharray="3"/>')
-        marks.append(f'<text x="{x}" y="{LINE - 4}" text-anchor="middle">{times}x</text>')
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" style="font: 11px sans-serif">'
-    return "\n".join([head, *marks, "</svg>\n"])
+def _draw(path: Path, rows: list[Comparison]) -> None:
+    bars = [(row.ratio, f"{row.work}: {_model(row)} over {row.peer}, {row.ratio:.1f}x") for row in rows]
+    chart = leather.Chart()
+    chart.add_bars(bars, fill_color="#3b75af")
+    chart.to_svg(str(path), width=1300, height=24 * (len(rows) + 3))
