@@ -35,8 +35,8 @@ from tutelage.options import (
 if TYPE_CHECKING:
     from tutelage.data.inspection import Inspection
     from tutelage.engine.assistant import Assistant
-    from tutelage.evals.fidelity import Fidelity
-    from tutelage.evals.verdict import Verdict
+    from tutelage.evals.quantization_error import QuantizationReport
+    from tutelage.evals.report import EvalReport
     from tutelage.feedback.switches import Switch
     from tutelage.recipes.improve import Improvement
     from tutelage.recipes.job import Result
@@ -139,7 +139,7 @@ def run(recipe: str | Path, *, out: str | Path | None = None, overwrite: bool = 
     return dict(run(Path(recipe), out, overwrite))
 
 
-def evaluate(model: str | Path, data: Data, **options: Any) -> Verdict:
+def evaluate(model: str | Path, data: Data, **options: Any) -> EvalReport:
     """How well a model does on the data, alone or `against` another model."""
     from tutelage.recipes.evaluate import evaluate
 
@@ -153,7 +153,7 @@ def answer(model: str | Path, data: Data, **options: Any) -> Path:
     return answer(model, _paths(data), AnswerOptions.of(options))
 
 
-def quantize(model: str | Path, **options: Any) -> Fidelity:
+def quantize(model: str | Path, **options: Any) -> QuantizationReport:
     """Save a model in INT8 or INT4 in `out`, and measure how closely it follows the original."""
     from tutelage.recipes.quantize import quantize
 

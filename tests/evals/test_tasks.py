@@ -1,5 +1,4 @@
 import csv
-import json
 import math
 import random
 import re
@@ -48,31 +47,30 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_multiple_choice_is_scored_as_on_transformers(tiny, tmp_path, form):
     rows, model, hits = [FORMS[form](*question) for question in QUESTIONS], theirs(tiny()), []
+    picks = []
     path = write_csv(tmp_path / "quiz.csv", rows) if form == "columns" else write_rows(tmp_path / "quiz.jsonl", rows)
     for text, choices, right in QUESTIONS:
         totals = [logprobs_of(model, f"Question: {text}\nAnswer:", f" {choice}").sum().item() for choice in choices]
         by_length = [total / len(choice) for total, choice in zip(totals, choices, strict=True)]
         hits.append([scores[right] == max(scores) for scores in (totals, by_length)])
+        picks.append((choices[right], choices[totals.index(max(totals))]))
     verdict = tutelage.evaluate(tiny(), path, quant="none")
     assert [verdict.choice.model.value, verdict.choice_by_length.model.value] == [
         sum(own) / 40 for own in zip(*hits, strict=True)
     ]
+    assert [(sample.expected, sample.answer) for sample in verdict.samples] == picks[:8]
     assert verdict.choice.model.low < verdict.choice.model.value < verdict.choice.model.high
 
 
 @pytest.mark.parametrize("quant", ["none", "int8"])
 def test_a_last_word_counts_only_if_all_of_it_is_greedy(tmp_path, quant):
-    rows = [
-        ("The capital of the United States is", "Washington"),
-        ("I live in San", "Franciscozzle"),
-        ("one, two, three,", "four"),
-    ]
-    given = write_rows(
-        tmp_path / "given.jsonl", [{"context": text, "continuation": word} for text, word in rows[1:] * 2 + rows[2:]]
-    )
-    plain = write_rows(tmp_path / "plain.jsonl", [{"text": f"{text} {word}"} for text, word in rows[1:] * 2 + rows[2:]])
+    rows = [("I live in San", "Franciscozzle"), ("one, two, three,", "four"), ("one, two, three,", "nine")]
+    given = write_rows(tmp_path / "given.jsonl", [{"context": text, "continuation": word} for text, word in rows])
+    plain = write_rows(tmp_path / "plain.jsonl", [{"text": f"{text} {word}"} for text, word in rows])
     for path, task in (given, "auto"), (plain, "last-word"):
-        assert tutelage.evaluate("openai-community/gpt2", path, quant=quant, task=task).last_word.model.value == 0.6
+        verdict = tutelage.evaluate("openai-community/gpt2", path, quant=quant, task=task)
+        assert [sample.answer == sample.expected for sample in verdict.samples] == [False, True, False]
+        assert verdict.last_word.model.value == 1 / 3
 
 
 def test_perplexity_is_that_of_transformers(tiny, tmp_path):
@@ -112,23 +110,43 @@ def test_shots_change_the_other_models_loss_on_the_same_answers(tiny, colours, t
     )
 
 
-@pytest.mark.parametrize(("judge", "rate"), [("fair", 1.0), ("biased", 0.5)])
-def test_a_judge_sees_both_orders(tiny, colours, monkeypatch, judge, rate):
+@pytest.mark.parametrize(("favourite", "rate"), [("llama", 1.0), ("qwen3", 0.0), ("nobody", 0.5)])
+def test_a_judge_sees_both_orders(tiny, colours, monkeypatch, favourite, rate):
     def prefer(_, cases, *settings):
         for case in cases:
-            yield Answer(
-                "**B**" if judge == "fair" and "<answer B>\nllama" in case.messages[0]["content"] else "A.", "stop"
-            )
+            yield Answer("**B**" if f"<answer B>\n{favourite}" in case.messages[0]["content"] else "A.", "stop")
 
     monkeypatch.setattr(Local, "answer", lambda self, rows, *_: [Answer(self.name, "stop")] * len(rows))
     monkeypatch.setattr(Endpoint, "answer", prefer)
     verdict = tutelage.evaluate(
         tiny(), colours, against=str(tiny("qwen3")), judge="http://127.0.0.1:1/v1", judge_model="judge"
     )
-    assert (verdict.judged.model.value, verdict.outcome == "better") == (rate, judge == "fair")
+    assert (verdict.judged.model.value, verdict.outcome) == (
+        rate,
+        {1: "better", 0: "worse"}.get(rate, "not clearly different"),
+    )
 
 
-def test_a_local_judge_and_the_same_behind_our_server_give_verdicts(tiny, colours, tmp_path):
+def test_a_local_judges_votes_are_its_log_odds_in_transformers(tiny, tmp_path, monkeypatch):
+    judge = tiny(max_position_embeddings=1024)
+    data = write_rows(tmp_path / "a.jsonl", [{"prompt": text} for text, _, _ in QUESTIONS[:7]])
+    rows, model = read([data], "answer").rows, theirs(judge)
+    ours, others = [choices[0] for _, choices, _ in QUESTIONS[:7]], [choices[1] for _, choices, _ in QUESTIONS[:7]]
+
+    def margin(*case):
+        prompt = make_tokenizer().apply_chat_template(_case(*case).messages, add_generation_prompt=True, tokenize=False)
+        return (logprobs_of(model, prompt, "A") - logprobs_of(model, prompt, "B")).sum().item()
+
+    def answer(speaker, *_):
+        return [Answer(text, "stop") for text in (ours if speaker.name == tiny().name else others)]
+
+    monkeypatch.setattr(Local, "answer", answer)
+    won = sum(margin(row, a, b) > margin(row, b, a) for row, a, b in zip(rows, ours, others, strict=True))
+    verdict = tutelage.evaluate(tiny(), data, against=str(tiny("qwen3")), judge=str(judge), quant="none")
+    assert verdict.judged.model.value == won / 7
+
+
+def test_a_judge_behind_our_server_that_always_writes_a_gives_ties(tiny, colours, tmp_path):
     rows = [
         {"messages": [*_case(row, WORDS[n % 6], WORDS[n % 5]).messages, chat("", "A")[1]]}
         for n, row in enumerate(read([colours], "answer").rows[:20])
@@ -144,14 +162,10 @@ def test_a_local_judge_and_the_same_behind_our_server_give_verdicts(tiny, colour
         eval_rows=0,
     ).out
     models, settings = [tiny(), tiny("qwen3")], {"max_rows": 12, "max_tokens": 8}
-    first, second = (
-        tutelage.evaluate(a, colours, against=str(b), judge=str(judge), **settings) for a, b in (models, models[::-1])
-    )
-    assert first.judged.model.value + second.judged.model.value == pytest.approx(1)
     with running(judge, workspace=tmp_path / "workspace") as server:
         remote = tutelage.evaluate(models[0], colours, against=str(models[1]), judge=f"{server.url}/v1", **settings)
-    assert (remote.rows, remote.judged.model.value) == (12, 0.5)  # it always writes A
-    assert json.dumps(remote.as_json())
+    assert (remote.rows, remote.judged.model.value) == (12, 0.5)
+    assert "gave no verdict on 0." in remote.reason and "both orders on 0 " not in remote.reason
 
 
 def test_a_number_is_read_one_way_in_the_whole_file_or_refused(tiny, tmp_path):

@@ -7,7 +7,7 @@ from itertools import product
 import pytest
 from safetensors.torch import load_file, save_file
 
-from tutelage.evals.verdict import Verdict
+from tutelage.evals.report import EvalReport
 
 MATRICES = "mixer.q", "mixer.k", "mixer.v", "mixer.out", "mlp.gate", "mlp.up", "mlp.down"
 LORA = [f"layers.{layer}.{matrix}.{part}" for layer, matrix, part in product("01", MATRICES, "ab")]
@@ -53,4 +53,4 @@ def test_a_stored_verdict_is_shown_again():
     stored = {"outcome": "better", "model": "new", "against": "old", "quant": "int8", "rows": 5, "trained_loss": 2.0}
     stored |= {"samples": [{"prompt": "Colour?", "expected": "red", "answer": "red", "against": "no"}], "exact": None}
     stored |= {"loss": {"model": estimate(2), "against": estimate(3), "change": estimate(-1)}, "drift": estimate(0.2)}
-    assert str(Verdict.from_json(stored)).startswith("new is better than old")
+    assert str(EvalReport.from_json(stored)).startswith("new is better than old")

@@ -16,7 +16,8 @@ import tutelage
 from tutelage.cli import main
 from tutelage.evals.feedback import decide
 from tutelage.evals.intervals import Estimate
-from tutelage.evals.verdict import Metric, Verdict
+from tutelage.evals.report import EvalReport
+from tutelage.evals.results import Score
 from tutelage.feedback.entries import Entries, Entry
 from tutelage.feedback.erasure import erase_copies
 from tutelage.feedback.lessons import digest, is_held_out, lessons, matches_version_1
@@ -186,7 +187,7 @@ def test_votes_on_one_answer_add_up_and_a_prompt_stays_on_its_side(give, workspa
 
 
 def changed(value, margin, before=1.0):
-    return Metric(
+    return Score(
         Estimate(before + value, None, None),
         Estimate(before, None, None),
         Estimate(value, value - margin, value + margin),
@@ -206,4 +207,5 @@ def changed(value, margin, before=1.0):
     ],
 )
 def test_what_decides(metrics, outcome):
-    assert decide(Verdict("new", "old", "none", 50, **metrics))[0] == outcome
+    scores = {name: score for name, score in metrics.items() if name != "drift"}
+    assert decide(EvalReport("new", "old", "none", 50, metrics=scores, drift=metrics.get("drift")))[0] == outcome

@@ -13,7 +13,6 @@ from cyclopts import App, Parameter
 import tutelage
 from tutelage.cli.sections import Sections
 from tutelage.console import is_heard, printable, printable_json, say
-from tutelage.formats.private import REPORT, private_folder
 from tutelage.options import (
     AnswerOptions,
     DistillOptions,
@@ -319,7 +318,7 @@ def improve(model: str, /, *, options: Annotated[ImproveOptions, FLAGS]) -> None
     result = tutelage.improve(model, **asdict(options))
     _print(result.verdict)
     if result.out:
-        _print(f"\nSaved in {result.out}. The report is {private_folder(result.out) / REPORT}.")
+        _print(f"\nSaved in {result.out}. The report is {result.report}.")
     if result.switch or options.promote:
         _print(result.switch or "It was not promoted.")
     elif result.verdict.outcome == "better":

@@ -1,1 +1,1 @@
-"""How good a model is on held-out rows, and whether it is better than another."""
+"""Evaluation: `runner` gets the models' outputs, `metrics` scores them, and `report` holds the result."""

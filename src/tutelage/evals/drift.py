@@ -3,7 +3,6 @@
 Over answers sampled from the old model, the mean of log p_old - log p_new is the KL divergence between the two.
 """
 
-from dataclasses import astuple, dataclass
 from importlib.resources import files
 
 from tutelage.batch import Example
@@ -15,32 +14,19 @@ from tutelage.text.messages import Message
 ANSWER_TOKENS = 40
 
 
-@dataclass(frozen=True)
-class GeneralChats:
-    """The old model's answers, with one model's log-probabilities of them."""
-
-    chats: list[list[Message]]
-    logprobs: list[list[float]]
-
-    @classmethod
-    def scored_by(cls, assistant: Assistant, old: "GeneralChats | None") -> "GeneralChats":
-        """With no `old` chats, this model is the old one, and writes them."""
-        chats = old.chats if old else _sample(assistant)
-        return cls(chats, _score(assistant, chats))
-
-    def drift_from(self, old: "GeneralChats") -> Estimate | None:
-        pairs = [pair for pair in zip(old.logprobs, self.logprobs, strict=True) if all(pair)]
-        if not pairs:
-            return None
-        found = ratio([sum(before) - sum(after) for before, after in pairs], [len(before) for before, _ in pairs])
-        return Estimate(*(value and max(0.0, value) for value in astuple(found)))  # a sample's mean can fall below 0
+Chats = list[list[Message]]
 
 
-NO_CHATS = GeneralChats([], [])  # for a model that is compared with no other
+def kl(old: list[list[float]], new: list[list[float]]) -> Estimate | None:
+    """KL(old || new) in nats per token, from both models' `score_chats`. A sample's mean can fall below 0."""
+    if not (pairs := [pair for pair in zip(old, new, strict=True) if all(pair)]):
+        return None
+    found = ratio([sum(before) - sum(after) for before, after in pairs], [len(before) for before, _ in pairs])
+    return found.map(lambda value: max(0.0, value))
 
 
-def _sample(assistant: Assistant) -> list[list[Message]]:
-    """The general prompts, each with the start of an answer by this model. A thought would leave no room for one."""
+def sample_chats(assistant: Assistant) -> Chats:
+    """The general prompts, each with the start of an answer by this model. Thinking is off, to leave room."""
     prompts = (files("tutelage") / "bundled/general_prompts.txt").read_text("utf-8").splitlines()
     chats, replies = [], []
     for number, prompt in enumerate(prompts):
@@ -53,7 +39,7 @@ def _sample(assistant: Assistant) -> list[list[Message]]:
     return [[*chat, {"role": "assistant", "content": answer}] for chat, answer in zip(chats, answers, strict=True)]
 
 
-def _score(assistant: Assistant, chats: list[list[Message]]) -> list[list[float]]:
+def score_chats(assistant: Assistant, chats: Chats) -> list[list[float]]:
     """The log-probabilities of each answer's text. The end token is left out, since most answers were cut short."""
     examples = [assistant.encoder.with_thinking(False).example(chat) for chat in chats]
     return assistant.engine.score([Example(e.tokens, e.targets[:-1]).cut(assistant.engine.context) for e in examples])

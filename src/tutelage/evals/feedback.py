@@ -1,4 +1,4 @@
-"""The verdict that decides a promotion: is a model better on held-out feedback, and has it forgotten nothing?"""
+"""The evaluation that decides a promotion: is a model better on held-out feedback, and has it forgotten nothing?"""
 
 from dataclasses import replace
 from statistics import NormalDist
@@ -6,9 +6,9 @@ from statistics import NormalDist
 from tutelage.data.rows import Row
 from tutelage.data.split import by_prompt
 from tutelage.evals.intervals import Estimate, Z
-from tutelage.evals.marks import loss
-from tutelage.evals.preferences import Comparison
-from tutelage.evals.verdict import UNDECIDED, Metric, Verdict
+from tutelage.evals.metrics import METRICS
+from tutelage.evals.preferences import run_preferences
+from tutelage.evals.report import UNDECIDED, EvalReport
 from tutelage.formats.hub import Model
 from tutelage.options import EvalOptions
 
@@ -17,56 +17,48 @@ MAX_DRIFT = 2.0  # nats a token; SFT on a narrow task stays under this
 MAX_FORGETTING = 0.1  # the share by which the loss on earlier data may rise, or those nats where it is under 1
 
 
-def too_little(model: str, against: str, reason: str) -> Verdict:
-    return Verdict(model, against, "none", 0, ruling=UNDECIDED, reason=f"{reason} Collect more feedback.")
+def too_little(model: str, against: str, reason: str) -> EvalReport:
+    return EvalReport(model, against, "none", 0, ruling=UNDECIDED, reason=f"{reason} Collect more feedback.")
 
 
-def judge_feedback(model: Model, held: list[Row], options: EvalOptions, earlier: list[Row]) -> Verdict:
-    rows = held + earlier
-    both = Comparison(model, rows, options)
+def evaluate_feedback(model: Model, held: list[Row], options: EvalOptions, earlier: list[Row]) -> EvalReport:
+    results = run_preferences(model, rows := held + earlier, options)
 
     def of(kind: str, label: bool | None = None) -> list[int]:
-        found = [i for i in both.shared if i < len(held) and rows[i].kind == kind and rows[i].label is label]
+        found = [i for i in results.new if i < len(held) and rows[i].kind == kind and rows[i].label is label]
         return found if len(by_prompt(rows, found)) >= MIN_PROMPTS / (1 if label is None else 2) else []
 
-    def losses(indices: list[int]) -> Metric | None:
-        return loss(rows, indices, both.new.scores, both.old.scores) if indices else None
-
-    verdict = replace(
-        both.verdict(),
-        rows=sum(i < len(held) for i in both.shared),
-        corrections=losses(of("answer")),
-        agreement=both.on_rankings(of("ranking")),
-        thumbs=both.on_thumbs(of("thumb", True), of("thumb", False)),
-        earlier=losses([i for i in both.shared if i >= len(held)]),
-    )
-    ruling, reason = decide(verdict)
-    return replace(verdict, ruling=ruling, reason=reason)
+    subsets = {"corrections": of("answer"), "earlier": [i for i in results.new if i >= len(held)]}
+    subsets |= {"agreement": of("ranking"), "thumbs": of("thumb", True) + of("thumb", False)}
+    scores = {name: METRICS[name].compute(results.subset(indices)) for name, indices in subsets.items() if indices}
+    report = EvalReport.of("feedback", results)
+    metrics = report.metrics | {name: score for name, score in scores.items() if score}
+    ruling, reason = decide(report := replace(report, rows=sum(i < len(held) for i in results.new), metrics=metrics))
+    return replace(report, ruling=ruling, reason=reason)
 
 
-def decide(verdict: Verdict) -> tuple[str, str | None]:
+def decide(report: EvalReport) -> tuple[str, str | None]:
     """Better means clearly better on one kind of feedback, clearly worse on none, and not too forgetful."""
-    earlier = verdict.earlier
-    if verdict.drift and (verdict.drift.low or 0) > MAX_DRIFT:
+    earlier = report.earlier
+    if report.drift and (report.drift.low or 0) > MAX_DRIFT:
         return "worse", f"Its answers to general prompts moved by over {MAX_DRIFT:g} nats a token. Lower --lr."
     if earlier and earlier.against and earlier.change:  # noqa: SIM102
         if (earlier.change.low or 0) > MAX_FORGETTING * max(1, earlier.against.value):
             return "worse", "It has forgotten part of its earlier training. Lower --lr or --epochs."
-    kinds = (verdict.corrections, -1), (verdict.agreement, 1), (verdict.thumbs, 1)
+    kinds = (report.corrections, -1), (report.agreement, 1), (report.thumbs, 1)
     changes = [(metric.change, good) for metric, good in kinds if metric and metric.change]
     if not changes:
         needed = f"{MIN_PROMPTS} held-out prompts with corrections or with comparisons, or half that with each thumb"
         return UNDECIDED, f"A verdict needs {needed}. Collect more feedback."
     if any(change.sign * good < 0 for change, good in changes):
         return "worse", None
-    if any(_widened(change, len(changes)).sign * good > 0 for change, good in changes):
+    if any(_bonferroni(change, len(changes)).sign * good > 0 for change, good in changes):
         return "better", None
     among = f", among {len(changes)} kinds of feedback" * (len(changes) > 1)
     return UNDECIDED, f"A change of this size could be chance{among}. Collect more feedback."
 
 
-def _widened(change: Estimate, tests: int) -> Estimate:
-    """Bonferroni's interval, so that several kinds of feedback give luck no more chances than one."""
+def _bonferroni(change: Estimate, tests: int) -> Estimate:
+    """A wider interval, so that testing several kinds of feedback gives no more false positives than testing one."""
     factor = NormalDist().inv_cdf(1 - 0.025 / tests) / Z
-    low, high = (bound and change.value + factor * (bound - change.value) for bound in (change.low, change.high))
-    return Estimate(change.value, low, high)
+    return change.map(lambda bound: change.value + factor * (bound - change.value))

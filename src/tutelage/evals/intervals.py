@@ -1,7 +1,7 @@
 """Estimates with 95% intervals."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +21,17 @@ class Estimate:
     def sign(self) -> int:
         """1 or -1 if the interval lies on one side of zero, else 0."""
         return 0 if self.low is None or self.high is None else (self.low > 0) - (self.high < 0)
+
+    def map(self, increasing: Callable[[float], float]) -> "Estimate":
+        low, high = (None if bound is None else increasing(bound) for bound in (self.low, self.high))
+        return Estimate(increasing(self.value), low, high)
+
+    def cells(self, form: str) -> list[str]:
+        """The value and the interval, as text."""
+        return [
+            format(self.value, form),
+            "too few rows" if self.low is None else f"{self.low:{form}} to {self.high:{form}}",
+        ]
 
 
 def ratio(sums: Sequence[float], counts: Sequence[float]) -> Estimate:
@@ -61,7 +72,7 @@ def ordered_share(higher: Sequence[float], lower: Sequence[float]) -> Estimate:
 
 
 def _wilson(value: float, n: float) -> Estimate:
-    """Wilson's interval for a share as uncertain as one of n independent trials. It stays honest at 0% and 100%."""
+    """Wilson's score interval, for an effective sample size of n. Unlike the normal one, it holds at 0% and 100%."""
     centre = (value * n + Z**2 / 2) / (n + Z**2)
     margin = Z * math.sqrt(n * value * (1 - value) + Z**2 / 4) / (n + Z**2)
     return Estimate(value, max(0.0, float(centre - margin)), min(1.0, float(centre + margin)))

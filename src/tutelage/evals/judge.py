@@ -1,18 +1,18 @@
-"""The verdict of a third model, which reads two models' answers in both orders so that neither gains by its place."""
+"""LLM as a judge (Zheng et al., 2023). It reads two models' answers in both orders, which cancels position bias."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tutelage.batch import Example
 from tutelage.data.rows import Row
-from tutelage.data.split import by_prompt
 from tutelage.engine.assistant import Assistant
 from tutelage.engine.speakers import Answer, Endpoint, Local, is_endpoint
 from tutelage.errors import UserError
-from tutelage.evals.intervals import grouped_share, wins
-from tutelage.evals.marks import SAMPLES, chunks, load, shown_as, with_shots
-from tutelage.evals.verdict import Metric, Sample, Verdict
+from tutelage.evals.intervals import wins
+from tutelage.evals.report import EvalReport
+from tutelage.evals.results import Output, Outputs, Sample
+from tutelage.evals.runner import chunks, run_models, with_shots
 from tutelage.formats.hub import Model, locate
 from tutelage.options import EvalOptions
 from tutelage.text.thoughts import THINK_TAGS, THOUGHT_TOKENS, answer_of
@@ -35,7 +35,7 @@ _QUESTION = """Compare two answers to a conversation. Judge how correct and help
 Which answer is better? Reply with one letter, A or B."""
 
 
-def judge_by_model(model: Model, rows: list[Row], shots: list[Row], options: EvalOptions) -> Verdict:
+def evaluate_with_judge(model: Model, rows: list[Row], shots: list[Row], options: EvalOptions) -> EvalReport:
     assert options.judge and options.against
     judge = (
         Endpoint(options.judge, options.judge_model, "--judge-model")
@@ -43,41 +43,37 @@ def judge_by_model(model: Model, rows: list[Row], shots: list[Row], options: Eva
         else locate(options.judge)
     )
 
-    def answers(of: Model, examples: list[Row]) -> tuple[str, str, list[str]]:
-        speaker, texts = Local(load(of, options)[0]), []
-        limit = options.max_tokens or speaker.assistant.encoder.with_room_to_think(ANSWER_TOKENS)
-        for chunk in chunks(len(rows), speaker.assistant.engine):
+    def predict(assistant: Assistant, examples: Sequence[Row]) -> Outputs:
+        limit, samples = options.max_tokens or assistant.encoder.with_room_to_think(ANSWER_TOKENS), []
+        for chunk in chunks(len(rows), assistant.engine):
             asked = [with_shots(row, examples) for row in rows[chunk]]
-            texts += [a.text.strip() for a in speaker.answer(asked, limit, 0, [0] * len(asked))]
-        return shown_as(speaker.name, examples), speaker.assistant.quant, texts
+            for row, answer in zip(asked, Local(assistant).answer(asked, limit, 0, [0] * len(asked)), strict=True):
+                samples.append(Sample(row.prompt[-1]["content"], row.expected or "", answer.text.strip()))
+        return {i: Output(sample=sample, values={"won": 0.5}) for i, sample in enumerate(samples)}
 
-    (name, quant, ours), (other, _, theirs) = answers(model, []), answers(options.against, shots)
+    results = run_models(model, rows, options, predict, shots, with_drift=False)
+    ours, theirs = ([out.sample.answer for out in side.values() if out.sample] for side in (results.new, results.old))
     differing = [i for i in range(len(rows)) if ours[i] != theirs[i]]
     cases = [_case(rows[i], *order) for i in differing for order in ((ours[i], theirs[i]), (theirs[i], ours[i]))]
-    leanings = (
-        _asked(judge, cases)
+    margins = (
+        _votes(judge, cases)
         if isinstance(judge, Endpoint)
-        else _scored(Assistant(judge, replace(options, thinking=None, draft=None)), cases)
+        else _log_odds(Assistant(judge, replace(options, thinking=None, draft=None)), cases)
     )
-    results, split = dict.fromkeys(range(len(rows)), 0.5), 0
+    decided, split = results.new, 0
     for i in differing:
-        first, second = next(leanings), next(leanings)
+        first, second = next(margins), next(margins)
         if first is None or second is None:
-            del results[i]
+            del decided[i]
         else:
-            results[i], split = wins(first, second), split + (first * second > 0)
-    if differing and not results.keys() & set(differing):
+            decided[i].values["won"], split = wins(first, second), split + (first * second > 0)
+    if differing and not decided.keys() & set(differing):
         raise UserError("The judge gave no verdict: the cases are too long for it, or it did not answer A or B.")
-    rate = grouped_share([[results[i] for i in group] for group in by_prompt(rows, results)])
-    samples = [
-        Sample(row.prompt[-1]["content"], row.expected or "", ours[i], theirs[i])
-        for i, row in enumerate(rows[:SAMPLES])
-    ]
     reason = (
         f"A tie counts half. The judge chose one letter in both orders on {split:,} of the {len(differing):,} rows "
-        f"where the answers differ, and gave no verdict on {len(rows) - len(results):,}."
+        f"where the answers differ, and gave no verdict on {len(rows) - len(decided):,}."
     )
-    return Verdict(name, other, quant, len(results), samples, judged=Metric.over_chance(rate), reason=reason)
+    return replace(EvalReport.of("judge", results), reason=reason)
 
 
 def _case(row: Row, first: str, second: str) -> Row:
@@ -87,8 +83,8 @@ def _case(row: Row, first: str, second: str) -> Row:
     return Row(row.place, [{"role": "user", "content": text}], None, None, {})
 
 
-def _asked(judge: Endpoint, cases: list[Row]) -> Iterator[float | None]:
-    """How far the judge leans to A in each case, if it says. One that turns out to think is given room to."""
+def _votes(judge: Endpoint, cases: list[Row]) -> Iterator[float | None]:
+    """1 for A, -1 for B, or None for neither. A judge that turns out to be a reasoning model gets more tokens."""
     limit = VERDICT_TOKENS
     for chunk in chunks(len(cases)):
         answers = list(judge.answer(cases[chunk], limit, 0, [0] * len(cases[chunk])))
@@ -105,8 +101,8 @@ def _is_still_thinking(answer: Answer) -> bool:
     return text.startswith(THINK_TAGS.start) or (not text and bool(answer.thought or answer.text.strip()))
 
 
-def _scored(judge: Assistant, cases: list[Row]) -> Iterator[float | None]:
-    """The same, as log-odds. A small model nearly always writes A, but by how much still tells the answers apart."""
+def _log_odds(judge: Assistant, cases: list[Row]) -> Iterator[float | None]:
+    """log p(A) - log p(B). A small model nearly always writes A, but its margin still tells the answers apart."""
     encoder = judge.encoder.with_thinking(False)  # so that the letter comes first
     for chunk in chunks(len(cases), judge.engine):
         examples = []

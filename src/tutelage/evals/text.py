@@ -1,18 +1,20 @@
-"""The verdict on a pretrained model: how well it predicts held-out text, and what it writes."""
+"""Evaluation of a pretrained model: how well it predicts held-out text, and what it writes."""
 
 import math
-from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
+from typing import Any
 
 from tutelage.batch import Example
+from tutelage.data.rows import Row
 from tutelage.engine.assistant import Assistant
 from tutelage.engine.engine import Engine, Request
 from tutelage.engine.sampling import Sampler, Sampling
-from tutelage.evals.marks import SAMPLES
-from tutelage.evals.verdict import Metric, Sample, Verdict
-from tutelage.formats.hub import Model
+from tutelage.evals.report import SAMPLES, EvalReport
+from tutelage.evals.results import Output, Outputs, Sample
+from tutelage.evals.runner import run_models
 from tutelage.model.transformer import Transformer
-from tutelage.options import Device, LoadOptions
+from tutelage.options import Device, EvalOptions
 from tutelage.text.chat import ChatEncoder
 
 OPENING_TOKENS, SAMPLE_TOKENS = 8, 48
@@ -40,27 +42,18 @@ def continuations(model: Transformer, encoder: ChatEncoder, rows: list[Example])
     ]
 
 
-def judge_text(model: Path, against: Model | None, rows: list[Example], device: Device) -> Verdict:
-    """Both models have the rows' tokenizer."""
+def evaluate_text(model: Path, against: Any, examples: list[Example], device: Device) -> EvalReport:
+    """Both models must have the tokenizer that made the examples."""
 
-    def run(of: Model) -> tuple[Verdict, list[float], list[int]]:
-        assistant = Assistant(of, LoadOptions(quant="none", device=device))
-        samples = continuations(assistant.engine.model, assistant.encoder, rows[:SAMPLES])
-        nats = [-sum(logprobs) for logprobs in assistant.engine.score(rows)]
-        return (
-            Verdict(assistant.name, None, "none", len(rows), samples),
-            nats,
-            [_bytes(r, assistant.encoder) for r in rows],
+    def predict(assistant: Assistant, _: object) -> Outputs:
+        engine, encoder = assistant.engine, assistant.encoder
+        cut, samples = (
+            [e.cut(engine.context) for e in examples],
+            continuations(engine.model, encoder, examples[:SAMPLES]),
         )
+        parts = enumerate(zip_longest(cut, engine.score(cut), samples))
+        return {i: Output([logprobs], sample, {"bytes": _bytes(e, encoder)}) for i, (e, logprobs, sample) in parts}
 
-    (verdict, nats, sizes), (old, old_nats, _) = run(model), run(against) if against else (None, None, None)
-    if old:
-        samples = [
-            replace(new, against=before.answer) for new, before in zip(verdict.samples, old.samples, strict=True)
-        ]
-        verdict = replace(verdict, against=old.model, samples=samples)
-    return replace(
-        verdict,
-        loss=Metric.of_sums(nats, old_nats, [len(row.targets) for row in rows]),
-        bits_per_byte=Metric.of_sums(nats, old_nats, [size * math.log(2) for size in sizes]),
-    )
+    rows = [Row("", [], None, str(i), {}) for i in range(len(examples))]  # each example is its own group
+    options = EvalOptions(against=against, quant="none", device=device)
+    return EvalReport.of("text", run_models(model, rows, options, predict, with_drift=False))

@@ -19,9 +19,9 @@ from tutelage.engine.assistant import Assistant
 from tutelage.engine.sampling import Sampling
 from tutelage.engine.speakers import Endpoint, Local, Speaker, is_endpoint
 from tutelage.errors import UserError
-from tutelage.evals.answers import judge_answers
-from tutelage.evals.closeness import judge_closeness
-from tutelage.evals.verdict import Verdict
+from tutelage.evals.answers import evaluate_answers
+from tutelage.evals.report import EvalReport
+from tutelage.evals.teacher_kl import evaluate_teacher_kl
 from tutelage.formats.hf_model import check_head, load_config
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import Source, locate
@@ -78,12 +78,12 @@ def distill(data: Data, options: DistillOptions) -> Result:
             job.train, job.held = world.from_leader(partial(_with_teachers_answers, job, local))
         student.save(job.folder.path, _train(job, student, logits_of))
 
-    def judge(model: Path, rows: list[Row], comparison: EvalOptions) -> Verdict:
+    def evaluate(model: Path, rows: list[Row], comparison: EvalOptions) -> EvalReport:
         if not logits_of:
-            return judge_answers(model, rows, comparison)
-        return judge_closeness(model, rows, replace(comparison, teacher=logits_of.name, max_length=job.max_length))
+            return evaluate_answers(model, rows, comparison)
+        return evaluate_teacher_kl(model, rows, replace(comparison, teacher=logits_of.name, max_length=job.max_length))
 
-    return job.complete(train, judge, [local] if local else [])
+    return job.complete(train, evaluate, [local] if local else [])
 
 
 def _layers_of(teacher: Source | None, wanted: int) -> Source:

@@ -8,7 +8,7 @@ from functools import partial
 from torch import Tensor
 
 from tutelage.batch import Batch
-from tutelage.evals.preferences import judge_preferences
+from tutelage.evals.preferences import evaluate_preferences
 from tutelage.model.transformer import Transformer
 from tutelage.options import PreferenceOptions
 from tutelage.parallel.launch import on_ranks
@@ -37,4 +37,4 @@ def dpo(data: Data, options: PreferenceOptions) -> Result:
         take = partial(schedule.take, rows)
         return fit(model, loss, take, lambda: held, schedule, job.folder, job.options).result()
 
-    return job.complete(lambda: student.save(job.folder.path, train()), judge_preferences)
+    return job.complete(lambda: student.save(job.folder.path, train()), evaluate_preferences)

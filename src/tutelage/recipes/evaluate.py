@@ -12,14 +12,14 @@ from tutelage.data.rows import Dataset, Row
 from tutelage.data.split import prompt_key, sample
 from tutelage.data.stages import STAGES
 from tutelage.errors import UserError
-from tutelage.evals.answers import judge_answers
-from tutelage.evals.closeness import judge_closeness
-from tutelage.evals.judge import judge_by_model
-from tutelage.evals.preferences import judge_preferences
-from tutelage.evals.rewards import judge_rewards
-from tutelage.evals.scores import judge_reward_model
-from tutelage.evals.tasks import judge_task
-from tutelage.evals.verdict import Verdict
+from tutelage.evals.answers import evaluate_answers
+from tutelage.evals.judge import evaluate_with_judge
+from tutelage.evals.preferences import evaluate_preferences
+from tutelage.evals.report import EvalReport
+from tutelage.evals.reward_model import evaluate_reward_model
+from tutelage.evals.rewards import evaluate_rewards
+from tutelage.evals.tasks import evaluate_task
+from tutelage.evals.teacher_kl import evaluate_teacher_kl
 from tutelage.formats.hf_model import load_config
 from tutelage.formats.hub import locate
 from tutelage.options import EvalOptions
@@ -28,25 +28,30 @@ from tutelage.report.page import check_is_report, write_report
 
 T = TypeVar("T")
 
-_JUDGES = {"dpo": judge_preferences, "kto": judge_preferences, "reward": judge_reward_model, "grpo": judge_rewards}
+_BY_STAGE = {
+    "dpo": evaluate_preferences,
+    "kto": evaluate_preferences,
+    "reward": evaluate_reward_model,
+    "grpo": evaluate_rewards,
+}
 
 
-def evaluate(model: str | Path, data: Data, options: EvalOptions) -> Verdict:
+def evaluate(model: str | Path, data: Data, options: EvalOptions) -> EvalReport:
     if report := options.report and Path(options.report).expanduser():
         check_is_report(report)
-    verdict = _verdict(model, data, options)
+    verdict = _evaluate(model, data, options)
     if report:
         write_report(report, verdict)
     return verdict
 
 
-def _verdict(model: str | Path, data: Data, options: EvalOptions) -> Verdict:
+def _evaluate(model: str | Path, data: Data, options: EvalOptions) -> EvalReport:
     """Unless the options or the columns name a task, it is that of the stage that would train on this data."""
     stage = "grpo" if options.reward else "reward" if load_config(locate(model)).scalar else None
     if options.judge:
         rows = announce(read(data, "answer", **options.reading)).rows
         rows, shots = _with_shots(rows, lambda row: row, options, lambda paths: _examples(paths, options))
-        return judge_by_model(model, rows, [row.answered() for row in shots], options)
+        return evaluate_with_judge(model, rows, [row.answered() for row in shots], options)
     if not (stage or options.teacher) and (task := _task(data, options)):
 
         def questions(paths: Data) -> list:
@@ -55,7 +60,7 @@ def _verdict(model: str | Path, data: Data, options: EvalOptions) -> Verdict:
             announce(dataset)
             return found
 
-        return judge_task(model, task, *_with_shots(questions(data), lambda q: q.row, options, questions), options)
+        return evaluate_task(model, task, *_with_shots(questions(data), lambda q: q.row, options, questions), options)
 
     dataset = read(data, stage, **options.reading)
     if stage is None:
@@ -63,11 +68,13 @@ def _verdict(model: str | Path, data: Data, options: EvalOptions) -> Verdict:
     if stage != "sft":
         if options.shots or options.teacher:
             raise UserError("--shots and --teacher need rows with example answers.")
-        return _JUDGES[stage](model, sample(announce(dataset).rows, options.max_rows, options.seed), options)
+        return _BY_STAGE[stage](model, sample(announce(dataset).rows, options.max_rows, options.seed), options)
     rows, shots = _with_shots(announce(dataset).rows, lambda row: row, options, lambda paths: _examples(paths, options))
     if shots and any(row.text is not None for row in rows + shots):
         raise UserError("--shots needs conversations, not plain text.")
-    return judge_closeness(model, rows, options) if options.teacher else judge_answers(model, rows, options, shots)
+    return (
+        evaluate_teacher_kl(model, rows, options) if options.teacher else evaluate_answers(model, rows, options, shots)
+    )
 
 
 def _task(data: Data, options: EvalOptions) -> str | None:

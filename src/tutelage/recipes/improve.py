@@ -19,8 +19,8 @@ from tutelage.console import count, say
 from tutelage.data.examples import Encoded, encode_rows
 from tutelage.data.rows import Row
 from tutelage.data.split import sample, without_prompts_of
-from tutelage.evals.feedback import judge_feedback, too_little
-from tutelage.evals.verdict import Verdict
+from tutelage.evals.feedback import evaluate_feedback, too_little
+from tutelage.evals.report import EvalReport
 from tutelage.feedback.entries import Entries, Entry
 from tutelage.feedback.erasure import quoting, recorded_runs
 from tutelage.feedback.identity import is_model
@@ -50,7 +50,7 @@ _METHODS = {"answer": ("correction", "SFT"), "ranking": ("comparison", "DPO"), "
 @dataclass(frozen=True)
 class Improvement:
     out: Path | None  # None if there was nothing to train on
-    verdict: Verdict
+    verdict: EvalReport
     switch: Switch | None = None  # if the model was promoted
     report: Path | None = None
 
@@ -95,7 +95,7 @@ def improve(model: str | Path, options: ImproveOptions) -> Improvement:
         data_hash = data_hash if changed else recorded
     if run.get("finished") and (changed or current not in run["models"]):
         say(f"{out} is already finished." + " It was trained on feedback that has changed since." * changed)
-        result = Result(out, run["verdict"] and Verdict.from_json(run["verdict"]), report=out / REPORT)
+        result = Result(out, run["verdict"] and EvalReport.from_json(run["verdict"]), report=out / REPORT)
     elif not train:
         return Improvement(None, too_little("a new model", locate(current).short_name, "There is nothing to train on."))
     else:
@@ -106,9 +106,9 @@ def improve(model: str | Path, options: ImproveOptions) -> Improvement:
             say(f"Mixed in: {count(len(replay), 'row')} of the model's earlier training data.")
         inputs = {"data": {str(workspace.path): data_hash}, "eval_data": {}, "last_feedback": last}
         job = Job("improve", Rows(train + replay, held, inputs), _training_options(current, options))
-        judge = partial(judge_feedback, earlier=sample(earlier_held, EARLIER_EVAL_ROWS, options.seed))
+        evaluate = partial(evaluate_feedback, earlier=sample(earlier_held, EARLIER_EVAL_ROWS, options.seed))
         with quoting(workspace, out, entries) if world.leads() else nullcontext():
-            result = _train(job, judge)
+            result = _train(job, evaluate)
 
     verdict = result.verdict or too_little(out.name, locate(current).short_name, "No feedback was held out.")
     if result.evaluation_error:
@@ -149,7 +149,7 @@ def _split(entries: list[Entry]) -> tuple[list[Row], list[Row]]:
     return [row for row in rows if not is_held_out(row)], [row for row in rows if is_held_out(row)]
 
 
-def _train(job: Job[PreferenceOptions], judge: partial[Verdict]) -> Result:
+def _train(job: Job[PreferenceOptions], evaluate: partial[EvalReport]) -> Result:
     job.encode(job.original.as_served(), partial(encode_rows, skips=False))  # a correction comes with no thought
     examples = [(example,) for example in _of_kind(job.train, "answer", "text").examples]
     thumbs = with_mismatches(_of_kind(job.train, "thumb"))
@@ -170,7 +170,7 @@ def _train(job: Job[PreferenceOptions], judge: partial[Verdict]) -> Result:
         loss = partial(mixed_loss, beta=job.options.beta)
         return fit(model, loss, take, list, schedule, job.folder, job.options).result()
 
-    return job.complete(lambda: student.save(job.folder.path, train()), judge)
+    return job.complete(lambda: student.save(job.folder.path, train()), evaluate)
 
 
 def _of_kind(encoded: Encoded, *kinds: str) -> Encoded:

@@ -14,7 +14,8 @@ from tutelage.data.reader import read
 from tutelage.data.rows import Row
 from tutelage.data.thinking import choose_thinking
 from tutelage.errors import UserError
-from tutelage.evals.verdict import Verdict
+from tutelage.evals.report import EvalReport
+from tutelage.feedback.switches import check_replaceable
 from tutelage.formats import private
 from tutelage.formats.files import read_log
 from tutelage.formats.hf_model import check_head, load_config
@@ -36,7 +37,7 @@ Data = Sequence[str | Path]
 @dataclass(frozen=True)
 class Result:
     out: Path
-    verdict: Verdict | None  # None if no rows were held out
+    verdict: EvalReport | None  # None if no rows were held out
     stopped: str | None = None  # why a guard ended the run
     report: Path | None = None  # the page with the answers, in the private folder
     evaluation_error: str | None = None  # why there is no verdict, though rows were held out
@@ -49,7 +50,7 @@ class Rows(NamedTuple):
 
 
 def open_folder(options: FolderOptions, model: str | None) -> RunFolder:
-    return RunFolder(options, model, lambda _: None)
+    return RunFolder(options, model, check_replaceable)
 
 
 def read_rows(stage: str, data: Data, options: TrainOptions) -> Rows:
@@ -107,19 +108,19 @@ class Job(Generic[Options]):
     def complete(
         self,
         train_and_save: Callable[[], None],
-        judge: Callable[[Path, list[Row], EvalOptions], Verdict],
+        evaluate: Callable[[Path, list[Row], EvalOptions], EvalReport],
         others: Sequence[Source] = (),
     ) -> Result:
         """Do what an earlier run has not finished. `others` are further models on which the result depends."""
 
-        def compare() -> Verdict | None:
+        def compare() -> EvalReport | None:
             shared = "system", "thinking", "max_length", "device", "seed", "reward", "max_tokens", "temperature"
             settings = {
                 name: value for name, value in vars(self.options).items() if name in shared and value is not None
             }
             against: Any = None if self.stage == "reward" else self.source  # which no name may stand for
             comparison = EvalOptions(against=against, **settings)
-            return judge(self.folder.path, self.held.distinct_rows(), comparison) if self.held.rows else None
+            return evaluate(self.folder.path, self.held.distinct_rows(), comparison) if self.held.rows else None
 
         return finish(
             self.folder, self.stage, self.options, self._hashes, [self.source, *others], train_and_save, compare
@@ -133,7 +134,7 @@ def finish(
     inputs: dict[str, Any],
     models: Sequence[Source],
     train_and_save: Callable[[], None],
-    judge: Callable[[], Verdict | None],
+    evaluate: Callable[[], EvalReport | None],
 ) -> Result:
     """Claim the folder and, unless its run is finished, train. Only the leader evaluates and reports."""
 
@@ -153,14 +154,14 @@ def finish(
             say(f"{folder.out} is already finished.")
             return world.from_leader(partial(_result, folder))
         train_and_save()
-        return world.from_leader(partial(_conclude, folder, judge))
+        return world.from_leader(partial(_conclude, folder, evaluate))
 
 
 def _is_done(record: Record) -> bool:
     return record["finished"] and not record.get("evaluation_failed")
 
 
-def _conclude(folder: RunFolder, evaluate: Callable[[], Verdict | None]) -> Result:
+def _conclude(folder: RunFolder, evaluate: Callable[[], EvalReport | None]) -> Result:
     """Publish the saved model, evaluate it and write the reports. The run is finished even if evaluating fails."""
     folder.publish()
     verdict, failure = None, None
@@ -182,7 +183,7 @@ def _conclude(folder: RunFolder, evaluate: Callable[[], Verdict | None]) -> Resu
 def _result(folder: RunFolder) -> Result:
     record = folder.record
     samples = private.read_samples(folder.private, record["run_id"])
-    verdict = record["verdict"] and Verdict.from_json(record["verdict"] | {"samples": samples or []})
+    verdict = record["verdict"] and EvalReport.from_json(record["verdict"] | {"samples": samples or []})
     report = folder.private / private.REPORT
     if samples is None or not report.exists():  # the model was copied without its private folder
         report = folder.out / private.REPORT

@@ -17,7 +17,7 @@ from tutelage.batch import Batch, Example
 from tutelage.console import say
 from tutelage.data.examples import Encoded
 from tutelage.errors import UserError
-from tutelage.evals.preferences import judge_preferences
+from tutelage.evals.preferences import evaluate_preferences
 from tutelage.model.transformer import Transformer
 from tutelage.options import PreferenceOptions
 from tutelage.parallel.launch import on_ranks
@@ -69,7 +69,7 @@ def kto(data: Data, options: PreferenceOptions) -> Result:
         take = lambda step: with_z(model, schedule.take(rows, step))  # noqa: E731
         return fit(model, loss, take, held, schedule, job.folder, job.options).result()
 
-    return job.complete(lambda: student.save(job.folder.path, train()), judge_preferences)
+    return job.complete(lambda: student.save(job.folder.path, train()), evaluate_preferences)
 
 
 def with_mismatches(encoded: Encoded, labels: Counter[bool | None] | None = None) -> list[Answers]:

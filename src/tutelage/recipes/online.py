@@ -9,7 +9,7 @@ from torch import Tensor
 from tutelage.backends import BACKENDS, choose_device
 from tutelage.console import count, say
 from tutelage.data.examples import encode_rows
-from tutelage.evals.rewards import judge_rewards
+from tutelage.evals.rewards import evaluate_rewards
 from tutelage.formats.hf_model import load_config
 from tutelage.options import RlOptions
 from tutelage.parallel import world
@@ -57,7 +57,7 @@ def learn_online(
         return trainer.result()
 
     others = [source for _, source in rewards.sources]
-    return job.complete(lambda: student.save(job.folder.path, train()), judge_rewards, others)
+    return job.complete(lambda: student.save(job.folder.path, train()), evaluate_rewards, others)
 
 
 def _other_models(job: Job[Options], rewards: Rewards) -> float:

@@ -11,8 +11,8 @@ from tutelage.batch import Example
 from tutelage.console import count, say
 from tutelage.data.corpus import Corpus
 from tutelage.data.examples import choose_max_length
-from tutelage.evals.text import bits_per_byte, continuations, judge_text
-from tutelage.evals.verdict import Verdict
+from tutelage.evals.report import EvalReport
+from tutelage.evals.text import bits_per_byte, continuations, evaluate_text
 from tutelage.formats.files import remove
 from tutelage.formats.hf_config import parse_config
 from tutelage.formats.hf_model import check_head, load_config, save_model
@@ -66,10 +66,10 @@ def pretrain(data: Data, options: PretrainOptions) -> Result:
         if world.leads():
             remove(scratch / "start")
 
-    def judge() -> Verdict | None:
-        return judge_text(folder.path, start, held, options.device) if held else None
+    def evaluate() -> EvalReport | None:
+        return evaluate_text(folder.path, start, held, options.device) if held else None
 
-    return finish(folder, "pretrain", options, inputs, [start] if start else [], train, judge)
+    return finish(folder, "pretrain", options, inputs, [start] if start else [], train, evaluate)
 
 
 def _for_existing(options: PretrainOptions, source: Source) -> PretrainOptions:

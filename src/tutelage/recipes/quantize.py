@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tutelage.engine.assistant import load_for_serving
 from tutelage.errors import UserError
-from tutelage.evals.fidelity import Fidelity, fidelity
+from tutelage.evals.quantization_error import QuantizationReport, evaluate_quantization
 from tutelage.formats.hf_model import check_head, raw_config
 from tutelage.formats.hf_text import load_encoder, save_encoder
 from tutelage.formats.hub import Source, locate
@@ -19,7 +19,7 @@ from tutelage.recipes.job import open_folder
 from tutelage.recipes.quantize_texts import choose_texts
 
 
-def quantize(model: str | Path, options: QuantizeOptions) -> Fidelity:
+def quantize(model: str | Path, options: QuantizeOptions) -> QuantizationReport:
     source = locate(model)
     if stored_bits(source):
         raise UserError(f"{source.name} is already quantized. Start from the model that it was made from.")
@@ -35,7 +35,9 @@ def quantize(model: str | Path, options: QuantizeOptions) -> Fidelity:
     return result
 
 
-def quantized(source: Source, bits: int, options: CalibrationOptions) -> tuple[Transformer, Callable[[Path], Fidelity]]:
+def quantized(
+    source: Source, bits: int, options: CalibrationOptions
+) -> tuple[Transformer, Callable[[Path], QuantizationReport]]:
     """The quantized model, and a function that measures it once it is safely in a file."""
     texts = choose_texts(source, bits, options)
     if bits == 4:
@@ -46,8 +48,8 @@ def quantized(source: Source, bits: int, options: CalibrationOptions) -> tuple[T
     else:
         small = load_for_serving(source, "int8")
 
-    def measure(file: Path) -> Fidelity:
+    def measure(file: Path) -> QuantizationReport:
         exact = load_for_serving(source, "none")
-        return fidelity(exact, small, texts.check, f"int{bits}", texts.checks_given).with_size(file.stat().st_size)
+        return evaluate_quantization(exact, small, texts.check, f"int{bits}", texts.checks_given, file.stat().st_size)
 
     return small, measure

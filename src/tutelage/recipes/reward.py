@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tutelage.batch import Batch
 from tutelage.data.examples import encode_for_scoring
-from tutelage.evals.scores import judge_reward_model
+from tutelage.evals.reward_model import evaluate_reward_model
 from tutelage.model.packed import target_scores
 from tutelage.model.transformer import Transformer
 from tutelage.options import TrainOptions
@@ -49,7 +49,7 @@ def reward(data: Data, options: TrainOptions) -> Result:
         weights, shift = train()
         student.save(job.folder.path, weights, reward_shift=shift, **_for_transformers(job))
 
-    return job.complete(train_and_save, judge_reward_model)
+    return job.complete(train_and_save, evaluate_reward_model)
 
 
 def _for_transformers(job: Job) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from pathlib import Path
 from tutelage.batch import Example
 from tutelage.data.noise import with_typos
 from tutelage.data.rows import Row
-from tutelage.evals.answers import judge_answers
-from tutelage.evals.verdict import Verdict
+from tutelage.evals.answers import evaluate_answers
+from tutelage.evals.report import EvalReport
 from tutelage.options import EvalOptions, SftOptions
 from tutelage.parallel.launch import on_ranks
 from tutelage.recipes.job import Data, Job, Result
@@ -40,10 +40,10 @@ def sft(data: Data, options: SftOptions) -> Result:
         ).result()
         student.save(job.folder.path, weights)
 
-    def judge(model: Path, rows: list[Row], comparison: EvalOptions) -> Verdict:
-        return replace(judge_answers(model, rows, comparison), trained_loss=job.folder.record["best_loss"])
+    def evaluate(model: Path, rows: list[Row], comparison: EvalOptions) -> EvalReport:
+        return replace(evaluate_answers(model, rows, comparison), trained_loss=job.folder.record["best_loss"])
 
-    return job.complete(train, judge)
+    return job.complete(train, evaluate)
 
 
 def _examples(job: Job, group: list[int], noise: random.Random | None) -> list[Example]:

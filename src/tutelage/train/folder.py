@@ -19,7 +19,7 @@ from tutelage.options import FitOptions, FolderOptions, flag
 from tutelage.parallel import world
 from tutelage.train import checkpoints
 
-type Record = dict[str, Any]
+Record = dict[str, Any]
 
 FORMAT_VERSION = 2
 LOCK = ".lock"

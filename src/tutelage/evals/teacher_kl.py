@@ -1,17 +1,14 @@
-"""The verdict of distillation: KL(teacher || model) on held-out rows, in nats for each token of their answers."""
-
-from dataclasses import replace
+"""Evaluation against a teacher: that of example answers, and KL(teacher || model) at their tokens."""
 
 import torch
 
 from tutelage.backends import choose_device
 from tutelage.data.examples import choose_max_length, encode_rows
 from tutelage.data.rows import Row
-from tutelage.data.split import by_prompt
 from tutelage.errors import UserError
-from tutelage.evals.answers import judge_answers
-from tutelage.evals.marks import chunks
-from tutelage.evals.verdict import Metric, Verdict
+from tutelage.evals.answers import run_answers
+from tutelage.evals.report import EvalReport
+from tutelage.evals.runner import chunks
 from tutelage.formats.hf_model import load_config, load_model
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import Model, locate
@@ -23,8 +20,8 @@ from tutelage.train.teacher import Teacher, same_tokens
 
 
 @torch.no_grad()
-def judge_closeness(model: Model, rows: list[Row], options: EvalOptions) -> Verdict:
-    """All three read the model's own ids, in fp32. The other lines are those of any verdict on answers."""
+def evaluate_teacher_kl(model: Model, rows: list[Row], options: EvalOptions) -> EvalReport:
+    """For the KL, the teacher and the baseline read the model's own token ids, and all three run in fp32."""
     assert options.teacher
     sources = [locate(each) for each in (options.teacher, model, options.against) if each]
     encoder, device = load_encoder(sources[1]).with_system(options.system), choose_device(options.device)
@@ -53,6 +50,8 @@ def judge_closeness(model: Model, rows: list[Row], options: EvalOptions) -> Verd
             for index, example in zip(indices, batch.examples, strict=True):
                 counts[index] += len(example.targets)
     del teacher, students
-    groups = by_prompt(rows, dict.fromkeys(owner.values()))
-    sizes, new, *old = ([sum(values[i] for i in group) for group in groups] for values in (counts, *sums))
-    return replace(judge_answers(model, rows, options), teacher=Metric.of_sums(new, old[0] if old else None, sizes))
+    results = run_answers(model, rows, options)
+    for outputs, kl in zip((results.new, results.old), sums, strict=False):
+        for i in filter(counts.__getitem__, outputs):
+            outputs[i].values |= {"kl": kl[i], "kl_tokens": counts[i]}
+    return EvalReport.of("answers", results)

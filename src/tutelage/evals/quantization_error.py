@@ -1,6 +1,6 @@
 """How closely a quantized model, run as it would be served, follows the exact one."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -16,17 +16,14 @@ from tutelage.model.transformer import Transformer
 
 
 @dataclass(frozen=True)
-class Fidelity:
+class QuantizationReport:
     quant: str
     float_bytes: int  # of the original, in 16 bits
     tokens: int
     on_users_text: bool
     kl: Estimate  # KL(original || quantized), in nats a token
     same_top: Estimate
-    bytes: int = 0
-
-    def with_size(self, size: int) -> "Fidelity":
-        return replace(self, bytes=size)
+    bytes: int
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -42,15 +39,18 @@ class Fidelity:
 
 
 @torch.no_grad()
-def fidelity(exact: Transformer, small: Transformer, texts: list[list[int]], quant: str, of_user: bool) -> Fidelity:
+def evaluate_quantization(
+    exact: Transformer, small: Transformer, texts: list[list[int]], quant: str, of_user: bool, size: int
+) -> QuantizationReport:
     engine, divergences, agreements = Engine(small), [], []
     for tokens in texts:
         hidden = hidden_at_targets(exact, pack([Example(tokens, list(range(1, len(tokens))))]))
-        truths = (row for rows in hidden.split(HEAD_ROWS) for row in exact.logits(rows).log_softmax(-1).numpy())
-        guesses = (torch.from_numpy(logits).log_softmax(-1).numpy() for logits in engine.logits(tokens[:-1]))
-        pairs = zip(guesses, truths, strict=True)
+        expected = (row for rows in hidden.split(HEAD_ROWS) for row in exact.logits(rows).log_softmax(-1).numpy())
+        actual = (torch.from_numpy(logits).log_softmax(-1).numpy() for logits in engine.logits(tokens[:-1]))
+        pairs = zip(actual, expected, strict=True)
         each = [((np.exp(p) * (p - q)).sum(dtype=np.float64), p.argmax() == q.argmax()) for q, p in pairs]
         divergences.append(float(sum(kl for kl, _ in each)))
         agreements.append(int(sum(same for _, same in each)))
-    counts, size = [len(tokens) - 1 for tokens in texts], 2 * sum(weight.numel() for weight in exact.parameters())
-    return Fidelity(quant, size, sum(counts), of_user, ratio(divergences, counts), ratio(agreements, counts))
+    counts, float_size = [len(tokens) - 1 for tokens in texts], 2 * sum(weight.numel() for weight in exact.parameters())
+    kl, same_top = ratio(divergences, counts), ratio(agreements, counts)
+    return QuantizationReport(quant, float_size, sum(counts), of_user, kl, same_top, size)

@@ -1,0 +1,103 @@
+"""What a metric reads, the models' outputs for each row, and what it returns, a score with 95% intervals."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
+
+from tutelage.data.rows import Row
+from tutelage.data.split import by_prompt
+from tutelage.errors import UserError
+from tutelage.evals.intervals import Estimate, grouped_share, ratio, share, share_change
+
+
+class Score(NamedTuple):
+    """The model's value and, in a comparison, the baseline's and the paired difference."""
+
+    model: Estimate
+    against: Estimate | None = None
+    change: Estimate | None = None
+
+
+def over_chance(rate: Estimate) -> Score:
+    """For a rate that would be a half if the two models were the same."""
+    return Score(rate, Estimate(0.5, None, None), rate.map(lambda value: value - 0.5))
+
+
+@dataclass(frozen=True)
+class Sample:
+    prompt: str
+    expected: str
+    answer: str
+    against: str | None = None  # the baseline's answer
+
+
+@dataclass
+class Output:
+    """One model's output for one row."""
+
+    logprobs: list[list[float]] = field(default_factory=list)  # of each token of each of the row's answers
+    sample: Sample | None = None  # if the model wrote an answer
+    values: dict[str, float] = field(default_factory=dict)  # whatever else was measured, such as a reward
+    scores: list[float] = field(default_factory=list)  # a reward model's, for each of the row's answers
+
+
+Outputs = dict[int, Output]  # by the row's index. A row that the model cannot take is missing.
+
+
+@dataclass
+class Results:
+    """`new` is the evaluated model's outputs, and `old` the baseline's if there is one. They cover the same rows."""
+
+    rows: Sequence[Row]
+    model: str
+    quant: str
+    new: Outputs
+    against: str | None = None
+    old: Outputs = field(default_factory=dict)
+    drift: Estimate | None = None
+
+    def __post_init__(self) -> None:
+        if self.against is not None:
+            self.new = {i: output for i, output in self.new.items() if i in self.old}
+            if not self.new:
+                raise UserError("No row is usable by both models, so they cannot be compared.")
+
+    def subset(self, indices: Iterable[int]) -> Self:
+        return replace(self, new={i: self.new[i] for i in indices})
+
+    def groups(self) -> list[list[int]]:
+        """The rows' indices by prompt. Intervals count only these groups as independent."""
+        return by_prompt(list(self.rows), self.new)
+
+    def mean(self, total: Callable[[Output], float], weight: Callable[[Output], float] = lambda _: 1) -> Score:
+        """sum(total) / sum(weight). Both models get the new one's weights, so losses compare across tokenizers."""
+        groups = self.groups()
+        weights = [sum(weight(self.new[i]) for i in group) for group in groups]
+        new, old = (
+            [sum(total(side[i]) for i in group) for group in groups] for side in (self.new, self.old or self.new)
+        )
+        changes = [after - before for before, after in zip(old, new, strict=True)]
+        return Score(*(ratio(sums, weights) for sums in ([new, old, changes] if self.old else [new])))
+
+    def accuracy(self, is_right: Callable[[Output], object]) -> Score:
+        new, old = ([bool(is_right(side[i])) for i in self.new] for side in (self.new, self.old or self.new))
+        return Score(share(new), share(old), share_change(old, new)) if self.old else Score(share(new))
+
+    def win_rate(self, result: Callable[[int], float]) -> Score:
+        """`result` is 1 for a row that the model wins, 1/2 for a tie and 0 for a loss."""
+        return over_chance(grouped_share([list(map(result, group)) for group in self.groups()]))
+
+    def answered(self) -> list[int]:
+        return [i for i, output in self.new.items() if output.sample and self.old.get(i, output).sample]
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str  # its attribute on an EvalReport, and its key in JSON
+    title: str
+    format: str
+    tasks: tuple[str, ...]  # the evaluations that report it
+    compute: Callable[[Results], Score | None]  # None if it does not apply to these rows
+    priority: int = 0  # of the metrics that differ clearly, the highest decides the outcome; 0 never does
+    sign: int = 1  # -1 if lower is better
+    note: Callable[[Score], str] | None = None

@@ -1,0 +1,85 @@
+"""Runs a model and its baseline over held-out rows, through the engine, as they would be served."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from tutelage.console import count, progress
+from tutelage.data.examples import choose_max_length, encode_rows
+from tutelage.data.rows import Row
+from tutelage.engine.assistant import Assistant
+from tutelage.engine.engine import Engine
+from tutelage.engine.sampling import BROKEN
+from tutelage.errors import UserError
+from tutelage.evals import drift
+from tutelage.evals.results import Output, Outputs, Results
+from tutelage.formats.hub import Model
+from tutelage.options import EvalOptions
+
+Shot = TypeVar("Shot")
+
+SAMPLE_TOKENS = 96
+CHUNK = 128  # rows between updates of the progress bar
+
+
+def run_models(
+    model: Model,
+    rows: Sequence[Row],
+    options: EvalOptions,
+    predict: Callable[[Assistant, Sequence[Shot]], Outputs],
+    shots: Sequence[Shot] = (),
+    *,
+    with_drift: bool = True,
+) -> Results:
+    """Only the baseline, `options.against`, gets the few-shot examples. One model is in memory at a time."""
+    chats: drift.Chats = []
+
+    def run(each: Model, examples: Sequence[Shot], is_baseline: bool) -> tuple[str, str, Outputs, list[list[float]]]:
+        assistant = Assistant(each, options)
+        assistant.encoder = assistant.encoder.with_system(options.system)
+        outputs = predict(assistant, examples)
+        chats.extend(drift.sample_chats(assistant) if is_baseline and with_drift else [])
+        name = f"{assistant.name} with {count(len(examples), 'example')}" if examples else assistant.name
+        return name, assistant.quant, outputs, drift.score_chats(assistant, chats)
+
+    against, _, old, before = run(options.against, shots, True) if options.against else (None, "", {}, [])
+    name, quant, new, after = run(model, (), False)
+    return Results(rows, name, quant, new, against, old, drift.kl(before, after))
+
+
+def max_length(assistant: Assistant, options: EvalOptions) -> int:
+    """Where rows are cut. The KV cache may hold less than the model's context."""
+    return min(choose_max_length(options.max_length, assistant.engine.model.config.context), assistant.engine.context)
+
+
+def with_shots(row: Row, shots: Sequence[Row]) -> Row:
+    """The row with unscored few-shot examples between its system prompt and its conversation."""
+    start = int(row.messages[0]["role"] == "system") if shots else 0
+    turns = [turn | {"weight": 0} for shot in shots for turn in shot.messages if turn["role"] != "system"]
+    return replace(row, messages=row.messages[:start] + turns + row.messages[start:])
+
+
+def chunks(total: int, engine: Engine | None = None) -> Iterator[slice]:
+    """Slices of the work, under a progress bar. The prefix cache is emptied after each."""
+    with progress("Evaluating", total) as show:
+        for start in range(0, total, CHUNK):
+            yield slice(start, start + CHUNK)
+            if engine:
+                engine.scheduler.forget()
+            show(min(start + CHUNK, total), "")
+
+
+def loglikelihood(
+    assistant: Assistant, rows: list[Row], options: EvalOptions, then: Callable[[Outputs], None] = lambda _: None
+) -> Outputs:
+    """Score the rows' answers. `then` gets each chunk's outputs while their prompts are still cached."""
+    encoded = encode_rows(rows, assistant.encoder, max_length(assistant, options)).announce("held-out")
+    owners = encoded.places_in(rows)
+    outputs = {i: Output() for i in owners}
+    for chunk in chunks(len(owners), assistant.engine):
+        for i, logprobs in zip(owners[chunk], assistant.engine.score(encoded.examples[chunk]), strict=True):
+            if not sum(logprobs) > -float("inf"):
+                raise UserError(BROKEN)
+            outputs[i].logprobs.append(logprobs)
+        then({i: outputs[i] for i in owners[chunk]})
+    return outputs
