@@ -1,4 +1,4 @@
-"""The shape of a model. A family such as Llama or GPT-2 is a choice of these values, never a class."""
+"""The shape of a model. One Transformer serves every family: a family only chooses these values."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,40 +8,40 @@ Activation = Literal["relu", "gelu", "gelu_tanh", "silu", "sigmoid"]
 
 @dataclass(frozen=True)
 class Llama3Scaling:
-    """Slows the rotary frequencies that turn fewer than `high_turns` times over the original context."""
+    """Llama 3.1's RoPE scaling, which divides low frequencies by `factor` and keeps high ones."""
 
     factor: float
-    original_context: int
-    low_turns: float
-    high_turns: float
+    original_max_seq_len: int
+    low_freq_factor: float  # a frequency with fewer cycles than this in the original length is scaled in full
+    high_freq_factor: float  # one with more is not scaled at all
 
 
 @dataclass(frozen=True)
 class YarnScaling:
-    """YaRN (Peng et al., 2023): as `Llama3Scaling`, with a ramp over dimensions and a larger amplitude."""
+    """YaRN (Peng et al., 2023): like `Llama3Scaling`, but the ramp is linear in the dimension's index."""
 
     factor: float
-    original_context: int
-    low_turns: float
-    high_turns: float
-    amplitude: float
-    whole_dimensions: bool = True
+    original_max_seq_len: int
+    beta_slow: float
+    beta_fast: float
+    amplitude: float  # multiplies the sines and cosines; attention_factor in transformers
+    truncate: bool = True  # the ramp starts and ends at whole dimensions
 
 
 @dataclass(frozen=True)
 class FactorScaling:
-    """Slows each frequency by a factor of its own. An infinite one stops it."""
+    """Divides each RoPE frequency by its own factor. An infinite factor leaves that pair unrotated."""
 
     factors: tuple[float, ...]
 
 
 @dataclass(frozen=True)
 class LongScaling:
-    """LongRoPE (Ding et al., 2024): a sequence that outgrows the original context has `long` factors all along."""
+    """LongRoPE (Ding et al., 2024): past the original length, all of a sequence's tokens use the `long` factors."""
 
     short: tuple[float, ...]
     long: tuple[float, ...]
-    original_context: int
+    original_max_seq_len: int
     amplitude: float
 
 
@@ -50,7 +50,7 @@ Scaling = Llama3Scaling | YarnScaling | FactorScaling | LongScaling
 
 @dataclass(frozen=True)
 class Growth:
-    """Multiplies by 1 + rate * log(1 + position // period), which keeps attention sharp in a long text."""
+    """Llama 4's attention temperature tuning: queries are multiplied by 1 + rate * log(1 + position // period)."""
 
     rate: float = 0.0
     period: int = 1
@@ -58,7 +58,7 @@ class Growth:
 
 @dataclass(frozen=True)
 class Waves:
-    """The sines and cosines of a position, `width / 2` of each: rotary and sinusoidal positions are made of them."""
+    """Rotary position embedding, RoPE (Su et al., 2021), of this many dimensions."""
 
     width: int
     theta: float = 10_000.0
@@ -73,38 +73,38 @@ class AttentionConfig:
     heads: int
     kv_heads: int
     head_dim: int
-    rotary: Waves | None = None  # of a head's first numbers, if it is narrower than the head
-    window: int | None = None  # how many tokens a token sees, itself included
+    rotary: Waves | None = None  # rotates a head's first dimensions, or all of them
+    window: int | None = None  # sliding window: how many tokens a token attends to, itself included
     qk_norm: Literal["each_head", "all_heads"] | None = None  # what one norm of a token's queries or keys spans
     qkv_bias: bool = False
     out_bias: bool = False
-    scale: float | None = None  # of the scores, if not 1 / sqrt(head_dim)
-    query_rotary: Waves | None = None  # if it differs from the keys'
-    gated: bool = False  # each head's query is followed by a gate for its output
+    scale: float | None = None  # multiplies the scores, if not 1 / sqrt(head_dim)
+    query_rope: Waves | None = None  # the queries' RoPE, if it differs from the keys'
+    gated: bool = False  # the Q matrix also gives a sigmoid gate for each head's output
     v_norm: bool = False
-    values_from_keys: bool = False  # one matrix makes both
-    source: int | None = None  # the layer whose keys and values this one reads, having none of its own
+    k_eq_v: bool = False  # the K matrix also gives the values
+    source: int | None = None  # KV sharing: the earlier layer whose keys and values this one reads
 
     @property
     def cached(self) -> tuple[int, int, int]:
-        """What is stored of a token: the number of heads, and the widths of each one's key and value."""
+        """The KV cache's shape for one token: (heads, key size, value size)."""
         return self.kv_heads if self.source is None else 0, self.head_dim, self.head_dim
 
 
 @dataclass(frozen=True)
 class LatentConfig:
-    """Multi-head latent attention. A head's key has `key_dim` numbers from the latent, and then the rotary ones."""
+    """Multi-head latent attention (MLA). A key is `key_dim` dimensions made from the latent, then those with RoPE."""
 
     heads: int
-    rank: int  # of the latent
-    query_rank: int | None
+    rank: int  # the size of the KV latent
+    q_lora_rank: int | None
     key_dim: int
     value_dim: int
     rotary: Waves
     scale: float
-    interleaved: bool = True  # whether the rotary pairs are neighbours
+    interleaved: bool = True  # RoPE pairs neighbouring dimensions, not the two halves
     bias: bool = False
-    window = source = query_rotary = None
+    window = source = query_rope = None
 
     @property
     def cached(self) -> tuple[int, int, int]:
@@ -113,19 +113,19 @@ class LatentConfig:
 
 @dataclass(frozen=True)
 class DeltaConfig:
-    """Gated DeltaNet. It stores nothing of a token: a sequence has a matrix [key_dim, value_dim] for each head."""
+    """Gated DeltaNet. It has no KV cache: a sequence has one state [key_dim, value_dim] for each head."""
 
     heads: int
     key_heads: int
     key_dim: int
     value_dim: int
-    taps: int  # the tokens that its convolution reads
-    rotary = window = source = query_rotary = None
+    taps: int  # how many tokens the causal convolution spans
+    rotary = window = source = query_rope = None
     cached = 0, 0, 0
 
     @property
     def widths(self) -> list[int]:
-        """Of all its queries, all its keys and all its values."""
+        """The sizes of Q, K and V over all heads."""
         return [self.key_heads * self.key_dim] * 2 + [self.heads * self.value_dim]
 
 
@@ -142,7 +142,7 @@ class FeedForwardConfig:
 
 @dataclass(frozen=True)
 class MixtureConfig:
-    """Each token goes through the `shared` MLP, and through `active` experts from its `active_groups` best groups."""
+    """Mixture of experts. A token takes the `shared` MLP, and `active` experts of its `active_groups` best groups."""
 
     experts: int
     active: int
@@ -150,7 +150,7 @@ class MixtureConfig:
     shared: FeedForwardConfig | None
     groups: int = 1
     active_groups: int = 1
-    normalised: bool = True  # whether a token's weights are made to add up to `scale`
+    normalised: bool = True  # a token's routing weights are rescaled to sum to `scale`
     scale: float = 1.0
     softmax: bool = False  # scores are a softmax, with no bias to balance the experts; otherwise sigmoids
 
@@ -175,15 +175,15 @@ class ModelConfig:
     norm: Literal["layer", "rms"] = "rms"
     norm_eps: float = 1e-5
     tied: bool = False  # the head is the embedding
-    scalar: bool = False  # the head gives one number, as a reward model's does, and no logits
+    scalar: bool = False  # a reward model: the head gives one score, not logits
     embedding_scale: float = 1.0
-    residual_scale: float = 1.0  # of each sublayer's output
+    residual_scale: float = 1.0  # multiplies each sublayer's output
     logit_scale: float = 1.0
     logit_cap: float | None = None  # logits become cap * tanh(logits / cap)
     input_norms: bool = True  # each sublayer starts with a norm (pre-norm)
     output_norms: bool = False  # each sublayer ends with a norm, before its output joins the residual stream
-    layer_scales: bool = False  # a layer ends by multiplying the stream by a stored number
-    per_layer_width: int = 0  # of the embedding that a token has for each layer
+    layer_scales: bool = False  # each layer ends by multiplying the residual stream by a stored scalar
+    per_layer_width: int = 0  # the size of Gemma 4's per-layer embeddings
 
     @property
     def attentions(self) -> list[AttentionConfig]:
@@ -196,13 +196,13 @@ class ModelConfig:
     @property
     def rotaries(self) -> list[Waves]:
         mixers = [layer.mixer for layer in self.layers]
-        return list(dict.fromkeys(waves for mixer in mixers for waves in (mixer.rotary, mixer.query_rotary) if waves))
+        return list(dict.fromkeys(waves for mixer in mixers for waves in (mixer.rotary, mixer.query_rope) if waves))
 
     @property
     def long_after(self) -> int | None:
-        """The length past which a whole sequence has other rotary positions."""
+        """Under LongRoPE, the length past which a whole sequence switches to the long factors."""
         scalings = (rotary.scaling for rotary in self.rotaries)
-        return next((each.original_context for each in scalings if isinstance(each, LongScaling)), None)
+        return next((each.original_max_seq_len for each in scalings if isinstance(each, LongScaling)), None)
 
     @property
     def lenders(self) -> set[int]:

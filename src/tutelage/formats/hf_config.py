@@ -42,7 +42,7 @@ def parse_config(raw: Json) -> ModelConfig:
     # Users turn YaRN on and leave max_position_embeddings as it was.
     yarns = [rope.scaling for rope in config.rotaries if isinstance(rope.scaling, YarnScaling)]
     return replace(
-        config, scalar=scalar, context=max([config.context, *(int(x.factor * x.original_context) for x in yarns)])
+        config, scalar=scalar, context=max([config.context, *(int(x.factor * x.original_max_seq_len) for x in yarns)])
     )
 
 

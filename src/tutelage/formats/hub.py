@@ -23,7 +23,7 @@ SMALL_FILES = [
 
 @dataclass(frozen=True)
 class Source:
-    """`folder` holds the small files. The weights come only when asked for, so a model we refuse costs no download."""
+    """`folder` holds the small files. Weights are fetched on demand, so a refused model costs no download."""
 
     name: str  # on the Hub, or the folder's absolute path
     folder: Path

@@ -22,7 +22,7 @@ _TYPES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torc
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], **metadata: str) -> None:
-    """Those that fill whole cache lines come first, and so start on one: a vector that straddles two is slower."""
+    """Tensors that fill whole cache lines come first, so that they are aligned: SIMD loads across lines are slow."""
     order = sorted(tensors, key=lambda name: (-math.gcd(tensors[name].nbytes, CACHE_LINE), tensors[name].itemsize))
     outline = {name: (tensors[name].shape, tensors[name].dtype) for name in order}
     write_one_by_one(path, outline, (tensors[name] for name in order), **metadata)
@@ -31,7 +31,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], **metadata: str) ->
 def write_one_by_one(
     path: Path, outline: Mapping[str, tuple[Sequence[int], torch.dtype]], tensors: Iterable[Tensor], **metadata: str
 ) -> None:
-    """`tensors` may be made one at a time, in the order of `outline`."""
+    """`outline` gives each name's shape and type, so `tensors` can be a generator, in the same order."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"} | metadata}
     end = 0
     for name, (shape, dtype) in outline.items():

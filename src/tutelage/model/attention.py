@@ -1,4 +1,4 @@
-"""Multi-head attention, in which several query heads may share a key head."""
+"""Multi-head attention, and grouped-query attention (Ainslie et al., 2023)."""
 
 from torch import Tensor, nn
 
@@ -17,7 +17,7 @@ class Attention(nn.Module):
         self.q: Projection = Dense.empty(queries * (1 + config.gated), model.width, config.qkv_bias)
         self.k: Projection | None = Dense.empty(keys, model.width, config.qkv_bias) if own else None
         self.v: Projection | None = None
-        if own and not config.values_from_keys:
+        if own and not config.k_eq_v:
             self.v = Dense.empty(keys, model.width, config.qkv_bias)
         self.out: Projection = Dense.empty(model.width, queries, config.out_bias)
         q_span, k_span = (queries, keys) if config.qk_norm == "all_heads" else (config.head_dim, config.head_dim)
@@ -25,20 +25,22 @@ class Attention(nn.Module):
         self.k_norm = Norm(k_span, model.norm, model.norm_eps) if config.qk_norm and own else None
         self.v_norm = FixedNorm(config.head_dim, model.norm_eps) if config.v_norm and own else None
 
-    def forward(self, x: Tensor, waves: dict[Waves, Tensor], attend: Attend) -> Tensor:
-        config, width = self.config, self.config.head_dim
+    def forward(self, x: Tensor, sincos: dict[Waves, Tensor], attend: Attend) -> Tensor:
+        config, head_dim = self.config, self.config.head_dim
 
-        def prepared(y: Tensor, norm: nn.Module | None, rotary: Waves | None = None) -> Tensor:
+        def norm_and_rope(y: Tensor, norm: nn.Module | None, rotary: Waves | None = None) -> Tensor:
             if norm and config.qk_norm == "all_heads":
-                y = norm(y.flatten(-2)).unflatten(-1, (-1, width))
+                y = norm(y.flatten(-2)).unflatten(-1, (-1, head_dim))
             elif norm:
                 y = norm(y)
-            return kernels.rope(y, waves[rotary]) if rotary else y
+            return kernels.rope(y, sincos[rotary]) if rotary else y
 
         q, *own = self.q.beside(x, *filter(None, (self.k, self.v)))
-        q, *gates = q.unflatten(-1, (-1, 2 * width)).split([width] * 2, -1) if config.gated else [q]
-        q = prepared(q if gates else q.unflatten(-1, (-1, width)), self.q_norm, config.query_rotary or config.rotary)
-        k = prepared(own[0].unflatten(-1, (-1, width)), self.k_norm, config.rotary) if own else None
-        v = prepared(own[-1].unflatten(-1, (-1, width)), self.v_norm) if own else None
-        y = attend(self.layer, q, k, v, config.scale or width**-0.5)
+        q, *gates = q.unflatten(-1, (-1, 2 * head_dim)).split([head_dim] * 2, -1) if config.gated else [q]
+        q = norm_and_rope(
+            q if gates else q.unflatten(-1, (-1, head_dim)), self.q_norm, config.query_rope or config.rotary
+        )
+        k = norm_and_rope(own[0].unflatten(-1, (-1, head_dim)), self.k_norm, config.rotary) if own else None
+        v = norm_and_rope(own[-1].unflatten(-1, (-1, head_dim)), self.v_norm) if own else None
+        y = attend(self.layer, q, k, v, config.scale or head_dim**-0.5)
         return self.out((kernels.activate(gates[0], "sigmoid", y) if gates else y).flatten(-2))

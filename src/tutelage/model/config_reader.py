@@ -101,7 +101,7 @@ def llama_like(
     rope, _, query_scaling = model_rope(keys, size, context, theta, partial_rotary)
     query_rope = replace(rope, growth=query_scaling) if query_scaling.rate else None
     mixer = AttentionConfig(
-        heads, keys.take("num_key_value_heads", heads), size, rope, query_rotary=query_rope, **attention
+        heads, keys.take("num_key_value_heads", heads), size, rope, query_rope=query_rope, **attention
     )
     layer = LayerConfig(mixer, FeedForwardConfig(keys.take("intermediate_size"), keys.activation(), gated=True))
     eps, tied = keys.take("rms_norm_eps", eps), keys.take("tie_word_embeddings", tied)

@@ -1,4 +1,7 @@
-"""Gated DeltaNet (Yang et al., 2024): in place of a cache, each head has one matrix that maps keys to values."""
+"""Gated DeltaNet (Yang et al., 2024): linear attention, with a state matrix S for each head in place of a KV cache.
+
+S_t = alpha_t S_{t-1} (I - beta_t k_t k_t^T) + beta_t v_t k_t^T. `write` gives beta, and `fade` the decay alpha.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -9,11 +12,11 @@ from tutelage.config import DeltaConfig, ModelConfig, Waves
 from tutelage.model.norm import FixedNorm, Norm
 from tutelage.model.projection import Dense, Projection
 
-LENGTH_EPS = 1e-6
-GATES = "mixer.write", "mixer.fade"  # tiny matrices whose errors stay in the state, so they always keep 8 bits
+L2_NORM_EPS = 1e-6
+GATES = "mixer.write", "mixer.fade"  # never INT4: they are tiny, and their errors accumulate in the state
 
 
-class GatedDelta(nn.Module):
+class GatedDeltaNet(nn.Module):
     def __init__(self, layer: int, config: DeltaConfig, model: ModelConfig) -> None:
         super().__init__()
         self.layer, self.config = layer, config
@@ -26,20 +29,22 @@ class GatedDelta(nn.Module):
         self.taps = nn.Parameter(torch.empty(channels, 1, config.taps))
         self.fade_offset = nn.Parameter(torch.zeros(config.heads))
         self.fade_log_rate = nn.Parameter(torch.zeros(config.heads))
-        self.k_norm = FixedNorm(key_dim, LENGTH_EPS / key_dim, key_dim**-0.5)  # to a length of 1
-        self.q_norm = FixedNorm(key_dim, LENGTH_EPS / key_dim, 1 / key_dim)  # and of 1 / sqrt(key_dim)
+        self.k_norm = FixedNorm(key_dim, L2_NORM_EPS / key_dim, key_dim**-0.5)  # L2 normalization
+        self.q_norm = FixedNorm(key_dim, L2_NORM_EPS / key_dim, 1 / key_dim)  # the same, times 1 / sqrt(key_dim)
         self.out_norm = Norm(config.value_dim, "rms", model.norm_eps)
 
     def forward(self, x: Tensor, _: dict[Waves, Tensor], attend: Attend) -> Tensor:
         config, recurrence = self.config, attend.recurrence
-        qkv, gate, write, fade = self.qkv.beside(x, self.gate, self.write, self.fade)
-        q, k, v = kernels.activate(recurrence.causal_conv1d(self.layer, qkv, self.taps), "silu", None).split(
-            config.widths, -1
-        )
+        qkv, gate, beta, decay = self.qkv.beside(x, self.gate, self.write, self.fade)
+        qkv = kernels.activate(recurrence.causal_conv1d(self.layer, qkv, self.taps), "silu", None)
+        q, k, v = qkv.split(config.widths, -1)
         q, k = (
             norm(y.unflatten(-1, (-1, config.key_dim)).to(torch.float32))
             for norm, y in ((self.q_norm, q), (self.k_norm, k))
         )
-        v, fade = v.unflatten(-1, (-1, config.value_dim)), kernels.log_decay(fade, self.fade_offset, self.fade_log_rate)
-        y = recurrence.gated_delta_rule(self.layer, q, k, v, write, fade)
+        v, decay = (
+            v.unflatten(-1, (-1, config.value_dim)),
+            kernels.log_decay(decay, self.fade_offset, self.fade_log_rate),
+        )
+        y = recurrence.gated_delta_rule(self.layer, q, k, v, beta, decay)
         return self.out(kernels.activate(gate, "silu", self.out_norm(y).flatten(-2)))

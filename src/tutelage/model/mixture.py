@@ -1,4 +1,4 @@
-"""A mixture of experts as in DeepSeek-V3 (2024). No token is ever dropped, so none depends on its neighbours."""
+"""Mixture of experts (DeepSeek-V3, 2024, section 2.1.2). No token is dropped, so none depends on its batch."""
 
 import torch
 from torch import Tensor, nn
@@ -8,13 +8,13 @@ from tutelage.backends import kernels
 from tutelage.config import MixtureConfig, ModelConfig
 from tutelage.model.feed_forward import FeedForward
 
-BALANCE_RATE = 4  # a bias's step, in learning rates: the paper's 0.001, scaled so that it keeps up in a short run
+BALANCE_RATE = 4  # the bias moves by this times the learning rate; the paper's fixed 0.001 lags in a short run
 
 
 class Router(nn.Module):
     """Chooses a token's experts by score plus bias, and weighs them by score alone.
 
-    The bias has no gradient. Where it is trained, it evens out the experts' loads in place of an auxiliary loss.
+    The bias has no gradient. Where it is trained, `correction` balances the experts with no auxiliary loss.
     """
 
     load: Tensor
@@ -27,7 +27,7 @@ class Router(nn.Module):
             self.register_buffer("bias", torch.zeros(config.experts), persistent=False)
         else:
             self.bias = nn.Parameter(torch.zeros(config.experts))
-        self.register_buffer("load", torch.zeros(config.experts), persistent=False)  # tokens, in this step so far
+        self.register_buffer("load", torch.zeros(config.experts), persistent=False)  # tokens routed in this step
         self.chosen: Tensor | None = None
 
     def forward(self, x: Tensor) -> ops.Routing:
@@ -45,7 +45,7 @@ class Router(nn.Module):
         return BALANCE_RATE * lr * (self.load.mean() - self.load).sign()
 
 
-class Mixture(nn.Module):
+class MoE(nn.Module):
     def __init__(self, config: MixtureConfig, model: ModelConfig) -> None:
         super().__init__()
         self.activation, self.width = config.expert.activation, model.width
@@ -56,10 +56,10 @@ class Mixture(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         routing = self.router(x)
 
-        def through(name: str, y: Tensor) -> Tensor:
+        def experts(name: str, y: Tensor) -> Tensor:
             return kernels.grouped_linear(y, routing, [getattr(expert, name) for expert in self.experts])
 
         copies = kernels.permute(x, routing)
-        hidden = kernels.activate(through("gate", copies), self.activation, through("up", copies))
-        y = kernels.unpermute(through("down", hidden), routing, self.width)
+        hidden = kernels.activate(experts("gate", copies), self.activation, experts("up", copies))
+        y = kernels.unpermute(experts("down", hidden), routing, self.width)
         return y + self.shared(x) if self.shared else y

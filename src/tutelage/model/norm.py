@@ -1,4 +1,4 @@
-"""Normalisation."""
+"""LayerNorm (Ba et al., 2016) and RMSNorm (Zhang and Sennrich, 2019)."""
 
 from typing import Literal
 
@@ -9,7 +9,7 @@ from tutelage.backends import kernels
 
 
 class Norm(nn.Module):
-    """LayerNorm or RMSNorm. Every sublayer starts with one, so `dtype` here sets the precision of the products."""
+    """Its output has type `dtype`, so the norm that starts a sublayer sets the precision of its matmuls."""
 
     def __init__(self, width: int, kind: Literal["layer", "rms"], eps: float) -> None:
         super().__init__()
@@ -32,14 +32,14 @@ class Cast(nn.Module):
 
 
 class OutputNorm(Norm):
-    """Ends a sublayer. What it gives joins the stream, and may be too large for fp16."""
+    """Ends a sublayer. Its output joins the residual stream, and stays fp32 because it can overflow fp16."""
 
     def forward(self, x: Tensor) -> Tensor:
         return kernels.norm(x, self.weight, self.bias, self.eps, torch.float32)
 
 
 class FixedNorm(nn.Module):
-    """RMSNorm with nothing to learn."""
+    """RMSNorm with a constant weight."""
 
     weight: Tensor
 

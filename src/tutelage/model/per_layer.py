@@ -1,4 +1,4 @@
-"""Per-layer embeddings, as in Gemma 4: a token has a short vector for each layer, which a last sublayer lets in."""
+"""Per-layer embeddings, as in Gemma 4: each layer ends by adding a gated embedding of the token."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from tutelage.model.projection import Dense, Projection
 
 
 class PerLayerEmbedding(nn.Module):
-    """Half of each vector is looked up, and half is made from the token's ordinary embedding."""
+    """Each vector is the sum of a table's row and a projection of the token's ordinary embedding, over sqrt(2)."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -27,7 +27,7 @@ class PerLayerEmbedding(nn.Module):
         return ((made + self.table.lookup(tokens) * math.sqrt(self.widths[0])) * math.sqrt(0.5)).split(self.widths, -1)
 
 
-class Inlet(nn.Module):
+class PerLayerInput(nn.Module):
     def __init__(self, activation: Activation, model: ModelConfig) -> None:
         super().__init__()
         self.activation = activation

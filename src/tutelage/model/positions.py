@@ -1,4 +1,4 @@
-"""The frequencies behind sinusoidal and rotary positions."""
+"""RoPE's frequencies, and the ways to scale them for longer sequences."""
 
 import math
 
@@ -25,29 +25,26 @@ class PositionWaves(nn.Module):
 
 
 def frequencies(config: Waves) -> Tensor:
-    """theta^(-2i/d) in radians a token. To reach a longer context, the slow ones are slowed further.
-
-    The result is one row, or under `LongScaling` two.
-    """
+    """theta^(-2i/d) in radians per token, after any scaling: [1, d / 2], or LongRoPE's short and long [2, d / 2]."""
     index = torch.arange(config.width // 2)[None]
-    natural = 1.0 / config.theta ** (2 * index / config.width)
+    inv_freq = 1.0 / config.theta ** (2 * index / config.width)
     match config.scaling:
         case None:
-            return natural
+            return inv_freq
         case FactorScaling(factors):
-            return natural / torch.tensor(factors)
+            return inv_freq / torch.tensor(factors)
         case LongScaling(short, long):
-            return natural / torch.tensor([short, long])
+            return inv_freq / torch.tensor([short, long])
         case Llama3Scaling() as scaling:
-            turns = natural * scaling.original_context / math.tau
-            slowed = (scaling.high_turns - turns) / (scaling.high_turns - scaling.low_turns)
+            cycles = inv_freq * scaling.original_max_seq_len / math.tau
+            ramp = (scaling.high_freq_factor - cycles) / (scaling.high_freq_factor - scaling.low_freq_factor)
         case YarnScaling() as yarn:
             first, last = (
-                config.width / 2 * math.log(yarn.original_context / (turns * math.tau), config.theta)
-                for turns in (yarn.high_turns, yarn.low_turns)
+                config.width / 2 * math.log(yarn.original_max_seq_len / (cycles * math.tau), config.theta)
+                for cycles in (yarn.beta_fast, yarn.beta_slow)
             )
-            if yarn.whole_dimensions:
+            if yarn.truncate:
                 first, last = math.floor(first), math.ceil(last)
             first, last = max(first, 0), min(last, config.width - 1)
-            slowed = (index - first) / (last - first or 1e-3)
-    return torch.lerp(natural, natural / config.scaling.factor, slowed.clamp(0, 1))
+            ramp = (index - first) / (last - first or 1e-3)
+    return torch.lerp(inv_freq, inv_freq / config.scaling.factor, ramp.clamp(0, 1))

@@ -1,4 +1,4 @@
-"""Matrices that can be applied or looked up in. Quantization and LoRA are further kinds, swapped in from outside."""
+"""Linear layers, which also serve as embeddings. Quantized and LoRA subclasses are swapped in from outside."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -19,10 +19,10 @@ class Projection(nn.Module, ABC):
 
     @abstractmethod
     def dense(self) -> Tensor:
-        """The effective matrix."""
+        """The effective weight: dequantized, and with any LoRA update merged."""
 
     def beside(self, x: Tensor, *others: "Projection") -> Sequence[Tensor]:
-        """This projection and others of the same x. A kind that can share work between them does."""
+        """Apply this layer and others to the same x. A subclass may share work between them."""
         return [projection(x) for projection in (self, *others)]
 
     def lookup(self, ids: Tensor) -> Tensor:
@@ -30,7 +30,7 @@ class Projection(nn.Module, ABC):
         return kernels.embedding(ids, self.dense())
 
     def for_logits(self, dtype: torch.dtype) -> Tensor:
-        """The matrix of a head, in `dtype`. Before any rounding it loses its mean row, which a softmax cannot see."""
+        """An LM head's weight in `dtype`. Subtracting the mean row changes no softmax, and lessens rounding error."""
         matrix = self.dense()
         return matrix if matrix.dtype == dtype else (matrix - matrix.detach().mean(0)).to(dtype)
 
@@ -70,7 +70,7 @@ class Dense(Projection):
 
 
 class Exit(NamedTuple):
-    """A head, for code that takes its gradients by hand."""
+    """An LM head as a plain matrix, for fused losses that compute their own gradients."""
 
     matrix: Tensor  # [V, D]
     cap: float | None
@@ -79,17 +79,17 @@ class Exit(NamedTuple):
         logits = kernels.linear(hidden, self.matrix, None)
         return logits.float().div_(self.cap).tanh_().mul_(self.cap) if self.cap else logits
 
-    def before_cap(self, slope: Tensor, logits: Tensor) -> Tensor:
-        """Turn a gradient by these logits into the one by the product, in the matrix's type."""
+    def before_cap(self, grad: Tensor, logits: Tensor) -> Tensor:
+        """Backpropagate through the soft cap: grad * (1 - (logits / cap)^2), in the matrix's type."""
         if self.cap:
-            slope = slope.addcmul(slope * logits, logits, value=-(self.cap**-2))
-        return slope.to(self.matrix.dtype)
+            grad = grad.addcmul(grad * logits, logits, value=-(self.cap**-2))
+        return grad.to(self.matrix.dtype)
 
 
 def has_flat_columns(vocabulary: Tensor) -> bool:
     """Whether some columns are nearly the same for all tokens, as in GPT-2.
 
-    Those meet huge activations and put every logit near -100, where rounding swamps the differences that matter.
+    They multiply huge activations and put every logit near -100, where bf16 or INT8 rounding swamps the differences.
     """
     spreads = vocabulary.detach()[:: 1 + len(vocabulary) // 2048].float().std(0)
     return bool(spreads.min() < 0.2 * spreads.median())

@@ -1,7 +1,7 @@
 """A decoder-only Transformer (Vaswani et al., 2017).
 
-Tokens are flat, with no batch axis and no padding. Who may see whom is the business of `attend`, which the caller
-passes in: packed rows in training, a paged cache in the engine.
+Tokens are flat, with no batch axis and no padding. The caller passes in `attend`, which decides what each token
+attends to: packed rows in training, and a paged KV cache in the engine.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,19 +26,19 @@ from tutelage.config import (
     Waves,
 )
 from tutelage.model.attention import Attention
-from tutelage.model.delta import GatedDelta
+from tutelage.model.delta import GatedDeltaNet
 from tutelage.model.feed_forward import FeedForward
 from tutelage.model.latent import LatentAttention
-from tutelage.model.mixture import Mixture, Router
+from tutelage.model.mixture import MoE, Router
 from tutelage.model.norm import Cast, Norm, OutputNorm
-from tutelage.model.per_layer import Inlet, PerLayerEmbedding
+from tutelage.model.per_layer import PerLayerEmbedding, PerLayerInput
 from tutelage.model.positions import PositionWaves
 from tutelage.model.projection import Dense, Exit, Projection, has_flat_columns
 
 _MIXERS: dict[type, Callable[..., nn.Module]] = {
     AttentionConfig: Attention,
     LatentConfig: LatentAttention,
-    DeltaConfig: GatedDelta,
+    DeltaConfig: GatedDeltaNet,
 }
 
 
@@ -52,18 +52,18 @@ class Layer(nn.Module):
         self.mixer_norm = Norm(*norm) if model.input_norms else Cast()
         self.mixer = _MIXERS[type(config.mixer)](index, config.mixer, model)
         self.mlp_norm = Norm(*norm) if model.input_norms else Cast()
-        self.mlp = FeedForward(mlp, model) if isinstance(mlp, FeedForwardConfig) else Mixture(mlp, model)
+        self.mlp = FeedForward(mlp, model) if isinstance(mlp, FeedForwardConfig) else MoE(mlp, model)
         self.mixer_out_norm, self.mlp_out_norm = (OutputNorm(*norm) if model.output_norms else None for _ in range(2))
-        self.inlet = Inlet(self.mlp.activation, model) if model.per_layer_width else None
+        self.inlet = PerLayerInput(self.mlp.activation, model) if model.per_layer_width else None
         self.register_buffer("scale", torch.ones(1) if model.layer_scales else None)
 
     def forward(
-        self, x: Tensor, waves: dict[Waves, Tensor], attend: Attend, embedding: Tensor | None, dropout: float
+        self, x: Tensor, sincos: dict[Waves, Tensor], attend: Attend, embedding: Tensor | None, dropout: float
     ) -> Tensor:
         def output(y: Tensor, norm: Norm | None) -> Tensor:
             return _drop(_times(norm(y) if norm else y, self.residual_scale), dropout)
 
-        x = x + output(self.mixer(self.mixer_norm(x), waves, attend), self.mixer_out_norm)
+        x = x + output(self.mixer(self.mixer_norm(x), sincos, attend), self.mixer_out_norm)
         x = x + output(self.mlp(self.mlp_norm(x)), self.mlp_out_norm)
         if self.inlet:
             x = x + self.inlet(x, embedding)
@@ -71,7 +71,7 @@ class Layer(nn.Module):
 
 
 class Transformer(nn.Module):
-    """Matrices start unset: a checkpoint fills them. The residual stream is always fp32."""
+    """Matrices start uninitialized, for a checkpoint to fill. The residual stream is always fp32."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -80,7 +80,7 @@ class Transformer(nn.Module):
         self.learned = Dense.empty(config.context, config.width) if config.positions == "learned" else None
         self.per_layer = PerLayerEmbedding(config) if config.per_layer_width else None
         self.rotaries = config.rotaries
-        self.waves = nn.ModuleList(PositionWaves(rotary) for rotary in self.rotaries)
+        self.ropes = nn.ModuleList(PositionWaves(rotary) for rotary in self.rotaries)
         self.layers = nn.ModuleDict({str(i): Layer(i, layer, config) for i, layer in enumerate(config.layers)})
         self.norm = Norm(config.width, config.norm, config.norm_eps)
         self.unembedding: Projection | None = None
@@ -89,7 +89,7 @@ class Transformer(nn.Module):
         self.score = Dense.empty(1, config.width) if config.scalar else None
 
     def forward(self, tokens: Tensor, positions: Tensor, attend: Attend, options: ForwardOptions = PLAIN) -> Tensor:
-        """tokens [T], positions [T] -> hidden [T, D]. Apply `logits` to just the rows that want them."""
+        """tokens [T], positions [T] -> hidden [T, D]. Apply `logits` only to the rows that need them."""
         hidden = self.norm(self.residual(tokens, positions, attend, options))
         return _times(hidden, 1 if self.score else self.config.logit_scale)
 
@@ -99,27 +99,27 @@ class Transformer(nn.Module):
         return kernels.softcap(logits, cap) if cap else logits
 
     def exit(self, dtype: torch.dtype) -> Exit:
-        """`logits` as a plain matrix of this type. A cap sees the shift that `for_logits` may give them."""
+        """The LM head as a plain matrix. Soft-capping is not shift-invariant, so a capped head is never centered."""
         cap = self.config.logit_cap
         return Exit(self.head.dense().to(dtype) if cap else self.head.for_logits(dtype), cap)
 
     def residual(self, tokens: Tensor, positions: Tensor, attend: Attend, options: ForwardOptions = PLAIN) -> Tensor:
         """The last layer's output."""
-        x, waves, embeddings = self.embed(tokens, positions, options.hidden)
+        x, sincos, embeddings = self.embed(tokens, positions, options.hidden)
         x = _drop(x, options.dropout) if options.hidden is None else x
         for layer, embedding in zip(self.layers.values(), embeddings, strict=True):
-            x = options.run_layer(layer, x, waves, attend, embedding, options.dropout)
+            x = options.run_layer(layer, x, sincos, attend, embedding, options.dropout)
         return x
 
     def embed(
         self, tokens: Tensor, positions: Tensor, hidden: Tensor | None = None
     ) -> tuple[Tensor, dict[Waves, Tensor], Sequence[Tensor | None]]:
-        """The first layer's input, the waves of each kind of rotary position, and each layer's own embedding."""
+        """The first layer's input, the sines and cosines for each RoPE, and the per-layer embeddings."""
         x = _times(self.embedding.lookup(tokens), self.config.embedding_scale) if hidden is None else hidden
         if self.learned:
             x = x + self.learned.lookup(positions)
-        waves = {rotary: make(positions) for rotary, make in zip(self.rotaries, self.waves, strict=True)}
-        return x, waves, self.per_layer(tokens, x) if self.per_layer else [None] * len(self.layers)
+        sincos = {rotary: make(positions) for rotary, make in zip(self.rotaries, self.ropes, strict=True)}
+        return x, sincos, self.per_layer(tokens, x) if self.per_layer else [None] * len(self.layers)
 
     @property
     def head(self) -> Projection:
@@ -136,12 +136,12 @@ class Transformer(nn.Module):
 
     @property
     def routers(self) -> list[Router]:
-        return [layer.mlp.router for layer in self.layers.values() if isinstance(layer.mlp, Mixture)]
+        return [layer.mlp.router for layer in self.layers.values() if isinstance(layer.mlp, MoE)]
 
     def compute_in(self, dtype: torch.dtype, part: nn.Module | None = None) -> None:
-        """Do the products in `dtype`. Frozen matrices are kept in it; trained ones keep fp32 master weights."""
+        """Run matmuls in `dtype`. Frozen matrices are stored in it; trained ones keep fp32 master weights."""
         vocabulary = self.config.vocab_size, self.config.width
-        table = self.per_layer.table if self.per_layer else None  # which is huge, and only ever looked up in
+        table = self.per_layer.table if self.per_layer else None  # huge, and never in a matmul: leave its type
         for module in (part or self).modules():
             if isinstance(module, Norm | Cast):
                 module.dtype = dtype
@@ -155,14 +155,12 @@ class Transformer(nn.Module):
                         parameter.data = parameter.data.to(wanted)
 
     def twin(self, make: Callable[[nn.Parameter], nn.Parameter] = lambda same: same) -> Self:
-        """A model on the same tensors, or those of `make`, whose modules can be replaced without touching these."""
-        shared = {id(weight): make(weight) for weight in self.parameters()} | {
-            id(each): each for each in self.buffers()
-        }
-        return deepcopy(self, shared)
+        """A copy with its own modules but the same tensors, or the parameters that `make` gives for them."""
+        buffers = {id(buffer): buffer for buffer in self.buffers()}
+        return deepcopy(self, buffers | {id(weight): make(weight) for weight in self.parameters()})
 
     def make_scalar(self) -> None:
-        """Replace the head with one that gives a score, which starts at 0. A scalar head is kept, as a copy."""
+        """Replace the LM head with a reward head of zeros. An existing reward head is copied instead."""
         start = self.score.weight.detach().clone() if self.score else self.norm.weight.new_zeros(1, self.config.width)
         self.unembedding, self.score, self.config = None, Dense(start.float()), replace(self.config, scalar=True)
 

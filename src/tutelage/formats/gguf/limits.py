@@ -28,7 +28,7 @@ def _lacking(spec: GgufSpec, config: ModelConfig) -> Iterator[tuple[str, object]
             "this scaling of rotary positions",
             scaling and (not _can_scale(spec, scaling) or (slides and mixer.window)),
         )
-        yield "queries that grow with their position", mixer.query_rotary and not query_scaling
+        yield "queries that grow with their position", mixer.query_rope and not query_scaling
         yield "biases in attention", biased and "attention_bias" not in spec.supports
         yield "biases in the MLP", mlp.bias and "mlp_bias" not in spec.supports
     yield from spec.limits(config).items()
@@ -38,9 +38,7 @@ def _can_scale(spec: GgufSpec, scaling: Scaling) -> bool:
     if isinstance(scaling, YarnScaling):  # llama.cpp has only the paper's betas and attention factor
         usual = math.isclose(scaling.amplitude, 1 + 0.1 * math.log(scaling.factor))
         kind = "yarn" if usual else "yarn_unscaled" if scaling.amplitude == 1 else None
-        return kind in spec.rope_scalings and scaling == replace(
-            scaling, low_turns=1, high_turns=32, whole_dimensions=True
-        )
+        return kind in spec.rope_scalings and scaling == replace(scaling, beta_slow=1, beta_fast=32, truncate=True)
     if isinstance(scaling, LongScaling):
         return "longrope" in spec.rope_scalings
     linear = isinstance(scaling, FactorScaling) and len(set(scaling.factors)) == 1

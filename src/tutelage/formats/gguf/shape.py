@@ -51,8 +51,8 @@ def _attention(writer: GGUFWriter, spec: GgufSpec, config: ModelConfig) -> None:
     writer.add_value_length(full.head_dim)
     if full.rotary:
         _rope(writer, spec, full.rotary)
-    if full.query_rotary:
-        writer.add_attn_temperature_scale(full.query_rotary.growth.rate)
+    if full.query_rope:
+        writer.add_attn_temperature_scale(full.query_rope.growth.rate)
     if "sliding_window" in spec.supports and swa.rotary:
         writer.add_sliding_window(swa.window or config.context)
         writer.add_sliding_window_pattern([bool(mixer.window) for mixer in mixers])
@@ -68,7 +68,7 @@ def _mla(writer: GGUFWriter, mixer: LatentConfig) -> None:
     writer.add_head_count_kv(mixer.heads)
     writer.add_key_length(mixer.key_dim + mixer.rotary.width)
     writer.add_value_length(mixer.value_dim)
-    writer.add_q_lora_rank(mixer.query_rank or 0)
+    writer.add_q_lora_rank(mixer.q_lora_rank or 0)
     writer.add_kv_lora_rank(mixer.rank)
 
 
@@ -90,11 +90,11 @@ def _rope(writer: GGUFWriter, spec: GgufSpec, rotary: Waves) -> None:
         case YarnScaling() as yarn:
             writer.add_rope_scaling_type(RopeScalingType.YARN)
             writer.add_rope_scaling_factor(yarn.factor)
-            writer.add_rope_scaling_orig_ctx_len(yarn.original_context)
+            writer.add_rope_scaling_orig_ctx_len(yarn.original_max_seq_len)
             if yarn.amplitude == 1:
                 writer.add_rope_scaling_yarn_log_mul(1)
         case LongScaling() as long:
-            writer.add_rope_scaling_orig_ctx_len(long.original_context)
+            writer.add_rope_scaling_orig_ctx_len(long.original_max_seq_len)
             writer.add_rope_scaling_attn_factors(long.amplitude)
         case FactorScaling(factors) if "factors" not in spec.rope_scalings:
             writer.add_rope_scaling_type(RopeScalingType.LINEAR)

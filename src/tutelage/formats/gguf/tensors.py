@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor, nn
 
 from tutelage.config import FactorScaling, LatentConfig, Llama3Scaling, LongScaling, ModelConfig
-from tutelage.model.delta import GatedDelta
+from tutelage.model.delta import GatedDeltaNet
 from tutelage.model.family import MLP, GgufSpec
 from tutelage.model.positions import frequencies
 from tutelage.model.projection import Projection
@@ -56,7 +56,7 @@ def _layer(spec: GgufSpec, prefix: str, modules: dict[str, Any], model: ModelCon
         yield _floats(prefix + "attn_q_norm.weight", modules.pop("mixer.q_norm").weight * correction)
     if model.layer_scales:
         yield _floats(prefix + "layer_output_scale.weight", modules[""].scale)
-    if isinstance(mixer, GatedDelta):
+    if isinstance(mixer, GatedDeltaNet):
         yield from _recurrent(prefix, mixer)
         del modules["mixer.out"], modules["mixer.q_norm"], modules["mixer.k_norm"]
     names = {**_LAYER, **(_LOW_RANK_QUERY if "mixer.q_down" in modules else {}), **spec.names}
@@ -73,7 +73,7 @@ def _layer(spec: GgufSpec, prefix: str, modules: dict[str, Any], model: ModelCon
             yield name, rows.reshape(len(experts), -1, rows.shape[1]), kind
 
 
-def _recurrent(prefix: str, mixer: GatedDelta) -> Iterator[Stored]:
+def _recurrent(prefix: str, mixer: GatedDeltaNet) -> Iterator[Stored]:
     """Value heads go with key heads in the order 0 0 1 1 here, and 0 1 0 1 in llama.cpp."""
     config = mixer.config
     heads = torch.arange(config.heads).view(config.key_heads, -1).T.flatten()

@@ -43,7 +43,7 @@ def add_vocabulary(writer: GGUFWriter, encoder: ChatEncoder, size: int, by_merge
     if model["type"] != "BPE" or not (tokenizer.byte_level or model["byte_fallback"]):
         raise UserError(f"GGUF cannot express this {model['type']} tokenizer, which does not cover every byte.")
 
-    # llama.cpp does not print a control token, and its readers of thoughts and calls need to see these.
+    # llama.cpp does not print a control token, and its parsers of reasoning and tool calls need to see these.
     shown = {*map(tokenizer.spelling, encoder.thought_tokens or ())}
     shown |= encoder.call_markers if encoder.call_format.syntax == "quoted" else set()
 

@@ -58,7 +58,7 @@ DEEPSEEK_V3 = Family(
     parse,
     GgufSpec("deepseek2", rope_scalings=(), limits=limits),
     names=_NAMES,
-    layer_names=lambda layer: {"mixer.q": "self_attn.q_b_proj"} if getattr(layer.mixer, "query_rank", 0) else {},
+    layer_names=lambda layer: {"mixer.q": "self_attn.q_b_proj"} if getattr(layer.mixer, "q_lora_rank", 0) else {},
     unused=lambda config: [f"layers.{len(config.layers)}."],  # the layer for multi-token prediction
     presets={"deepseek": preset},
 )

@@ -38,7 +38,7 @@ def parse(keys: Keys, window: int = 512, per_layer_width: int = 256) -> ModelCon
         own.refuse_rest()
         rope, source = read_rope(ropes.get(kind) or {}, head_dim, context)[0], None if index < owners else last[kind]
         mixer = replace(usual, kv_heads=kv_heads, head_dim=head_dim, rotary=rope, scale=1.0, v_norm=True, source=source)
-        mixer = replace(mixer, window=None, values_from_keys=k_eq_v) if kind == FULL else mixer
+        mixer = replace(mixer, window=None, k_eq_v=k_eq_v) if kind == FULL else mixer
         layers.append(LayerConfig(mixer, mlp if index < owners else replace(mlp, width=wider * mlp.width)))
     config, width = gemma(keys, context, layers, 262_144), keys.take("hidden_size_per_layer_input", per_layer_width)
     if keys.take("vocab_size_per_layer_input", config.vocab_size) != config.vocab_size and width:
