@@ -3,7 +3,7 @@ import random
 import pytest
 from tiny import chat
 
-from tutelage.data.noise import with_typos
+from tutelage.data.augment import with_typos
 from tutelage.data.rows import Row
 from tutelage.options import SftOptions
 from tutelage.train.plan import Schedule, choose_rows

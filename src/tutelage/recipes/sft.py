@@ -1,11 +1,12 @@
 """Supervised fine-tuning: minimise -log p(answer | conversation so far), averaged over the answers' tokens."""
 
 import random
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from tutelage.batch import Example
-from tutelage.data.noise import with_typos
+from tutelage.data.augment import APP_PROMPTS, system_prompt, with_system_prompt, with_typos
 from tutelage.data.rows import Row
 from tutelage.evals.answers import evaluate_answers
 from tutelage.evals.report import EvalReport
@@ -23,10 +24,11 @@ def sft(data: Data, options: SftOptions) -> Result:
     job.encode(job.original.for_training(any(row.messages for row in job.train_rows), options.system))
     groups = job.train.groups()
     student, schedule = job.decide(len(groups)), Schedule(len(groups), len(job.held.examples), job.options)
+    # Where rows have different system prompts, their answers may depend on them.
+    vary_system = len({system_prompt(row.messages) for row in job.train_rows if row.messages}) == 1
 
     def take(step: int) -> list[Example]:
-        noise = random.Random(f"{options.seed} {step}") if options.augment else None
-        return [example for group in schedule.take(groups, step) for example in _examples(job, group, noise)]
+        return list(_augmented(job, schedule.take(groups, step), step, vary_system))
 
     def train() -> None:
         weights = fit(
@@ -46,9 +48,16 @@ def sft(data: Data, options: SftOptions) -> Result:
     return job.complete(train, evaluate)
 
 
-def _examples(job: Job, group: list[int], noise: random.Random | None) -> list[Example]:
-    row, clean = job.train.rows[group[0]], [job.train.examples[index] for index in group]
-    if noise is None or not row.messages:
-        return clean
-    noisy = job.encoder.examples(with_typos(row.messages, noise), row.tools)
-    return noisy if all(len(example.tokens) <= job.max_length for example in noisy) else clean
+def _augmented(job: Job[SftOptions], groups: list[list[int]], step: int, vary_system: bool) -> Iterator[Example]:
+    """Every other step has a system prompt like an app's, or the model would learn its task under one prompt only.
+
+    A step's rows all get the same one, so that it is still computed once.
+    """
+    generator = random.Random(f"{job.options.seed} {step}")
+    system = generator.choice(APP_PROMPTS) if vary_system and step % 2 else None
+    for group in groups:
+        row, clean = job.train.rows[group[0]], [job.train.examples[index] for index in group]
+        messages = with_typos(row.messages, generator) if job.options.augment else row.messages
+        messages = with_system_prompt(messages, system) if messages and system else messages
+        varied = clean if messages == row.messages else job.encoder.examples(messages, row.tools, limit=job.max_length)
+        yield from varied if all(len(example.tokens) <= job.max_length for example in varied) else clean
