@@ -8,7 +8,7 @@ from common import print_table
 
 import tutelage
 from tutelage.batch import Example, pack
-from tutelage.engine.assistant import load_for_serving
+from tutelage.engine.loading import load_for_serving
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import locate
 from tutelage.model.packed import hidden_at_targets

@@ -71,6 +71,13 @@ def hub(tiny, tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def quick_calibration(monkeypatch, tmp_path_factory):
+    """Serving in INT4 calibrates on little text, and keeps the result out of the user's cache."""
+    monkeypatch.setattr("tutelage.engine.loading.CALIBRATION_TOKENS", 2048)
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path_factory.getbasetemp() / "assets"))
+
+
+@pytest.fixture(autouse=True)
 def quick_garbage_collection(tiny):
     """Loading a model collects garbage, which should not have to walk all that the oracles and Numba have imported."""
     tiny()

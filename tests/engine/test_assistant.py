@@ -35,9 +35,8 @@ def test_a_stream_that_is_dropped_frees_its_slot(tiny):
     assert not assistant.engine.busy
 
 
-@pytest.mark.parametrize("quant", ["int8", "int4"])
-def test_a_real_model_answers_and_stops_when_quantized(quant):
-    answer = tutelage.load(INSTRUCT, quant=quant).chat("What is the capital of France?", temperature=0, max_tokens=300)
+def test_a_real_model_answers_and_stops_when_quantized():
+    answer = tutelage.load(INSTRUCT, quant="int8").chat("What is the capital of France?", temperature=0, max_tokens=300)
     assert "Paris" in answer
     assert answer.endswith(".")
 

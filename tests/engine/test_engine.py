@@ -6,8 +6,8 @@ import torch
 from tiny import FAMILIES, VOCABULARY, cached_and_uncached_differ_by, our_logits, random_tokens, whole
 
 from tutelage.config import AttentionConfig, FeedForwardConfig, LayerConfig, ModelConfig, Waves
-from tutelage.engine.assistant import load_for_serving
 from tutelage.engine.engine import Engine, Request
+from tutelage.engine.loading import load_for_serving
 from tutelage.engine.sampling import Sampler, Sampling
 from tutelage.formats.hub import locate
 from tutelage.model.projection import swap

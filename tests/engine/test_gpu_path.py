@@ -14,8 +14,8 @@ import tutelage
 from tutelage.backends.cuda.flash_attention import FlashAttention
 from tutelage.backends.torch.attention import PackedAttention
 from tutelage.batch import pack
-from tutelage.engine.assistant import load_for_serving
 from tutelage.engine.engine import Engine, Request
+from tutelage.engine.loading import load_for_serving
 from tutelage.formats.hub import locate
 from tutelage.model.projection import Dense
 from tutelage.packing import unpack, unpack_rows

@@ -10,9 +10,9 @@ from tutelage import ops
 from tutelage.backends.torch.attention import Uncached
 from tutelage.batch import pack
 from tutelage.config import Growth
-from tutelage.engine.assistant import load_for_serving
 from tutelage.engine.engine import Engine, Request
 from tutelage.engine.kv_cache import KVCacheConfig
+from tutelage.engine.loading import load_for_serving
 from tutelage.engine.sampling import Sampler, Sampling
 from tutelage.formats.hub import locate
 from tutelage.model.positions import frequencies

@@ -8,10 +8,10 @@ import pytest
 from tiny import INSTRUCT, VOCABULARY, random_tokens, their_logits, theirs
 
 import tutelage
-from tutelage.engine.assistant import load_for_serving
 from tutelage.engine.engine import Engine, Request
 from tutelage.engine.grammar import Shape
 from tutelage.engine.kv_cache import KVCacheConfig
+from tutelage.engine.loading import load_for_serving
 from tutelage.engine.sampling import Sampler, Sampling
 from tutelage.engine.speculative import NgramProposer, Proposer
 from tutelage.errors import UserError

@@ -2,8 +2,8 @@ import pytest
 import torch
 from tiny import ALIGNED, our_logits, random_tokens
 
-from tutelage.engine.assistant import load_for_serving
 from tutelage.engine.engine import Engine, Request
+from tutelage.engine.loading import load_for_serving
 from tutelage.engine.sampling import Sampler, Sampling
 from tutelage.errors import UserError
 from tutelage.formats.hub import locate

@@ -14,7 +14,7 @@ from llama_cpp import Llama
 from tiny import CHATML, GPT2, INSTRUCT, NEWER, chat, make_model, make_tokenizer, our_logits, ours, random_tokens
 
 import tutelage
-from tutelage.engine.assistant import load_for_serving
+from tutelage.engine.loading import load_for_serving
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import locate
 

@@ -6,6 +6,9 @@ from tiny import edit_json, our_logits, ours, random_tokens, theirs
 
 import tutelage
 from tutelage.cli import main
+from tutelage.engine.engine import Engine
+from tutelage.engine.loading import load_for_serving
+from tutelage.formats.hub import locate
 from tutelage.model.projection import Dense, projections
 from tutelage.packing import unpack
 from tutelage.quant.gptq import round_to_int4
@@ -37,14 +40,38 @@ def test_calibration_beats_plain_rounding_and_its_figure_is_the_true_one(tiny, t
     tokens = random_tokens(250)
     truth = our_logits(ours(tiny(family)), tokens).log_softmax(-1)
 
-    def divergence(assistant):
-        guess = torch.stack([torch.tensor(logits) for logits in assistant.engine.logits(tokens)]).log_softmax(-1)
+    def divergence(engine):
+        guess = torch.stack([torch.tensor(logits) for logits in engine.logits(tokens)]).log_softmax(-1)
         return (truth.exp() * (truth - guess)).sum(-1).mean().item()
 
-    calibrated = divergence(tutelage.load(tmp_path))
-    assert calibrated < 0.8 * divergence(tutelage.load(tiny(family), quant="int4"))
+    calibrated = divergence(tutelage.load(tmp_path).engine)
+    rounded_alone = divergence(Engine(load_for_serving(locate(tiny(family)), "int4")))
+    assert calibrated < 0.8 * rounded_alone
+    assert divergence(tutelage.load(tiny(family), quant="int4").engine) < 0.8 * rounded_alone
     assert result.kl.value == pytest.approx(calibrated, rel=0.3)
     assert result.bytes == (tmp_path / "model.quantized.safetensors").stat().st_size
+
+
+def test_a_model_is_calibrated_for_serving_once_and_again_when_its_weights_change(tiny, tmp_path, capsys):
+    def answer_and_whether_calibrated():
+        answer = tutelage.load(folder, quant="int4").chat("Hi", temperature=0, max_tokens=20)
+        return answer, "Calibrating" in capsys.readouterr().err
+
+    folder = shutil.copytree(tiny(), tmp_path / "model")
+    first, calibrated = answer_and_whether_calibrated()
+    assert calibrated
+    assert answer_and_whether_calibrated() == (first, False)
+    shutil.copytree(tiny("qwen3"), folder, dirs_exist_ok=True)
+    other, calibrated = answer_and_whether_calibrated()
+    assert calibrated
+    assert other != first
+
+
+def test_calibrating_for_serving_needs_no_cache(tiny, tmp_path, monkeypatch):
+    cached = tutelage.load(tiny(), quant="int4").chat("Hi", temperature=0, max_tokens=20)
+    (tmp_path / "file").touch()
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "file/cache"))
+    assert tutelage.load(tiny(), quant="int4").chat("Hi", temperature=0, max_tokens=20) == cached
 
 
 def test_an_int8_folder_is_the_served_model_mapped_from_its_file(tiny, tmp_path, capsys):

@@ -26,6 +26,8 @@ from tiny import (
 )
 
 import tutelage
+from tutelage.engine.engine import Engine
+from tutelage.engine.loading import load_for_serving
 from tutelage.errors import UserError
 from tutelage.formats.hf_config import parse_config, text_model
 from tutelage.formats.hf_model import load_config
@@ -54,7 +56,7 @@ def test_calibration_beats_plain_rounding(tiny, tmp_path, family):
     tutelage.quantize(tiny(family), quant="int4", out=tmp_path / "int4", calibration_tokens=4096)
     exact = torch.tensor(tutelage.load(tiny(family), quant="none").engine.score([whole(TOKENS)]))
     plain, calibrated = (
-        (torch.tensor(tutelage.load(each, quant="int4").engine.score([whole(TOKENS)])) - exact).abs().mean()
+        (torch.tensor(Engine(load_for_serving(locate(each), "int4")).score([whole(TOKENS)])) - exact).abs().mean()
         for each in (tiny(family), tmp_path / "int4")
     )
     assert calibrated < plain

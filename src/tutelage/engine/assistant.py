@@ -6,24 +6,23 @@ from functools import cached_property
 from typing import Any
 
 from tutelage.backends import BACKENDS, choose_device
-from tutelage.backends.cpu.arena import expecting
 from tutelage.config import DeltaConfig
 from tutelage.console import say
 from tutelage.engine.engine import Engine, Request
 from tutelage.engine.grammar import Grammars, Shape
+from tutelage.engine.loading import choose_quant, load_for_serving
 from tutelage.engine.prepacked import prepack
 from tutelage.engine.reply import Piece, Reply
 from tutelage.engine.sampling import Sampler, Sampling
 from tutelage.errors import ContextOverflow, UserError
 from tutelage.formats.generation_config import load_sampling
-from tutelage.formats.hf_model import check_head, load_config, load_model
+from tutelage.formats.hf_model import check_head, load_config
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import Model, Source, locate
-from tutelage.formats.quantized import load_quantized, stored_bits
-from tutelage.hardware import DTYPES
+from tutelage.formats.quantized import stored_bits
 from tutelage.model.transformer import Transformer
 from tutelage.options import LoadOptions, Thinking, is_on
-from tutelage.quant.rounding import BITS, SERVING_PEAK, in_layers, quantize_vocabulary, rounded_bytes
+from tutelage.quant.rounding import BITS
 from tutelage.text.calls import CallReader
 from tutelage.text.chat import ChatEncoder
 from tutelage.text.messages import Message, parse_messages
@@ -32,26 +31,6 @@ from tutelage.text.stream import StreamDecoder
 Conversation = str | list[Message]  # a string is one user turn
 
 NO_LIMIT = -1, -2  # as llama.cpp and Ollama spell it
-
-
-def choose_quant(source: Source, wanted: str) -> str:
-    """A quantized model is never rounded again."""
-    stored = f"int{bits}" if (bits := stored_bits(source)) else None
-    if wanted in BITS and stored not in (None, wanted):
-        raise UserError(f"{source.name} is stored in {stored}. Leave out --quant, or use the model it was made from.")
-    return (stored or "int8") if wanted == "auto" else wanted
-
-
-def load_for_serving(source: Source, quant: str, precision: str = "fp32") -> Transformer:
-    if quant in BITS and stored_bits(source):
-        model = load_quantized(source, load_config(source))
-    elif quant in BITS:
-        with expecting(rounded_bytes(load_config(source), BITS[quant])):
-            model = quantize_vocabulary(load_model(source, in_layers(BITS[quant], SERVING_PEAK)))
-    else:
-        model = load_model(source)
-    model.requires_grad_(False).compute_in(DTYPES[precision])
-    return model
 
 
 class Assistant:
@@ -90,7 +69,7 @@ class Assistant:
         backend = BACKENDS[self.device]
         exact = wanted == "auto" and not (backend.prefers_int8 or (stored_bits(source) and backend.serves_quantized))
         quant = "none" if exact else choose_quant(source, wanted)
-        weights = load_for_serving(source, quant, precision).to(self.device)
+        weights = load_for_serving(source, quant, precision, calibrated=quant == "int4").to(self.device)
         if quant == "none":
             prepack(weights)
         return weights, precision if exact and precision != "fp32" else quant

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tutelage.console import say
-from tutelage.engine.assistant import choose_quant, load_for_serving
+from tutelage.engine.loading import choose_quant, load_for_serving
 from tutelage.errors import UserError
 from tutelage.formats.files import check_free, write_text
 from tutelage.formats.generation_config import load_sampling

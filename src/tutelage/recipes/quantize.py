@@ -3,18 +3,16 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from tutelage.engine.assistant import load_for_serving
+from tutelage.engine.loading import calibrated_int4, load_for_serving
 from tutelage.errors import UserError
 from tutelage.evals.quantization_error import QuantizationReport, evaluate_quantization
 from tutelage.formats.hf_model import check_head, raw_config
 from tutelage.formats.hf_text import load_encoder, save_encoder
 from tutelage.formats.hub import Source, locate
 from tutelage.formats.quantized import WEIGHTS, save_quantized, stored_bits
-from tutelage.hardware import reuse_freed_memory
 from tutelage.model.transformer import Transformer
 from tutelage.options import CalibrationOptions, QuantizeOptions
-from tutelage.quant.calibration import calibrate
-from tutelage.quant.rounding import BITS, quantize_vocabulary
+from tutelage.quant.rounding import BITS
 from tutelage.recipes.job import open_folder
 from tutelage.recipes.quantize_texts import choose_texts
 
@@ -40,13 +38,7 @@ def quantized(
 ) -> tuple[Transformer, Callable[[Path], QuantizationReport]]:
     """The quantized model, and a function that measures it once it is safely in a file."""
     texts = choose_texts(source, bits, options)
-    if bits == 4:
-        reuse_freed_memory()
-        small = load_for_serving(source, "none")
-        calibrate(small, texts.calibration)
-        quantize_vocabulary(small)
-    else:
-        small = load_for_serving(source, "int8")
+    small = calibrated_int4(source, texts.calibration) if bits == 4 else load_for_serving(source, "int8")
 
     def measure(file: Path) -> QuantizationReport:
         exact = load_for_serving(source, "none")
