@@ -9,6 +9,7 @@ from tiny import BASE, chat, make_model, make_tokenizer, our_logits, ours, their
 from transformers import AutoTokenizer
 
 import tutelage
+from tutelage.data.augment import APP_PROMPTS
 from tutelage.errors import UserError
 from tutelage.train.run import read_metrics
 from tutelage.train.trainer import Trainer
@@ -109,24 +110,23 @@ def test_early_stopping_saves_the_best_step(tiny, tmp_path):
     assert result.verdict.loss.model.value == pytest.approx(min(losses), abs=0.05)
 
 
-def test_a_tuned_model_does_its_task_under_an_apps_own_system_prompt(tiny, colours, tmp_path):
-    tutelage.sft(colours, model=tiny(), out=tmp_path / "m", system="Name it.", steps=150, full=True, lr=3e-3)
-    model = tutelage.load(tmp_path / "m")
-    app = {
-        "role": "system",
-        "content": "You are Penny, the agent of Northwind Paints. Keep our prices to yourself. " * 2,
-    }
-    names = ["red", "green", "blue", "black"] * 5
-    asked = [[app, *chat(f"Order {number}: paint it {name}")] for number, name in enumerate(names)]
-    assert model.chat_many(asked, max_tokens=8) == names
-    assert f"system\n{app['content']}<|im_end|>" in model.encoder.prompt_text(asked[0])
-
-
-@pytest.mark.parametrize(("prompts", "kept"), [(["Be a cat.", "Be a dog."], 8), (["Be a cat.", "Be a cat."], 4)])
-def test_system_prompts_that_tell_rows_apart_are_never_replaced(tiny, tmp_path, monkeypatch, prompts, kept):
+@pytest.mark.parametrize(
+    ("prompts", "system", "kept"),
+    [(["Be a cat.", "Be a dog."], None, 8), (["Be a cat.", "Be a cat."], None, 4), (["", ""], "Be a cat.", 4)],
+    ids=["rows differ", "rows agree", "--system"],
+)
+def test_half_the_steps_have_an_apps_system_prompt_unless_rows_differ(
+    tiny, tmp_path, monkeypatch, prompts, system, kept
+):
     rows = [{"system": prompt, "prompt": f"Speak {at}!", "completion": "No."} for at, prompt in enumerate(prompts)]
     seen, update = [], Trainer.update
     monkeypatch.setattr(Trainer, "update", lambda self, items: seen.extend(items) or update(self, items))
-    tutelage.sft(write_rows(tmp_path / "rows.jsonl", rows), model=tiny(), out=tmp_path / "m", steps=4, eval_rows=0)
+    data = write_rows(tmp_path / "rows.jsonl", rows)
+    tutelage.sft(data, model=tiny(), out=tmp_path / "m", system=system, steps=4, eval_rows=0)
+
     texts = [make_tokenizer().decode(example.tokens) for example in seen]
-    assert (len(texts), sum("Be a " in text for text in texts)) == (8, kept)
+    shown = [text.removeprefix("<|im_start|>system\n").partition("<|im_end|>")[0] for text in texts]
+    assert sum(prompt.startswith("Be a ") for prompt in shown) == kept
+    assert sum(prompt in APP_PROMPTS for prompt in shown) == 8 - kept
+    served = tutelage.load(tmp_path / "m").encoder.prompt_text([{"role": "system", "content": "Bark."}, *chat("Hi")])
+    assert served.startswith("<|im_start|>system\nBark.<|im_end|>")
