@@ -42,4 +42,4 @@ def _draw(path: Path, rows: list[Comparison]) -> None:
     bars = [(row.ratio, f"{row.work}: {_model(row)} over {row.peer}, {row.ratio:.1f}x") for row in rows]
     chart = leather.Chart()
     chart.add_bars(bars, fill_color="#3b75af")
-    chart.to_svg(str(path), width=1300, height=24 * (len(rows) + 3))
+    chart.to_svg(str(path), width=1300, height=160 + 24 * len(rows))

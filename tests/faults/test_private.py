@@ -90,3 +90,9 @@ def test_rows_longer_than_the_serving_cache_are_cut_to_it(tiny, tmp_path):
     data = write_rows(tmp_path / "a.jsonl", [{"prompt": "Hi", "completion": "猫" * 1500}])
     model = tiny(max_position_embeddings=8192)
     assert tutelage.evaluate(model, data, max_length=8192, cache_mb=1, quant="none").rows == 1
+
+
+def test_a_held_out_prompt_that_is_too_long_for_the_reward_model_is_still_scored(train, tiny, tmp_path):
+    scorer = train("reward", tmp_path / "scorer", model=tiny(max_position_embeddings=64)).out
+    held = write_rows(tmp_path / "held.jsonl", [{"prompt": "猫" * 25}])
+    assert train("grpo", tmp_path / "out", reward=str(scorer), eval_data=held, eval_rows=1).verdict.rows == 1

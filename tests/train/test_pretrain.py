@@ -23,7 +23,7 @@ from tutelage.formats.private import STEP_SAMPLES, private_folder
 from tutelage.options import ReadOptions
 from tutelage.train.muon import Muon
 from tutelage.train.run import read_metrics
-from tutelage.train.shards import Rows, Shards, _scattered
+from tutelage.train.shards import Rows, Shards, _permute
 
 SMALL = {"depth": 2, "max_length": 64, "vocab_size": 400, "precision": "fp32"}
 CHINESE = "猫坐在垫子上，看着窗外的雨。\n我们明天去骑自行车。\n" * 40
@@ -131,7 +131,7 @@ def test_rows_predict_each_token_once_and_none_is_both_held_out_and_trained(tiny
 
 @given(st.integers(1, 300), st.text(max_size=3))
 def test_the_order_is_a_permutation(count, seed):
-    assert sorted(_scattered(place, count, seed) for place in range(count)) == list(range(count))
+    assert sorted(_permute(place, count, seed) for place in range(count)) == list(range(count))
 
 
 def test_memory_does_not_grow_with_the_corpus(tiny, tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ from tutelage.options import EvalOptions
 
 MIN_PROMPTS = 6  # of a kind of feedback, or half as many of each thumb: fewer can all agree by luck
 MAX_DRIFT = 2.0  # nats a token; SFT on a narrow task stays under this
-MAX_FORGETTING = 0.1  # the share by which the loss on earlier data may rise, or those nats where it is under 1
+MAX_FORGETTING = 0.1  # allowed rise of the loss on earlier data: relative, or in nats if that loss is under 1
 
 
 def too_little(model: str, against: str, reason: str) -> EvalReport:
@@ -39,14 +39,12 @@ def evaluate_feedback(model: Model, held: list[Row], options: EvalOptions, earli
 
 def decide(report: EvalReport) -> tuple[str, str | None]:
     """Better means clearly better on one kind of feedback, clearly worse on none, and not too forgetful."""
-    earlier = report.earlier
+    _, before, rise = report.earlier or (None, None, None)
     if report.drift and (report.drift.low or 0) > MAX_DRIFT:
         return "worse", f"Its answers to general prompts moved by over {MAX_DRIFT:g} nats a token. Lower --lr."
-    if earlier and earlier.against and earlier.change:  # noqa: SIM102
-        if (earlier.change.low or 0) > MAX_FORGETTING * max(1, earlier.against.value):
-            return "worse", "It has forgotten part of its earlier training. Lower --lr or --epochs."
-    kinds = (report.corrections, -1), (report.agreement, 1), (report.thumbs, 1)
-    changes = [(metric.change, good) for metric, good in kinds if metric and metric.change]
+    if before and rise and (rise.low or 0) > MAX_FORGETTING * max(1, before.value):
+        return "worse", "It has forgotten part of its earlier training. Lower --lr or --epochs."
+    changes = [(s.change, METRICS[name].sign) for name, s in report.metrics.items() if name != "earlier" and s.change]
     if not changes:
         needed = f"{MIN_PROMPTS} held-out prompts with corrections or with comparisons, or half that with each thumb"
         return UNDECIDED, f"A verdict needs {needed}. Collect more feedback."

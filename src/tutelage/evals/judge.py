@@ -37,11 +37,8 @@ Which answer is better? Reply with one letter, A or B."""
 
 def evaluate_with_judge(model: Model, rows: list[Row], shots: list[Row], options: EvalOptions) -> EvalReport:
     assert options.judge and options.against
-    judge = (
-        Endpoint(options.judge, options.judge_model, "--judge-model")
-        if is_endpoint(options.judge)
-        else locate(options.judge)
-    )
+    name = options.judge
+    judge = Endpoint(name, options.judge_model, "--judge-model") if is_endpoint(name) else locate(name)
 
     def predict(assistant: Assistant, examples: Sequence[Row]) -> Outputs:
         limit, samples = options.max_tokens or assistant.encoder.with_room_to_think(ANSWER_TOKENS), []
@@ -52,14 +49,9 @@ def evaluate_with_judge(model: Model, rows: list[Row], shots: list[Row], options
         return {i: Output(sample=sample, values={"won": 0.5}) for i, sample in enumerate(samples)}
 
     results = run_models(model, rows, options, predict, shots, with_drift=False)
-    ours, theirs = ([out.sample.answer for out in side.values() if out.sample] for side in (results.new, results.old))
-    differing = [i for i in range(len(rows)) if ours[i] != theirs[i]]
-    cases = [_case(rows[i], *order) for i in differing for order in ((ours[i], theirs[i]), (theirs[i], ours[i]))]
-    margins = (
-        _votes(judge, cases)
-        if isinstance(judge, Endpoint)
-        else _log_odds(Assistant(judge, replace(options, thinking=None, draft=None)), cases)
-    )
+    differing = {i: (s.answer, s.against or "") for i, s in results.samples().items() if s.answer != s.against}
+    cases = [_case(rows[i], *order) for i, pair in differing.items() for order in (pair, (pair[1], pair[0]))]
+    margins = _votes(judge, cases) if isinstance(judge, Endpoint) else _log_odds(judge, cases, options)
     decided, split = results.new, 0
     for i in differing:
         first, second = next(margins), next(margins)
@@ -101,19 +93,16 @@ def _is_still_thinking(answer: Answer) -> bool:
     return text.startswith(THINK_TAGS.start) or (not text and bool(answer.thought or answer.text.strip()))
 
 
-def _log_odds(judge: Assistant, cases: list[Row]) -> Iterator[float | None]:
+def _log_odds(model: Model, cases: list[Row], options: EvalOptions) -> Iterator[float | None]:
     """log p(A) - log p(B). A small model nearly always writes A, but its margin still tells the answers apart."""
+    judge = Assistant(model, replace(options, thinking=None, draft=None))
     encoder = judge.encoder.with_thinking(False)  # so that the letter comes first
     for chunk in chunks(len(cases), judge.engine):
         examples = []
         for case in cases[chunk]:
-            opening, endings = (
-                encoder.prompt(case.messages),
-                encoder.endings(encoder.prompt_text(case.messages), list("AB")),
-            )
-            fits = len(opening) + max(map(len, endings)) <= judge.engine.context
-            examples += [
-                Example(opening + end, list(range(len(opening), len(opening + end))) * fits) for end in endings
-            ]
+            prompt = encoder.prompt(case.messages)
+            letters = encoder.endings(encoder.prompt_text(case.messages), list("AB"))
+            fits = len(prompt) + max(map(len, letters)) <= judge.engine.context
+            examples += [Example(prompt + end, list(range(len(prompt), len(prompt + end))) * fits) for end in letters]
         scores = judge.engine.score(examples)
         yield from (sum(a) - sum(b) if a else None for a, b in zip(scores[::2], scores[1::2], strict=True))

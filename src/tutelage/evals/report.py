@@ -32,11 +32,7 @@ class EvalReport:
     def of(cls, task: str, results: Results) -> Self:
         """Compute every metric of a task."""
         metrics = {name: score for name, m in METRICS.items() if task in m.tasks and (score := m.compute(results))}
-        samples = []
-        for i in results.answered()[:SAMPLES]:
-            new, old = results.new[i].sample, results.old[i].sample if results.old else None
-            assert new
-            samples.append(replace(new, against=old.answer if old else None))
+        samples = list(results.samples().values())[:SAMPLES]
         return cls(results.model, results.against, results.quant, len(results.new), samples, metrics, results.drift)
 
     def __getattr__(self, name: str) -> Score | None:
@@ -100,9 +96,14 @@ class EvalReport:
         return "\n".join([self.headline, "", *lines, *([""] if self.notes() else []), *self.notes()])
 
     def as_json(self) -> dict[str, Any]:
-        raw = {"outcome": self.outcome} | asdict(self)
+        raw = asdict(self)
         scores = raw.pop("metrics")
-        return raw | dict.fromkeys(METRICS) | {name: score._asdict() for name, score in scores.items()}
+        return (
+            {"outcome": self.outcome}
+            | raw
+            | dict.fromkeys(METRICS)
+            | {name: score._asdict() for name, score in scores.items()}
+        )
 
     @classmethod
     def from_json(cls, raw: dict[str, Any]) -> Self:
@@ -111,5 +112,6 @@ class EvalReport:
             for name in METRICS
             if raw.get(name)
         }
-        parsed = {"drift": raw["drift"] and Estimate(**raw["drift"]), "samples": [Sample(**s) for s in raw["samples"]]}
-        return cls(**{f.name: raw[f.name] for f in fields(cls) if f.name in raw} | parsed, metrics=metrics)
+        report = cls(**{f.name: raw[f.name] for f in fields(cls) if f.name in raw}, metrics=metrics)
+        drift = raw["drift"] and Estimate(**raw["drift"])
+        return replace(report, drift=drift, samples=[Sample(**sample) for sample in raw["samples"]])

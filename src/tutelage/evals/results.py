@@ -87,8 +87,10 @@ class Results:
         """`result` is 1 for a row that the model wins, 1/2 for a tie and 0 for a loss."""
         return over_chance(grouped_share([list(map(result, group)) for group in self.groups()]))
 
-    def answered(self) -> list[int]:
-        return [i for i, output in self.new.items() if output.sample and self.old.get(i, output).sample]
+    def samples(self) -> dict[int, Sample]:
+        """The rows that both models answered, with both answers."""
+        pairs = ((i, output.sample, self.old.get(i, output).sample) for i, output in self.new.items())
+        return {i: replace(new, against=old.answer if self.old else None) for i, new, old in pairs if new and old}
 
 
 @dataclass(frozen=True)

@@ -26,10 +26,8 @@ def evaluate_teacher_kl(model: Model, rows: list[Row], options: EvalOptions) -> 
     sources = [locate(each) for each in (options.teacher, model, options.against) if each]
     encoder, device = load_encoder(sources[1]).with_system(options.system), choose_device(options.device)
     encoder = encoder.with_thinking(is_on(options.thinking))
-    if strangers := [source.name for source in sources if not same_tokens(encoder, load_encoder(source))]:
-        raise UserError(
-            f"{strangers[0]} has another tokenizer than {sources[1].name}, so their tokens cannot be compared."
-        )
+    if other := next((source.name for source in sources if not same_tokens(encoder, load_encoder(source))), None):
+        raise UserError(f"{other} has another tokenizer than {sources[1].name}, so their tokens cannot be compared.")
     length = choose_max_length(options.max_length, min(load_config(source).context for source in sources))
     encoded = encode_rows(rows, encoder, length).announce("held-out")
     owner = dict(zip(map(id, encoded.examples), encoded.places_in(rows), strict=True))
@@ -43,10 +41,10 @@ def evaluate_teacher_kl(model: Model, rows: list[Row], options: EvalOptions) -> 
     for chunk in chunks(len(encoded.examples)):
         for batch in Placement(students[0]).batches(encoded.examples[chunk]):
             indices = [owner[id(example)] for example in batch.examples]
-            taught, targets = batch.by_example(teacher.hidden(batch)), batch.by_example(batch.targets)
-            for own, student in zip(sums, students, strict=True):
+            teacher_hidden, targets = batch.by_example(teacher.hidden(batch)), batch.by_example(batch.targets)
+            for kl, student in zip(sums, students, strict=True):
                 for at, hidden in enumerate(batch.by_example(hidden_at_targets(student, batch))):
-                    own[indices[at]] += loss(hidden, student.exit(torch.float32), taught[at], targets[at]).item()
+                    kl[indices[at]] += loss(hidden, student.exit(torch.float32), teacher_hidden[at], targets[at]).item()
             for index, example in zip(indices, batch.examples, strict=True):
                 counts[index] += len(example.targets)
     del teacher, students

@@ -27,7 +27,7 @@ def _bytes(row: Example, encoder: ChatEncoder) -> int:
 
 
 def bits_per_byte(loss: float, rows: list[Example], encoder: ChatEncoder) -> float:
-    """Unlike the loss for a token, this compares between tokenizers."""
+    """Unlike the loss per token, this compares across tokenizers."""
     return loss / math.log(2) * sum(len(row.targets) for row in rows) / sum(_bytes(row, encoder) for row in rows)
 
 

@@ -1,4 +1,4 @@
-"""Files that survive a crash or a full disk: each is replaced whole or not at all, or is a log of lines."""
+"""Files that survive a crash or a full disk: each is replaced atomically, or is an append-only log."""
 
 import errno
 import json
@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from tutelage.errors import UserError
 
 STAGING = ".tutelage-next"  # inside --out: where a run works while an earlier one is still there
-_NO_ROOM = None, errno.ENOSPC, errno.EDQUOT, errno.EFBIG  # NumPy gives no number
+_DISK_FULL = None, errno.ENOSPC, errno.EDQUOT, errno.EFBIG  # NumPy's error has no errno
 
 
 @contextmanager
@@ -24,7 +24,7 @@ def writing(path: Path) -> Iterator[None]:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield
     except OSError as error:
-        cure = "the disk has room" if error.errno in _NO_ROOM else "its folder can be written"
+        cure = "the disk has room" if error.errno in _DISK_FULL else "its folder can be written"
         raise UserError(f"Could not write {path}: {error.strerror or error}. Check that {cure}.") from None
 
 
@@ -43,7 +43,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def remove(path: Path) -> None:
-    """A file or a folder, which is never left half there under its own name."""
+    """Delete a file or a folder. A folder is renamed first, so that a crash never leaves half of it."""
     with writing(path):
         shutil.rmtree(_partial(path), ignore_errors=True)  # from a removal that was killed
         if path.is_dir() and not path.is_symlink():
@@ -109,7 +109,7 @@ def is_same(path: Path, other: str | Path) -> bool:
 
 
 def check_free(path: Path, overwrite: bool) -> None:
-    """For a file that the user names, before the work that fills it."""
+    """Check that an output file may be written, before the work that fills it starts."""
     with writing(path):
         if path.is_dir():
             raise UserError(f"{path} already exists. Choose another name.")

@@ -1,4 +1,4 @@
-"""Distillation: a student learns a teacher's distribution over each next token, or failing that, its answers.
+"""Distillation: a student learns a teacher's next-token distributions (Hinton et al., 2015), or else its answers.
 
 Off-policy, the tokens are the data's or the teacher's. On-policy (Agarwal et al., 2024), they are the student's own.
 """
@@ -50,38 +50,42 @@ def distill(data: Data, options: DistillOptions) -> Result:
     local = None if is_endpoint(options.teacher) else locate(options.teacher)
     if local:
         check_head(local, scalar=False)
-    bare = options.teacher_writes or read(data, **options.reading).rows[0].kind == "prompt"
+    prompts_only = options.teacher_writes or read(data, **options.reading).rows[0].kind == "prompt"
     start = _layers_of(local, options.student_layers) if options.student_layers else None
     options = replace(
         options,
         full=options.full or bool(start and not options.lora_rank),
         teacher=local.name if local else options.teacher,
     )
-    job = Job("distill", read_rows("answer" if bare else "sft", data, options), options, start)
+    job = Job("distill", read_rows("answer" if prompts_only else "sft", data, options), options, start)
     encoder = job.original.for_training(any(row.messages for row in job.train_rows), options.system)
-    logits_of = local if local and same_tokens(encoder, load_encoder(local)) else None
-    if not logits_of and (options.on_policy or not bare):
+    logit_teacher = local if local and same_tokens(encoder, load_encoder(local)) else None
+    if not logit_teacher and (options.on_policy or not prompts_only):
         cure = "Leave it out" if options.on_policy else "Add --teacher-writes to learn from its answers instead"
         raise UserError(f"{'--on-policy' if options.on_policy else 'Learning from given text'} {_NO_LOGITS}. {cure}.")
-    if logits_of:
-        job.max_length = min(job.max_length, load_config(logits_of).context)
+    if logit_teacher:
+        job.max_length = min(job.max_length, load_config(logit_teacher).context)
     else:
         say(f"The student learns the teacher's answers alone: learning its distributions {_NO_LOGITS}.")
     usual = encoder.with_room_to_think(128 if options.on_policy else 512)
     limit = min(options.max_tokens or min(usual, job.max_length // 2), job.max_length - 1)
     job.encode(encoder, partial(encode_rows, room=1))
-    resident = 2 * sum(counts(load_config(logits_of))[:2]) if logits_of and options.on_policy else 0
-    student = job.decide(len(job.train.examples), limit * (bare or options.on_policy), resident, max_tokens=limit)
+    resident = 2 * sum(counts(load_config(logit_teacher))[:2]) if logit_teacher and options.on_policy else 0
+    student = job.decide(
+        len(job.train.examples), limit * (prompts_only or options.on_policy), resident, max_tokens=limit
+    )
 
     def train() -> None:
-        if bare:
+        if prompts_only:
             job.train, job.held = world.from_leader(partial(_with_teachers_answers, job, local))
-        student.save(job.folder.path, _train(job, student, logits_of))
+        student.save(job.folder.path, _train(job, student, logit_teacher))
 
     def evaluate(model: Path, rows: list[Row], comparison: EvalOptions) -> EvalReport:
-        if not logits_of:
+        if not logit_teacher:
             return evaluate_answers(model, rows, comparison)
-        return evaluate_teacher_kl(model, rows, replace(comparison, teacher=logits_of.name, max_length=job.max_length))
+        return evaluate_teacher_kl(
+            model, rows, replace(comparison, teacher=logit_teacher.name, max_length=job.max_length)
+        )
 
     return job.complete(train, evaluate, [local] if local else [])
 
@@ -127,26 +131,28 @@ def _with_teachers_answers(job: Job[DistillOptions], local: Source | None) -> tu
     return job.train if options.on_policy else train.announce("training"), unseen
 
 
-def _train(job: Job[DistillOptions], student: Student, logits_of: Source | None) -> dict[str, Tensor]:
+def _train(job: Job[DistillOptions], student: Student, logit_teacher: Source | None) -> dict[str, Tensor]:
     options, examples, held = job.options, job.train.examples, job.held.examples
     objective: Objective = negative_log_likelihood
-    if logits_of:
-        teacher = Teacher(logits_of, job.encoder.tokenizer.size, options.device, DTYPES[options.precision])
+    if logit_teacher:
+        teacher = Teacher(logit_teacher, job.encoder.tokenizer.size, options.device, DTYPES[options.precision])
         if options.on_policy:
             loss = Divergence(teacher.head, options.temperature or 1.0, reverse=True)
         else:
             loss = Divergence(teacher.head, options.temperature or TEMPERATURE, options.hard_weight)
-            remembered = world.prepared(
-                cache := job.folder.private / "teacher", partial(teacher.remember, held + examples, cache)
+            cached = world.prepared(
+                cache := job.folder.private / "teacher", partial(teacher.precompute, held + examples, cache)
             )
-            held, examples = remembered[: len(held)], remembered[len(held) :]
+            held, examples = cached[: len(held)], cached[len(held) :]
         objective = partial(teacher.objective, loss=loss)
     model, schedule = student.trainable(), Schedule(len(examples), len(held), options)
-    take = _own_answers(job, model, schedule) if options.on_policy else partial(schedule.take, examples)
+    take = _on_policy_samples(job, model, schedule) if options.on_policy else partial(schedule.take, examples)
     return fit(model, objective, take, lambda: held, schedule, job.folder, options).result()
 
 
-def _own_answers(job: Job[DistillOptions], placement: Placement, schedule: Schedule) -> Callable[[int], list[Example]]:
+def _on_policy_samples(
+    job: Job[DistillOptions], placement: Placement, schedule: Schedule
+) -> Callable[[int], list[Example]]:
     """The student answers each row's prompt, or goes on from the first quarter of its text."""
     options, actor = job.options, Actor(placement, int8=placement.model.backend.prefers_int8 or job.options.zero == 3)
     assert options.max_tokens

@@ -1,4 +1,4 @@
-"""The verdict that ends a run, for any model and any data."""
+"""`tutelage eval`: chooses the evaluation that fits the model and the data, and runs it."""
 
 import random
 from collections.abc import Callable
@@ -46,7 +46,7 @@ def evaluate(model: str | Path, data: Data, options: EvalOptions) -> EvalReport:
 
 
 def _evaluate(model: str | Path, data: Data, options: EvalOptions) -> EvalReport:
-    """Unless the options or the columns name a task, it is that of the stage that would train on this data."""
+    """Unless the options or the columns name a task, evaluate as the stage that would train on this data does."""
     stage = "grpo" if options.reward else "reward" if load_config(locate(model)).scalar else None
     if options.judge:
         rows = announce(read(data, "answer", **options.reading)).rows

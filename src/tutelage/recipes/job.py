@@ -46,7 +46,7 @@ class Result:
 class Rows(NamedTuple):
     train: list[Row]
     held: list[Row]
-    inputs: dict[str, Any]  # what identifies them in run.json
+    inputs: dict[str, Any]  # the data's hashes, for run.json
 
 
 def open_folder(options: FolderOptions, model: str | None) -> RunFolder:
@@ -61,7 +61,7 @@ def read_rows(stage: str, data: Data, options: TrainOptions) -> Rows:
 
 
 class Job(Generic[Options]):
-    """One run of a stage. Call `encode`, then `decide`, then `complete`. Nothing is written before the last."""
+    """One run of a stage. Call `encode`, then `decide`, then `complete`. Only `complete` writes files."""
 
     def __init__(self, stage: str, data: Data | Rows, options: Options, start: Source | None = None) -> None:
         """`start` takes the place of `options.model`."""
@@ -77,7 +77,7 @@ class Job(Generic[Options]):
         if stage not in ("sft", "distill") and options.system and not self.original.template:
             raise UserError("--system needs a chat template, and this model has none. `tutelage sft` gives it one.")
         self.max_length = choose_max_length(options.max_length, self.config.context)
-        # A reward model reads no thoughts, and feedback is on the model as it is served.
+        # These do not infer --thinking: a reward model reads no reasoning, and `improve` keeps the served setting.
         shown = [] if stage in ("reward", "improve") else self.train_rows
         thinking = choose_thinking(self.original, shown, options.thinking)
         self.original = self.original.with_thinking(is_on(thinking))
@@ -92,9 +92,9 @@ class Job(Generic[Options]):
         say(f"Rows: {len(self.train.distinct_rows()):,} to train on, {len(self.held.distinct_rows()):,} held out.")
 
     def decide(self, items: int, written: int = 0, others: float = 0, **decided: Any) -> Student:
-        """Resolve the options for this many items to train on, and plan their memory.
+        """Fill in the default options for this many training items, and plan the run's memory.
 
-        `written` tokens may be added to a prompt in one batch, and other models take `others` bytes.
+        `written` is the most tokens generated after a prompt. `others` is the bytes that other models take.
         """
         self.options = resolve(self.stage, replace(self.options, **decided), self.config, items)
         whole = [
@@ -118,7 +118,9 @@ class Job(Generic[Options]):
             settings = {
                 name: value for name, value in vars(self.options).items() if name in shared and value is not None
             }
-            against: Any = None if self.stage == "reward" else self.source  # which no name may stand for
+            against: Any = (
+                None if self.stage == "reward" else self.source
+            )  # a Source, since a subset of layers has no name
             comparison = EvalOptions(against=against, **settings)
             return evaluate(self.folder.path, self.held.distinct_rows(), comparison) if self.held.rows else None
 
@@ -171,7 +173,7 @@ def _conclude(folder: RunFolder, evaluate: Callable[[], EvalReport | None]) -> R
         failure = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
         say(f"The model is saved, but evaluating it failed: {failure}\nThe same command with --resume tries again.")
     record, metrics = folder.record | {"evaluation_failed": bool(failure)}, read_metrics(folder.out)
-    private.write_samples(folder.private, record["run_id"], verdict.as_json()["samples"] if verdict else [])
+    private.write_samples(folder.private, folder.record["run_id"], verdict.as_json()["samples"] if verdict else [])
     step_samples = read_log(folder.private / private.STEP_SAMPLES)
     write_report(folder.private / private.REPORT, verdict, record, metrics, step_samples)
     verdict = verdict and replace(verdict, samples=[])

@@ -52,7 +52,7 @@ def pretrain(data: Data, options: PretrainOptions) -> Result:
         check_head(start, scalar=False)
     options = _for_existing(options, start) if start else _for_new(options, corpus.size)
     config = load_config(start) if start else parse_config(_raw_config(options, options.vocab_size))
-    # All is decided now but the run's length, which waits for the count of tokens.
+    # The number of steps is resolved later, once the corpus is tokenized.
     options = replace(resolve("pretrain", options, config, 1), epochs=options.epochs, steps=options.steps)
     say(str(plan := plan_memory(config, options, options.max_length or 0)))
     inputs = {"data": corpus.hashes(), "eval_data": given.hashes() if given else {}}
@@ -79,7 +79,7 @@ def _for_existing(options: PretrainOptions, source: Source) -> PretrainOptions:
 
 
 def _for_new(options: PretrainOptions, size: int) -> PretrainOptions:
-    """More text can feed a larger model and a larger vocabulary."""
+    """Defaults for a new model. Its depth and vocabulary grow with the corpus's size in bytes."""
     scale = max(0, round(math.log(max(size, 1) / 10**6, 4)))  # 0 for 1 MB, 1 for 4 MB, 2 for 16 MB
     preset, depth, optimizer = (
         options.preset or "llama",
@@ -161,7 +161,7 @@ def _train(
 
     def report(loss: float) -> dict[str, Any]:
         bits, sample = bits_per_byte(loss, held, encoder), ""
-        if options.pp == 1:  # or no rank has all the layers
+        if options.pp == 1:  # with pipeline stages, no rank has all the layers
             [written] = continuations(Actor(model, int8=options.zero == 3).at(0), encoder, held[:1])
             sample = written.prompt + written.answer
         say(f"{bits:.3f} bits a byte.{f' Sample: {sample!r}' * bool(sample)}")

@@ -29,7 +29,7 @@ def choose_texts(source: Source, bits: int, options: CalibrationOptions) -> Text
     if options.calibration and (lacking := wanted - sum(map(len, given))) > 0:
         say(f"{options.calibration} is {count(lacking, 'token')} short, so the model writes the rest.")
     written = sample_texts(source, wanted - sum(map(len, given)), options.seed)
-    # The check takes the user's text where there is any, but at most a fifth of it.
+    # Measure on the user's text if there is any, and leave at least four fifths of it for calibration.
     check = _first(given[: len(given) // 5] or written, CHECK_TOKENS)
     rest = [text for text in given + written if not any(text is other for other in check)]
     return Texts(rest, check, len(given) >= 5)

@@ -1,6 +1,6 @@
-"""A trainer's state on disk. A checkpoint is one file, which appears whole or not at all.
+"""A trainer's state on disk. A checkpoint is one file, written atomically.
 
-It is the same however many ranks wrote it, and only the leader touches it.
+The file does not depend on how the model is sharded, and only rank 0 reads or writes it.
 """
 
 from collections import deque

@@ -43,7 +43,7 @@ class Stateful(Protocol):
 class Run:
     """Entering restores the trainer from the folder's last checkpoint. Call `record` after each step.
 
-    `whole` is what a checkpoint holds, where that is more than the trainer.
+    `whole` is the state to checkpoint, if it is more than the trainer's, as with PPO's critic.
     """
 
     def __init__(
@@ -90,7 +90,7 @@ class Run:
         return trainer.step >= trainer.steps or trainer.evaluations_since_best >= patience or bool(self.stopped)
 
     def record(self, metrics: dict[str, Any], tokens: int, stopped: str | None = None) -> None:
-        """`tokens` counts the step's rows in full, however much of them was shared.
+        """Log a step. `tokens` counts its rows in full, including prefixes that were computed once.
 
         `stopped` is a guard's reason to end the run. It is logged with the step, so that a resumed run ends there too.
         """

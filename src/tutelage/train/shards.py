@@ -1,4 +1,4 @@
-"""A corpus as tokens on disk, and as rows of equal length in a shuffled order. Neither takes memory that grows."""
+"""A tokenized corpus on disk, read as shuffled rows of equal length, in constant memory."""
 
 import math
 import random
@@ -21,7 +21,7 @@ _BATCH_CHARACTERS = 2**19
 
 
 class Shards:
-    """Files of `SHARD_TOKENS` tokens. The index comes last, so shards that have one are whole, and are used again."""
+    """Files of `SHARD_TOKENS` tokens. The index is written last, so shards with an index are complete and reused."""
 
     def __init__(self, folder: Path, name: str, corpus: Corpus, encoder: ChatEncoder) -> None:
         self._folder, self._name = folder, name
@@ -46,9 +46,9 @@ class Shards:
         return self._folder / f"{self._name}-{number:05}.npy"
 
     def _write(self, corpus: Corpus, encoder: ChatEncoder) -> int:
-        kind, total = np.uint16 if encoder.tokenizer.size <= 2**16 else np.uint32, 0
+        dtype, total = np.uint16 if encoder.tokenizer.size <= 2**16 else np.uint32, 0
         stream = _tokens(corpus, encoder)
-        while len(shard := np.fromiter(islice(stream, SHARD_TOKENS), kind)):
+        while len(shard := np.fromiter(islice(stream, SHARD_TOKENS), dtype)):
             with replacing(self._path(total // SHARD_TOKENS)) as partial, partial.open("wb") as file:
                 np.save(file, shard)
             total += len(shard)
@@ -86,30 +86,30 @@ class Rows:
             raise UserError("The files hold no text.")
 
     def hold_out(self, count: int) -> list[Example]:
-        """Take rows from all over the corpus away from `take`."""
+        """Set aside random rows, which `take` will never return."""
         self._held, self.count = count, self.count - count
-        return [self._row(place) for place in range(count)]
+        return [self._row(position) for position in range(count)]
 
     def limit(self, most: int | None) -> int:
         self.count = min(self.count, most or self.count)
         return self.count
 
-    def take(self, epoch: int, places: Iterable[int]) -> list[Example]:
-        return [self._row(self._held + _scattered(place, self.count, f"{self._seed} {epoch}")) for place in places]
+    def take(self, epoch: int, indices: Iterable[int]) -> list[Example]:
+        return [self._row(self._held + _permute(position, self.count, f"{self._seed} {epoch}")) for position in indices]
 
-    def _row(self, place: int) -> Example:
-        start = self._stride * _scattered(place, self._all, f"{self._seed}")
+    def _row(self, position: int) -> Example:
+        start = self._stride * _permute(position, self._all, f"{self._seed}")
         tokens = self._shards.read(start, min(start + self._stride + 1, self._shards.tokens))
         return Example(tokens, list(range(1, len(tokens))))
 
 
-def _scattered(place: int, count: int, seed: str) -> int:
-    """A permutation that needs no table: a few rounds of mixing bits, repeated until the result is in range."""
-    chance, bits = random.Random(seed), max(2, (count - 1).bit_length())
-    rounds = [(chance.getrandbits(bits) | 1, chance.getrandbits(bits)) for _ in range(4)]
+def _permute(position: int, count: int, seed: str) -> int:
+    """A seeded permutation of range(count) with no table: a bit mixer, with cycle walking to stay in range."""
+    rng, bits = random.Random(seed), max(2, (count - 1).bit_length())
+    rounds = [(rng.getrandbits(bits) | 1, rng.getrandbits(bits)) for _ in range(4)]
     while True:
         for factor, offset in rounds:
-            place = (place * factor + offset) % 2**bits
-            place ^= place >> bits // 2
-        if place < count:
-            return place
+            position = (position * factor + offset) % 2**bits
+            position ^= position >> bits // 2
+        if position < count:
+            return position

@@ -20,11 +20,11 @@ from tutelage.text.chat import ChatEncoder
 from tutelage.train.divergence import Divergence
 
 FORMAT_VERSION = 1
-PART = 256  # examples in a file of the cache
+SHARD_EXAMPLES = 256  # examples in a file of the cache
 
 
 def same_tokens(first: ChatEncoder, second: ChatEncoder) -> bool:
-    """By the tokenizers themselves, since models of one family pad their heads to different sizes."""
+    """Compares the tokenizers, because models of one family pad their LM heads to different sizes."""
     return first.tokenizer.vocabulary() == second.tokenizer.vocabulary()
 
 
@@ -36,34 +36,36 @@ class Teacher:
         self._model: Transformer | None = model.to(device)
         matrix, cap = model.exit(dtype)
         self.head = Exit(matrix[:tokens], cap)
-        self._parts: list[Path] = []
+        self._shards: list[Path] = []
 
     @torch.no_grad()
     def hidden(self, batch: Batch) -> Tensor:
-        """At the batch's targets: computed, or for examples from `remember`, read."""
+        """The last hidden states at the batch's targets, [targets, hidden]. After `precompute` they come from disk."""
         if self._model:
             return hidden_at_targets(self._model, batch)
         states = []
         for example in batch.examples:
             number = int(example.columns["teacher"][0])
-            with open_tensors(self._parts[number // PART]) as file:
+            with open_tensors(self._shards[number // SHARD_EXAMPLES]) as file:
                 states.append(file.get_tensor(str(number)))
         return torch.cat(states).to(self.head.matrix.device)
 
-    def remember(self, examples: list[Example], folder: Path) -> list[Example]:
+    def precompute(self, examples: list[Example], folder: Path) -> list[Example]:
         """Write the hidden states of these examples to disk, unless they are there, and then free the layers."""
         assert self._model
         examples = [replace(example, columns={"teacher": [number]}) for number, example in enumerate(examples)]
-        self._parts = [folder / f"hidden-{part:05}.safetensors" for part in range(math.ceil(len(examples) / PART))]
+        self._shards = [
+            folder / f"hidden-{shard:05}.safetensors" for shard in range(math.ceil(len(examples) / SHARD_EXAMPLES))
+        ]
         with progress("Teacher", len(examples)) as show:
-            for part, path in enumerate(self._parts):
+            for shard, path in enumerate(self._shards):
                 states: dict[str, Tensor] = {}
                 for batch in Placement(self._model).batches(
-                    [] if path.exists() else examples[part * PART : (part + 1) * PART]
+                    [] if path.exists() else examples[shard * SHARD_EXAMPLES : (shard + 1) * SHARD_EXAMPLES]
                 ):
                     for example, own in zip(batch.examples, batch.by_example(self.hidden(batch)), strict=True):
                         states[str(example.columns["teacher"][0])] = own.clone()
-                    show(part * PART + len(states), "")
+                    show(shard * SHARD_EXAMPLES + len(states), "")
                 if states:
                     write_tensors(path, states, format_version=str(FORMAT_VERSION))
         self._model = None

@@ -1,16 +1,8 @@
-"""The metrics, in the order of a report's table. To add one, write its file and list it here."""
+"""The metrics, in the order of a report's table. To add one, write its file and name it here."""
 
-from tutelage.evals.metrics import (
-    agreement,
-    exact_match,
-    judged,
-    loss,
-    pair_accuracy,
-    perplexity,
-    reward,
-    task_accuracy,
-    teacher_kl,
-)
+from importlib import import_module
 
-_FILES = teacher_kl, loss, perplexity, task_accuracy, judged, exact_match, reward, pair_accuracy, agreement
-METRICS = {metric.name: metric for file in _FILES for metric in file.METRICS}
+from tutelage.evals.results import Metric
+
+_FILES = "teacher_kl loss perplexity task_accuracy judged exact_match reward pair_accuracy agreement"
+METRICS: dict[str, Metric] = {m.name: m for file in _FILES.split() for m in import_module(f".{file}", __name__).METRICS}

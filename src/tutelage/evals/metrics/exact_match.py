@@ -26,7 +26,7 @@ def can_be_matched(rows: Sequence[Row]) -> bool:
 
 
 def exact_match(results: Results) -> Score | None:
-    if not (can_be_matched(results.rows) and (answered := results.answered())):
+    if not (can_be_matched(results.rows) and (answered := results.samples())):
         return None
     return results.subset(answered).accuracy(lambda out: out.sample and out.sample.answer == out.sample.expected)
 
