@@ -28,10 +28,8 @@ class Estimate:
 
     def cells(self, form: str) -> list[str]:
         """The value and the interval, as text."""
-        return [
-            format(self.value, form),
-            "too few rows" if self.low is None else f"{self.low:{form}} to {self.high:{form}}",
-        ]
+        interval = "too few rows" if self.low is None else f"{self.low:{form}} to {self.high:{form}}"
+        return [format(self.value, form), interval]
 
 
 def ratio(sums: Sequence[float], counts: Sequence[float]) -> Estimate:

@@ -54,9 +54,8 @@ class EvalReport:
         if self.outcome is None:
             return f"{self.model} {basis}."
         if self.outcome == UNDECIDED:
-            return (
-                f"There is {UNDECIDED} that {self.model} is better than {self.against}{f' {basis}' * bool(self.rows)}."
-            )
+            basis = f" {basis}" if self.rows else ""
+            return f"There is {UNDECIDED} that {self.model} is better than {self.against}{basis}."
         than = "from" if self.outcome.endswith("different") else "than"
         return f"{self.model} is {self.outcome} {than} {self.against} {basis}."
 
@@ -81,11 +80,9 @@ class EvalReport:
         if self.drift:
             level = next(words for limit, words in _DRIFT_LEVELS if self.drift.value < limit)
             notes.append(f"Drift is the KL divergence on general prompts, in nats a token: those answers {level}.")
-        if self.loss and self.trained_loss is not None:
-            moved = self.loss.model.value - self.trained_loss
-            notes.append(
-                f"Merging and quantizing moved the loss by {moved:+.3f}, from {self.trained_loss:.3f} as trained."
-            )
+        if self.loss and (trained := self.trained_loss) is not None:
+            moved = self.loss.model.value - trained
+            notes.append(f"Merging and quantizing moved the loss by {moved:+.3f}, from {trained:.3f} as trained.")
         return notes
 
     def __str__(self) -> str:

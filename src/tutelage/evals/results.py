@@ -73,9 +73,8 @@ class Results:
         """sum(total) / sum(weight). Both models get the new one's weights, so losses compare across tokenizers."""
         groups = self.groups()
         weights = [sum(weight(self.new[i]) for i in group) for group in groups]
-        new, old = (
-            [sum(total(side[i]) for i in group) for group in groups] for side in (self.new, self.old or self.new)
-        )
+        sides = self.new, self.old or self.new
+        new, old = ([sum(total(side[i]) for i in group) for group in groups] for side in sides)
         changes = [after - before for before, after in zip(old, new, strict=True)]
         return Score(*(ratio(sums, weights) for sums in ([new, old, changes] if self.old else [new])))
 

@@ -47,10 +47,8 @@ def evaluate_text(model: Path, against: Any, examples: list[Example], device: De
 
     def predict(assistant: Assistant, _: object) -> Outputs:
         engine, encoder = assistant.engine, assistant.encoder
-        cut, samples = (
-            [e.cut(engine.context) for e in examples],
-            continuations(engine.model, encoder, examples[:SAMPLES]),
-        )
+        cut = [example.cut(engine.context) for example in examples]
+        samples = continuations(engine.model, encoder, examples[:SAMPLES])
         parts = enumerate(zip_longest(cut, engine.score(cut), samples))
         return {i: Output([logprobs], sample, {"bytes": _bytes(e, encoder)}) for i, (e, logprobs, sample) in parts}
 

@@ -19,10 +19,8 @@ def expected_answer(row: Row) -> str:
 def can_be_matched(rows: Sequence[Row]) -> bool:
     """Whether nearly all answers are short, or most are shared by several rows."""
     counts = Counter(filter(None, map(expected_answer, rows)))
-    short = sum(
-        n for text, n in counts.items() if len(text.encode()) <= SHORT_BYTES and len(text.split()) <= SHORT_WORDS
-    )
-    return sum(n for n in counts.values() if n > 1) > len(rows) / 2 or short >= 0.9 * len(rows)
+    short = [a for a in counts.elements() if len(a.encode()) <= SHORT_BYTES and len(a.split()) <= SHORT_WORDS]
+    return sum(n for n in counts.values() if n > 1) > len(rows) / 2 or len(short) >= 0.9 * len(rows)
 
 
 def exact_match(results: Results) -> Score | None:
