@@ -32,7 +32,8 @@ def moved_by_gradient(model):
 def assert_peft_agrees(start, tuned):
     merged, base = their_logits(theirs(tuned), TOKENS), theirs(start)
     assert (merged - their_logits(base, TOKENS)).abs().mean() > 0.02
-    torch.testing.assert_close(our_logits(ours(tuned), TOKENS), merged, atol=2e-4, rtol=0)
+    for folder in tuned, tuned / "adapter":
+        torch.testing.assert_close(our_logits(ours(folder), TOKENS), merged, atol=2e-4, rtol=0)
     torch.testing.assert_close(
         their_logits(PeftModel.from_pretrained(base, tuned / "adapter"), TOKENS), merged, atol=2e-4, rtol=0
     )

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
-from family_checks import QUICK, TOKENS, assert_goes_through_everything
+from family_checks import QUICK, TOKENS, assert_goes_through_everything, assert_llama_cpp_agrees
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from tiny import (
@@ -101,7 +101,14 @@ def test_a_checkpoint_with_a_tower_is_tuned_as_its_text_model(tiny, colours, tmp
     tuned = tutelage.sft(colours, model=start, out=tmp_path / "out", steps=3, lr=1e-2, **QUICK).out
     assert type(theirs(tuned)) is type(text)
     adapted = PeftModel.from_pretrained(theirs(start) if kind == "qwen3_5" else both, tuned / "adapter")
-    torch.testing.assert_close(their_logits(adapted, TOKENS), their_logits(theirs(tuned), TOKENS), atol=2e-4, rtol=0)
+    for found in their_logits(adapted, TOKENS), our_logits(ours(tuned / "adapter"), TOKENS):
+        torch.testing.assert_close(found, their_logits(theirs(tuned), TOKENS), atol=2e-4, rtol=0)
+
+
+def test_granite4_without_positions_is_that_of_transformers_and_llama_cpp(tiny, tmp_path):
+    start = tiny("granite4", position_embedding_type="nope")
+    torch.testing.assert_close(our_logits(ours(start), TOKENS), their_logits(theirs(start), TOKENS), atol=1e-4, rtol=0)
+    assert_llama_cpp_agrees(start, tmp_path)
 
 
 def test_gemma4s_spare_keys_and_older_settings_change_nothing(tiny, tmp_path):

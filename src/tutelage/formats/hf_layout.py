@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tutelage.model.family import MLP, Family
+from tutelage.model.family import GATE_UP_DOWN, Family
 from tutelage.model.transformer import Transformer
 
 NOT_TEXT = re.compile(r"(model\.)?(visual|vision_\w+|audio_\w+|embed_vision|embed_audio|multi_modal_projector|mtp)\..*")
@@ -16,7 +16,9 @@ _NAMES |= {"mixer.out": "self_attn.o_proj", "mlp_out_norm": "post_feedforward_la
 _NAMES |= {f"mixer.{x}": f"self_attn.{x}_proj" for x in "qkv"} | {
     f"mixer.{x}_norm": f"self_attn.{x}_norm" for x in "qk"
 }
-_NAMES |= {f"mlp.{x}": f"mlp.{x}_proj" for x in MLP} | {f"mlp.shared.{x}": f"mlp.shared_experts.{x}_proj" for x in MLP}
+_NAMES |= {f"mlp.{x}": f"mlp.{x}_proj" for x in GATE_UP_DOWN} | {
+    f"mlp.shared.{x}": f"mlp.shared_experts.{x}_proj" for x in GATE_UP_DOWN
+}
 
 
 @dataclass

@@ -13,7 +13,7 @@ from tutelage.model.config_reader import Keys
 Json = dict[str, Any]
 # Our module -> theirs. Modules that get the same name are one fused matrix there, stacked along their outputs.
 Names = Mapping[str, str]
-QKV, MLP = ("mixer.q", "mixer.k", "mixer.v"), ("gate", "up", "down")
+QKV, GATE_UP_DOWN = ("mixer.q", "mixer.k", "mixer.v"), ("gate", "up", "down")
 
 
 @dataclass(frozen=True)

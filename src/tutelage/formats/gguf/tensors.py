@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from tutelage.config import FactorScaling, LatentConfig, Llama3Scaling, LongScaling, ModelConfig
 from tutelage.model.delta import GatedDeltaNet
-from tutelage.model.family import MLP, GgufSpec
+from tutelage.model.family import GATE_UP_DOWN, GgufSpec
 from tutelage.model.positions import frequencies
 from tutelage.model.projection import Projection
 from tutelage.model.transformer import Transformer
@@ -26,7 +26,7 @@ _OUTER |= {"per_layer.norm": "per_layer_proj_norm"}
 _LAYER = {"mixer_norm": "attn_norm", "mixer.out": "attn_output", "mixer_out_norm": "post_attention_norm"}
 _LAYER |= {f"mixer.{x}": f"attn_{x}" for x in ("q", "k", "v", "q_norm", "k_norm")} | {"mixer.q_down": "attn_q_a"}
 _LAYER |= {"mixer.kv_down": "attn_kv_a_mqa", "mixer.kv_norm": "attn_kv_a_norm", "mixer.kv_up": "attn_kv_b"}
-_LAYER |= {f"mlp.{x}": f"ffn_{x}" for x in MLP} | {f"mlp.shared.{x}": f"ffn_{x}_shexp" for x in MLP}
+_LAYER |= {f"mlp.{x}": f"ffn_{x}" for x in GATE_UP_DOWN} | {f"mlp.shared.{x}": f"ffn_{x}_shexp" for x in GATE_UP_DOWN}
 _LAYER |= {"mlp_norm": "ffn_norm", "mlp_out_norm": "post_ffw_norm"}
 _LAYER |= {"inlet.gate": "inp_gate", "inlet.out": "proj", "inlet.norm": "post_norm"}
 _LOW_RANK_QUERY = {"mixer.q": "attn_q_b", "mixer.q_norm": "attn_q_a_norm"}
@@ -68,7 +68,7 @@ def _layer(spec: GgufSpec, prefix: str, modules: dict[str, Any], model: ModelCon
         if not router.config.softmax:
             yield _floats(prefix + "exp_probs_b.bias", router.get_parameter("bias"))
         experts = list(modules["mlp.experts"].children())
-        for part in MLP:
+        for part in GATE_UP_DOWN:
             [(name, rows, kind)] = _stacked(f"{prefix}ffn_{part}_exps", [getattr(expert, part) for expert in experts])
             yield name, rows.reshape(len(experts), -1, rows.shape[1]), kind
 
