@@ -4,7 +4,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tutelage.model.family import GATE_UP_DOWN, Family
+from torch import nn
+
+from tutelage.model.family import GATE_UP_DOWN, Family, Names
 from tutelage.model.transformer import Transformer
 
 NOT_TEXT = re.compile(r"(model\.)?(visual|vision_\w+|audio_\w+|embed_vision|embed_audio|multi_modal_projector|mtp)\..*")
@@ -35,10 +37,11 @@ class Place:
 def layout(family: Family, model: Transformer, stored_as: Sequence[int] | None = None) -> list[Place]:
     """`stored_as` gives each layer's index in the checkpoint, if the model has only some of them."""
     places: dict[str, Place] = {}
-    scopes = [("", "", model, {**_NAMES, **family.names})]
+    usual = {**_NAMES, **family.names}
+    scopes: list[tuple[str, str, nn.Module, Names]] = [("", "", model, usual)]  # our prefix, theirs, module, names
     for index, (layer, config) in enumerate(zip(model.layers.values(), model.config.layers, strict=True)):
         prefix = f"{family.layers_prefix}.{stored_as[index] if stored_as else index}."
-        scopes.append((f"layers.{index}.", prefix, layer, {**scopes[0][3], **family.layer_names(config)}))
+        scopes.append((f"layers.{index}.", prefix, layer, {**usual, **family.layer_names(config)}))
     for our_prefix, prefix, scope, names in scopes:
         for ours, module in scope.named_modules():
             theirs = f"{ours}_proj" if re.fullmatch(r"mlp\.experts\.\d+\.\w+", ours) else names.get(ours)

@@ -24,8 +24,8 @@ class GgufSpec:
     names: Names = field(default_factory=dict)  # of a layer's modules, where they are not Llama's
     activation: Activation = "silu"
     interleaved_rope: bool = False  # RoPE pairs neighbouring dimensions, where we pair a head's two halves
-    rope_scalings: Collection[Literal["factors", "linear", "longrope", "yarn", "yarn_unscaled"]] = ("yarn",)
-    supports: Collection[Literal["attention_bias", "mlp_bias", "sliding_window", "query_scaling"]] = ()
+    rope_scalings: tuple[Literal["factors", "linear", "longrope", "yarn", "yarn_unscaled"], ...] = ("yarn",)
+    supports: tuple[Literal["attention_bias", "mlp_bias", "sliding_window", "query_scaling"], ...] = ()
     recurrent: bool = False  # it has Gated DeltaNet layers, and requires their sizes
     attention_scale: Callable[[ModelConfig], float] | None = None  # if llama.cpp fixes it; the query norm makes up ours
     tokenizer: str | None = None  # llama.cpp's name for a SentencePiece-style BPE that goes by merges, not by scores

@@ -16,7 +16,8 @@ def ministral3(keys: Keys) -> ModelConfig:
     return llama_like(keys, head_dim=128, eps=1e-5, window=keys.take("sliding_window", None))
 
 
-_SCALINGS = "factors", "yarn", "yarn_unscaled"
-_GGUF3 = replace(GGUF, architecture="mistral3", rope_scalings=_SCALINGS, supports=("query_scaling",))
+_GGUF3 = replace(
+    GGUF, architecture="mistral3", rope_scalings=("factors", "yarn", "yarn_unscaled"), supports=("query_scaling",)
+)
 MISTRAL = Family("mistral", "Mistral", mistral, GGUF, multimodal_type="mistral3")
 MINISTRAL3 = Family("ministral3", "Ministral3", ministral3, _GGUF3)

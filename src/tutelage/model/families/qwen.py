@@ -46,7 +46,7 @@ def moe_limits(config: ModelConfig) -> Json:
 
 
 QWEN2 = Family(
-    "qwen2", "Qwen2", lambda keys: dense(keys, qkv_bias=True), GgufSpec("qwen2", supports=["attention_bias"])
+    "qwen2", "Qwen2", lambda keys: dense(keys, qkv_bias=True), GgufSpec("qwen2", supports=("attention_bias",))
 )
 QWEN3 = Family("qwen3", "Qwen3", qwen3, GgufSpec("qwen3"))
 QWEN3_MOE = Family("qwen3_moe", "Qwen3Moe", qwen3_moe, GgufSpec("qwen3moe", limits=moe_limits), layer_keys=moe_keys)
