@@ -74,7 +74,7 @@ def test_gradients_and_five_steps_match_one_process(results, case):
         [(weights[name] - w).flatten() for name, w in expected[2].items() if not name.endswith("k.bias")]
     )
     assert errors.abs().mean() < 1e-7
-    assert errors.abs().max() < 2e-4
+    assert errors.abs().max() < 5e-4  # half a step: Adam magnifies the rounding of a gradient that is nearly 0
 
 
 def test_zero_shares_out_the_state(results):
