@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -177,18 +177,16 @@ class ParallelPlacement(Placement):
         """The all-reduces that neither DDP nor FSDP does."""
         for router in self.model.routers:
             dist.all_reduce(router.load, group=self._dp.get_group())
-        for name, weight in self._trained.items():
+        gradients: dict[str, Any] = {name: weight.grad for name, weight in self._trained.items()}
+        for name, gradient in gradients.items():
             if self._replicated and self._pp.size() > 1:
-                dist.all_reduce(weight.grad, group=self._dp.get_group())
+                dist.all_reduce(gradient, group=self._dp.get_group())
             if self._tp.size() > 1 and tensor.has_partial_gradient(name):
-                dist.all_reduce(self._parts[name].grad, group=self._tp.get_group())
+                dist.all_reduce(cast(Tensor, self._parts[name].grad), group=self._tp.get_group())
         for name in self._tied:  # a middle stage adds zeros
-            gradient = (
-                self._trained[name].grad
-                if name in self._trained
-                else torch.zeros(self._shapes[name], device=self.model.device)
-            )
-            dist.all_reduce(gradient, group=self._pp.get_group())
+            if name not in gradients:
+                gradients[name] = torch.zeros(self._shapes[name], device=self.model.device)
+            dist.all_reduce(gradients[name], group=self._pp.get_group())
 
     def _is_tied(self, name: str) -> bool:
         return name.startswith("embedding.") and self.model.config.tied and self._pp.size() > 1

@@ -39,7 +39,7 @@ def from_leader(make: Callable[[], T]) -> T:
     """What the leader alone computes, however long it takes."""
     if size() == 1:
         return make()
-    patient = dist.new_group(backend="gloo", timeout=timedelta(days=30))
+    patient: Any = dist.new_group(backend="gloo", timeout=timedelta(days=30))
     box: list[Any] = [make() if leads() else None]
     dist.broadcast_object_list(box, 0, patient)
     dist.destroy_process_group(patient)

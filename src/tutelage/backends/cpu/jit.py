@@ -51,7 +51,7 @@ def entry(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     return decorate
 
 
-def _work(job: np.ndarray, argument: Any, thread: int, threads: int) -> None:
+def _work(job: np.ndarray, argument: Any, thread: np.int64, threads: int) -> None:
     """One thread's share of a job. Numba compiles in its place the `worker` for the job's dtype."""
 
 
