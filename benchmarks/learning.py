@@ -12,7 +12,7 @@ from public_data import write
 import tutelage
 from tutelage.data.reader import read
 from tutelage.data.rows import Row
-from tutelage.recipes.job import Result
+from tutelage.methods.job import Result
 from tutelage.train.run import read_metrics
 
 GPT2, JUDGE = "openai-community/gpt2", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

@@ -10,16 +10,16 @@ import torch
 from common import TUTELAGE, print_table, run
 
 from tutelage.batch import Example
+from tutelage.distributed import world
+from tutelage.distributed.launch import on_ranks
 from tutelage.formats.hf_model import load_config
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import locate
 from tutelage.options import SftOptions
-from tutelage.parallel import world
-from tutelage.parallel.launch import on_ranks
 from tutelage.train.logprobs import negative_log_likelihood
 from tutelage.train.memory import plan_memory
 from tutelage.train.plan import resolve
-from tutelage.train.student import Student
+from tutelage.train.trainable_model import TrainableModel
 from tutelage.train.trainer import Trainer
 
 MODEL, LENGTH = "HuggingFaceTB/SmolLM2-360M-Instruct", 513
@@ -43,7 +43,7 @@ def _steps(text: str, options: SftOptions) -> dict:
     options, tokens = resolve("sft", options, config, 1), encoder.tokenizer.ids(Path(text).read_text("utf-8")[:100_000])
     rows = (Example(tokens[at : at + LENGTH], list(range(1, LENGTH))) for at in range(0, len(tokens), LENGTH))
     plan = plan_memory(config, options, LENGTH)
-    placement = Student(source, encoder, encoder, options, plan=plan).trainable()
+    placement = TrainableModel(source, encoder, encoder, options, plan=plan).trainable()
     trainer, losses, ends = (
         Trainer(placement, negative_log_likelihood, steps=options.steps, lr=options.lr, seed=0),
         [],
@@ -65,7 +65,7 @@ def _steps(text: str, options: SftOptions) -> dict:
     state += [tensor for tensors in trainer.optimizer.state.values() for tensor in tensors.values()]
     state_bytes = sum(getattr(tensor, "_local_tensor", tensor).nbytes for tensor in state)
     speed = world.size() * (LENGTH - 1) * (len(ends) - 1) / (ends[-1] - ends[0])
-    peak, state_bytes = (max(world.gathered(value)) for value in (peak, state_bytes))
+    peak, state_bytes = (max(world.all_gather(value)) for value in (peak, state_bytes))
     return {"peak": peak, "estimate": plan.bytes, "kept": kept, "state": state_bytes, "speed": speed, "losses": losses}
 
 

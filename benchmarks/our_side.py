@@ -17,14 +17,14 @@ import tutelage
 from tutelage.backends.kernels import matmul
 from tutelage.engine.engine import Request
 from tutelage.train.run import Run
-from tutelage.train.student import Student
+from tutelage.train.trainable_model import TrainableModel
 
 RL_STEPS = {"grpo": 11, "ppo": 3}  # GRPO measures its KL in one step of ten, and that should count
 
 
 def main(stage: str, rows: str, model: str, settings: dict) -> None:
     matmul(torch.ones(16, 16), torch.ones(16, 16))  # loads our kernels, which is a part of starting, like an import
-    times, trainable, record = [], Student.trainable, Run.record
+    times, trainable, record = [], TrainableModel.trainable, Run.record
 
     def loaded(*arguments: object, **keywords: object) -> object:
         student = trainable(*arguments, **keywords)
@@ -44,7 +44,7 @@ def main(stage: str, rows: str, model: str, settings: dict) -> None:
         settings = usual | {"max_tokens": ANSWER_TOKENS, "ppo_epochs": 1, "minibatches": 1, "max_kl": 0} | settings
     with (
         tempfile.TemporaryDirectory() as out,
-        patch.object(Student, "trainable", loaded),
+        patch.object(TrainableModel, "trainable", loaded),
         patch.object(Run, "record", stepped),
         patch("tutelage.rl.rollouts.Request", lambda *a: replace(Request(*a), stop_ids=frozenset())),  # none ends early
         suppress(KeyboardInterrupt),

@@ -13,9 +13,9 @@ from tutelage.formats.hf_config import parse_config
 from tutelage.formats.hf_model import load_config
 from tutelage.formats.hub import locate
 from tutelage.formats.presets import preset_config
-from tutelage.model.projection import projections
-from tutelage.model.transformer import Transformer
-from tutelage.train.memory import counts
+from tutelage.models.linear import named_linears
+from tutelage.models.transformer import Transformer
+from tutelage.train.memory import parameter_counts
 
 STEPS, ROWS, LENGTH, VOCABULARY = 4, 4, 512, 1024
 
@@ -38,12 +38,12 @@ def _peak() -> float:
 def _gflop(config: ModelConfig) -> float:
     """For a token: 6 for each weight of the layers and the head, and causal attention's 6 products."""
     attention = sum(layer.mixer.heads * layer.mixer.head_dim for layer in config.layers) * LENGTH
-    return 6e-9 * (counts(config)[0] + config.vocab_size * config.width + attention)
+    return 6e-9 * (parameter_counts(config)[0] + config.vocab_size * config.hidden_size + attention)
 
 
 def _muon_gflop(config: ModelConfig) -> float:
     """For a step: five rounds of three products on each matrix."""
-    shapes = (sorted((matrix.outputs, matrix.inputs)) for _, matrix in projections(Transformer(config).layers))
+    shapes = (sorted((matrix.outputs, matrix.inputs)) for _, matrix in named_linears(Transformer(config).layers))
     return 1e-9 * sum(5 * 2 * short**2 * (2 * long + short) for short, long in shapes)
 
 

@@ -11,7 +11,7 @@ from tutelage.batch import Example, pack
 from tutelage.engine.loading import load_for_serving
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import locate
-from tutelage.model.packed import hidden_at_targets
+from tutelage.models.packed import hidden_at_targets
 from tutelage.train.run import read_metrics
 
 CHARACTERS = 768_000  # half of what nanoGPT's CPU recipe sees. The tokenizer sees no more either.
@@ -21,7 +21,7 @@ CHARACTERS = 768_000  # half of what nanoGPT's CPU recipe sees. The tokenizer se
 def _expert_loads(folder: Path, text: str) -> str:
     """The least and the most that any expert gets of the held-out tokens, as multiples of an even share."""
     model, tokens = load_for_serving(locate(folder), "none"), load_encoder(locate(folder)).tokenizer.ids(text)
-    loads, length = [], model.config.context
+    loads, length = [], model.config.max_seq_len
     for router in model.routers:
         router.register_forward_hook(lambda _, __, routing: loads.extend(routing.sizes))
     hidden_at_targets(model, pack([Example.at_end(tokens[at : at + length]) for at in range(0, len(tokens), length)]))

@@ -56,8 +56,8 @@ def write(path: Path, rows: int, rounds: int, joined: int) -> None:
 
 def as_training_does(path: Path, model: str) -> dict[str, float]:
     """The seconds of a job's two steps, after the imports."""
+    from tutelage.methods.job import Job, read_rows
     from tutelage.options import SftOptions
-    from tutelage.recipes.job import Job, read_rows
 
     options = SftOptions(model=model, out=path.with_suffix(".out"), max_length=MAX_LENGTH)
     began = time.perf_counter()

@@ -111,7 +111,7 @@ def pretrain(data: Path, scratch: Path, precision: str) -> list[Comparison]:
     """The `llama` preset at the largest depth that is chosen unasked. We use Muon, and TRL the cheaper AdamW."""
     text, start = data / "tinyshakespeare/input.txt", scratch / "llama preset"
     run([*TUTELAGE, "pretrain", text, "--depth", 8, "--steps", 1, "--eval-rows", 0, "--out", start, "--overwrite"])
-    ids, length = load_encoder(locate(start)).tokenizer.ids(text.read_text()), load_config(locate(start)).context
+    ids, length = load_encoder(locate(start)).tokenizer.ids(text.read_text()), load_config(locate(start)).max_seq_len
     count = PRETRAINING_ROWS * PRETRAINING_STEPS
     rows = write(scratch / "ids.jsonl", ({"input_ids": ids[row * length :][:length]} for row in range(count)))
     settings = {"depth": 8, "steps": PRETRAINING_STEPS, "batch_size": PRETRAINING_ROWS, "precision": precision}

@@ -9,16 +9,16 @@ import torch
 
 import tutelage
 from tutelage.batch import Example
+from tutelage.distributed import state, world
+from tutelage.distributed.launch import on_ranks
 from tutelage.formats.hf_model import load_config
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import locate
 from tutelage.options import SftOptions
-from tutelage.parallel import state, world
-from tutelage.parallel.launch import on_ranks
 from tutelage.train.logprobs import negative_log_likelihood
 from tutelage.train.memory import plan_memory
 from tutelage.train.plan import resolve
-from tutelage.train.student import Student
+from tutelage.train.trainable_model import TrainableModel
 from tutelage.train.trainer import Trainer
 
 
@@ -38,14 +38,14 @@ def five_steps(model, **settings):
     source = locate(model)
     config, encoder = load_config(source), load_encoder(source)
     options = resolve("sft", SftOptions(out="", precision="fp32", micro_batch=64, **settings), config, 1)
-    student = Student(source, encoder, encoder, options, plan=plan_memory(config, options, 64))
+    student = TrainableModel(source, encoder, encoder, options, plan=plan_memory(config, options, 64))
     trainer = Trainer(student.trainable(), negative_log_likelihood, steps=5, lr=1e-3, seed=0)
     with torch.no_grad():  # or LoRA's A would have no gradient
         for name in filter(lambda name: name.endswith(".b"), trainer.weights):
             shape = trainer.placement.as_dtensor(name, trainer.weights[name]).shape
             trainer.restore(f"weights/{name}", 0.02 * torch.randn(shape, generator=torch.Generator().manual_seed(0)))
     trainer.accumulate(STEPS[0])
-    outline, tensors = state.whole(
+    outline, tensors = state.gather_state(
         {name: trainer.placement.as_dtensor(name, w.grad) for name, w in trainer.weights.items()}
     )
     gradients = {name: tensor.clone() for name, tensor in zip(outline, tensors, strict=True)}
@@ -56,7 +56,7 @@ def five_steps(model, **settings):
         *trainer.optimizer.state["adam_mean"].values(),
     ]
     held += trainer.optimizer.state["adam_square"].values()
-    return gradients, metrics, trainer.result(), max(world.gathered(sum(tensor.nbytes for tensor in held)))
+    return gradients, metrics, trainer.result(), max(world.all_gather(sum(tensor.nbytes for tensor in held)))
 
 
 def stage(name, data, stop_at=None, **settings):
@@ -72,7 +72,7 @@ def stage(name, data, stop_at=None, **settings):
         try:
             return getattr(tutelage, name)(data, **settings)
         except KeyboardInterrupt:
-            return world.gathered("stopped")[0]
+            return world.all_gather("stopped")[0]
 
 
 @on_ranks

@@ -11,13 +11,13 @@ import uvicorn
 
 from tutelage.options import ServeOptions
 from tutelage.server.app import create_app
-from tutelage.server.models import Models
+from tutelage.server.models import ServedModels
 
 
 @contextmanager
 def running(model, **settings):
     options = ServeOptions(**settings)
-    models = Models(model, options)
+    models = ServedModels(model, options)
     server = uvicorn.Server(uvicorn.Config(create_app(models, options), log_level="critical", ws="none"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=[[listener]])
@@ -33,7 +33,7 @@ def running(model, **settings):
                     http=http,
                     url=url,
                     models=models,
-                    assistant=models.current,
+                    llm=models.current,
                     workspace=options.workspace,
                 )
         finally:

@@ -14,7 +14,7 @@ from tutelage.batch import Example, pack
 from tutelage.engine.engine import Engine, Request
 from tutelage.formats.hf_model import load_model
 from tutelage.formats.hub import locate
-from tutelage.model.packed import hidden_at_targets
+from tutelage.models.packed import hidden_at_targets
 
 INSTRUCT, BASE, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"
 
@@ -195,7 +195,7 @@ def cached_and_uncached_differ_by(model):
         return tokens[69 + len(rows)]
 
     Engine(model, step_tokens=27).complete([Request(tokens[:70], follow, 50)])
-    short = model.config.long_after or 0  # until then, a sequence has other positions
+    short = model.config.long_rope_after or 0  # until then, a sequence has other positions
     expected = torch.cat([our_logits(model, tokens[: short or 1])[69:], our_logits(model, tokens)[max(69, short) : -1]])
     return (torch.stack(rows) - expected).abs().mean() / expected.std()
 

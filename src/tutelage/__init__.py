@@ -34,13 +34,13 @@ from tutelage.options import (
 
 if TYPE_CHECKING:
     from tutelage.data.inspection import Inspection
-    from tutelage.engine.assistant import Assistant
+    from tutelage.engine.llm import LLM
     from tutelage.evals.quantization_error import QuantizationReport
     from tutelage.evals.report import EvalReport
-    from tutelage.feedback.switches import Switch
-    from tutelage.recipes.improve import Improvement
-    from tutelage.recipes.job import Result
+    from tutelage.feedback.promotions import Switch
+    from tutelage.methods.job import Result
     from tutelage.rl.reward_model import RewardModel
+    from tutelage.workflows.improve import Improvement
 
 __all__ = [
     "UserError",
@@ -71,107 +71,107 @@ Data = str | Path | Sequence[str | Path]  # one file or several
 
 def inspect(data: Data, **options: Any) -> Inspection:
     """How the data would be read and encoded for training. Print the result."""
-    from tutelage.recipes.inspect import inspect
+    from tutelage.workflows.inspect import inspect
 
     return inspect(_paths(data), InspectOptions.of(options))
 
 
 def pretrain(data: Data, **options: Any) -> Result:
     """Train a new tokenizer and model on files or folders of text, or go on training a `model`."""
-    from tutelage.recipes.pretrain import pretrain
+    from tutelage.methods.pretrain import pretrain
 
     return pretrain(_paths(data), PretrainOptions.of(options))
 
 
 def sft(data: Data, **options: Any) -> Result:
     """Fine-tune `model` on the data, save it in `out`, and compare it with the starting model."""
-    from tutelage.recipes.sft import sft
+    from tutelage.methods.sft import sft
 
     return sft(_paths(data), SftOptions.of(options))
 
 
 def reward(data: Data, **options: Any) -> Result:
     """Train a reward model on pairs or rankings of answers."""
-    from tutelage.recipes.reward import reward
+    from tutelage.methods.reward import reward
 
     return reward(_paths(data), TrainOptions.of(options))
 
 
 def dpo(data: Data, **options: Any) -> Result:
     """Tune a model towards the better answers of pairs or rankings."""
-    from tutelage.recipes.dpo import dpo
+    from tutelage.methods.dpo import dpo
 
     return dpo(_paths(data), PreferenceOptions.of(options))
 
 
 def kto(data: Data, **options: Any) -> Result:
     """Tune a model on answers that are labelled good or bad."""
-    from tutelage.recipes.kto import kto
+    from tutelage.methods.kto import kto
 
     return kto(_paths(data), PreferenceOptions.of(options))
 
 
 def ppo(data: Data, **options: Any) -> Result:
     """Tune a model to earn a `reward` on prompts, with a critic. A reward may be a function, as well as a string."""
-    from tutelage.recipes.ppo import ppo
+    from tutelage.methods.ppo import ppo
 
     return ppo(_paths(data), PpoOptions.of(options))
 
 
 def grpo(data: Data, **options: Any) -> Result:
     """Tune a model to earn a `reward` on prompts, by comparing several answers to each."""
-    from tutelage.recipes.grpo import grpo
+    from tutelage.methods.grpo import grpo
 
     return grpo(_paths(data), GrpoOptions.of(options))
 
 
 def distill(data: Data, **options: Any) -> Result:
     """Train a model to follow a `teacher`."""
-    from tutelage.recipes.distill import distill
+    from tutelage.methods.distill import distill
 
     return distill(_paths(data), DistillOptions.of(options))
 
 
 def run(recipe: str | Path, *, out: str | Path | None = None, overwrite: bool = False) -> dict[str, Result]:
     """Run the stages of a TOML file that are not yet finished, and return each one's result by its name."""
-    from tutelage.recipes.chain import run
+    from tutelage.workflows.recipe import run
 
     return dict(run(Path(recipe), out, overwrite))
 
 
 def evaluate(model: str | Path, data: Data, **options: Any) -> EvalReport:
     """How well a model does on the data, alone or `against` another model."""
-    from tutelage.recipes.evaluate import evaluate
+    from tutelage.workflows.evaluate import evaluate
 
     return evaluate(model, _paths(data), EvalOptions.of(options))
 
 
 def answer(model: str | Path, data: Data, **options: Any) -> Path:
     """Write the data to the file `out`, with the model's answer to each row."""
-    from tutelage.recipes.answer import answer
+    from tutelage.workflows.answer import answer
 
     return answer(model, _paths(data), AnswerOptions.of(options))
 
 
 def quantize(model: str | Path, **options: Any) -> QuantizationReport:
     """Save a model in INT8 or INT4 in `out`, and measure how closely it follows the original."""
-    from tutelage.recipes.quantize import quantize
+    from tutelage.workflows.quantize import quantize
 
     return quantize(model, QuantizeOptions.of(options))
 
 
 def export(model: str | Path, **options: Any) -> Path:
     """Write a model to the file `gguf`, with a Modelfile beside it."""
-    from tutelage.recipes.export import export
+    from tutelage.workflows.export import export
 
     return export(model, ExportOptions.of(options))
 
 
-def load(model: str | Path, **options: Any) -> Assistant:
+def load(model: str | Path, **options: Any) -> LLM:
     """A model to `chat` with."""
-    from tutelage.engine.assistant import Assistant
+    from tutelage.engine.llm import LLM
 
-    return Assistant(model, LoadOptions.of(options))
+    return LLM(model, LoadOptions.of(options))
 
 
 def load_reward(model: str | Path, device: Device = "auto") -> RewardModel:
@@ -197,17 +197,17 @@ def export_feedback(**options: Any) -> Path:
 
 def improve(model: str | Path, **options: Any) -> Improvement:
     """Train on a `workspace`'s feedback, compare the result with the model, and `promote` it if it is better."""
-    from tutelage.recipes.improve import improve
+    from tutelage.workflows.improve import improve
 
     return improve(model, ImproveOptions.of(options))
 
 
 def rollback(**options: Any) -> Switch:
     """Undo a `workspace`'s last promotion."""
-    from tutelage.feedback.switches import Switches
+    from tutelage.feedback.promotions import Promotions
     from tutelage.feedback.workspace import Workspace
 
-    return Switches(Workspace(WorkspaceOptions.of(options).workspace)).roll_back()
+    return Promotions(Workspace(WorkspaceOptions.of(options).workspace)).roll_back()
 
 
 def _paths(data: Data) -> Sequence[str | Path]:

@@ -36,7 +36,7 @@ class FactorScaling:
 
 
 @dataclass(frozen=True)
-class LongScaling:
+class LongRopeScaling:
     """LongRoPE (Ding et al., 2024): past the original length, all of a sequence's tokens use the `long` factors."""
 
     short: tuple[float, ...]
@@ -45,11 +45,11 @@ class LongScaling:
     amplitude: float
 
 
-Scaling = Llama3Scaling | YarnScaling | FactorScaling | LongScaling
+Scaling = Llama3Scaling | YarnScaling | FactorScaling | LongRopeScaling
 
 
 @dataclass(frozen=True)
-class Growth:
+class QueryScaling:
     """Llama 4's attention temperature tuning: queries are multiplied by 1 + rate * log(1 + position // period)."""
 
     rate: float = 0.0
@@ -57,13 +57,13 @@ class Growth:
 
 
 @dataclass(frozen=True)
-class Waves:
+class RopeConfig:
     """Rotary position embedding, RoPE (Su et al., 2021), of this many dimensions."""
 
-    width: int
+    dim: int
     theta: float = 10_000.0
     scaling: Scaling | None = None
-    growth: Growth = Growth()
+    growth: QueryScaling = QueryScaling()
 
 
 @dataclass(frozen=True)
@@ -73,13 +73,13 @@ class AttentionConfig:
     heads: int
     kv_heads: int
     head_dim: int
-    rotary: Waves | None = None  # rotates a head's first dimensions, or all of them
+    rope: RopeConfig | None = None  # rotates a head's first dimensions, or all of them
     window: int | None = None  # sliding window: how many tokens a token attends to, itself included
     qk_norm: Literal["each_head", "all_heads"] | None = None  # what one norm of a token's queries or keys spans
     qkv_bias: bool = False
     out_bias: bool = False
     scale: float | None = None  # multiplies the scores, if not 1 / sqrt(head_dim)
-    query_rope: Waves | None = None  # the queries' RoPE, if it differs from the keys'
+    query_rope: RopeConfig | None = None  # the queries' RoPE, if it differs from the keys'
     gated: bool = False  # the Q matrix also gives a sigmoid gate for each head's output
     v_norm: bool = False
     k_eq_v: bool = False  # the K matrix also gives the values
@@ -92,7 +92,7 @@ class AttentionConfig:
 
 
 @dataclass(frozen=True)
-class LatentConfig:
+class MLAConfig:
     """Multi-head latent attention (MLA). A key is `key_dim` dimensions made from the latent, then those with RoPE."""
 
     heads: int
@@ -100,7 +100,7 @@ class LatentConfig:
     q_lora_rank: int | None
     key_dim: int
     value_dim: int
-    rotary: Waves
+    rope: RopeConfig
     scale: float
     interleaved: bool = True  # RoPE pairs neighbouring dimensions, not the two halves
     bias: bool = False
@@ -108,19 +108,19 @@ class LatentConfig:
 
     @property
     def cached(self) -> tuple[int, int, int]:
-        return 1, self.rank + self.rotary.width, 0
+        return 1, self.rank + self.rope.dim, 0
 
 
 @dataclass(frozen=True)
-class DeltaConfig:
+class GatedDeltaNetConfig:
     """Gated DeltaNet. It has no KV cache: a sequence has one state [key_dim, value_dim] for each head."""
 
     heads: int
     key_heads: int
     key_dim: int
     value_dim: int
-    taps: int  # how many tokens the causal convolution spans
-    rotary = window = source = query_rope = None
+    conv_kernel_size: int  # how many tokens the causal convolution spans
+    rope = window = source = query_rope = None
     cached = 0, 0, 0
 
     @property
@@ -129,25 +129,25 @@ class DeltaConfig:
         return [self.key_heads * self.key_dim] * 2 + [self.heads * self.value_dim]
 
 
-MixerConfig = AttentionConfig | LatentConfig | DeltaConfig
+MixerConfig = AttentionConfig | MLAConfig | GatedDeltaNetConfig
 
 
 @dataclass(frozen=True)
-class FeedForwardConfig:
-    width: int
+class MLPConfig:
+    intermediate_size: int
     activation: Activation
     gated: bool
     bias: bool = False
 
 
 @dataclass(frozen=True)
-class MixtureConfig:
+class MoEConfig:
     """Mixture of experts. A token takes the `shared` MLP, and `active` experts of its `active_groups` best groups."""
 
     experts: int
     active: int
-    expert: FeedForwardConfig
-    shared: FeedForwardConfig | None
+    expert: MLPConfig
+    shared: MLPConfig | None
     groups: int = 1
     active_groups: int = 1
     normalised: bool = True  # a token's routing weights are rescaled to sum to `scale`
@@ -160,7 +160,7 @@ class LayerConfig:
     """A mixer, which moves information between tokens, and then an MLP on each token."""
 
     mixer: MixerConfig
-    mlp: FeedForwardConfig | MixtureConfig
+    mlp: MLPConfig | MoEConfig
 
 
 @dataclass(frozen=True)
@@ -168,8 +168,8 @@ class ModelConfig:
     """Each layer has its own entry, and nothing may assume that two are alike."""
 
     vocab_size: int
-    width: int
-    context: int
+    hidden_size: int
+    max_seq_len: int
     layers: tuple[LayerConfig, ...]
     positions: Literal["learned"] | None = None  # a table that is added to the embedding; rotary ones are a layer's
     norm: Literal["layer", "rms"] = "rms"
@@ -183,28 +183,28 @@ class ModelConfig:
     input_norms: bool = True  # each sublayer starts with a norm (pre-norm)
     output_norms: bool = False  # each sublayer ends with a norm, before its output joins the residual stream
     layer_scales: bool = False  # each layer ends by multiplying the residual stream by a stored scalar
-    per_layer_width: int = 0  # the size of Gemma 4's per-layer embeddings
+    per_layer_size: int = 0  # the size of Gemma 4's per-layer embeddings
 
     @property
     def attentions(self) -> list[AttentionConfig]:
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionConfig)]
 
     @property
-    def moes(self) -> list[MixtureConfig]:
-        return [layer.mlp for layer in self.layers if isinstance(layer.mlp, MixtureConfig)]
+    def moes(self) -> list[MoEConfig]:
+        return [layer.mlp for layer in self.layers if isinstance(layer.mlp, MoEConfig)]
 
     @property
-    def rotaries(self) -> list[Waves]:
+    def ropes(self) -> list[RopeConfig]:
         mixers = [layer.mixer for layer in self.layers]
-        return list(dict.fromkeys(waves for mixer in mixers for waves in (mixer.rotary, mixer.query_rope) if waves))
+        return list(dict.fromkeys(waves for mixer in mixers for waves in (mixer.rope, mixer.query_rope) if waves))
 
     @property
-    def long_after(self) -> int | None:
+    def long_rope_after(self) -> int | None:
         """Under LongRoPE, the length past which a whole sequence switches to the long factors."""
-        scalings = (rotary.scaling for rotary in self.rotaries)
-        return next((each.original_max_seq_len for each in scalings if isinstance(each, LongScaling)), None)
+        scalings = (rotary.scaling for rotary in self.ropes)
+        return next((each.original_max_seq_len for each in scalings if isinstance(each, LongRopeScaling)), None)
 
     @property
-    def lenders(self) -> set[int]:
+    def kv_source_layers(self) -> set[int]:
         """The layers whose keys and values others read."""
         return {layer.mixer.source for layer in self.layers if layer.mixer.source is not None}

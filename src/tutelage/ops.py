@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tutelage.config import Activation, Growth, MixtureConfig
-from tutelage.packing import GROUP, Packed, pack, unpack, unpack_rows
+from tutelage.config import Activation, MoEConfig, QueryScaling
+from tutelage.packing import GROUP, QuantizedWeight, dequantize, pack, unpack_rows
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
@@ -27,14 +27,14 @@ MIN_LOG_DECAY = -20.0  # a smaller decay is as good as 0, and would lead to slow
 LONG_ROPE = 2**24  # added to a sequence's positions to select LongRoPE's second row of frequencies
 
 
-def embedding(ids: Tensor, table: Tensor | Packed) -> Tensor:
+def embedding(ids: Tensor, table: Tensor | QuantizedWeight) -> Tensor:
     """Rows of a table, in fp32: ids [T] -> [T, D]."""
     return F.embedding(ids, table).float() if isinstance(table, Tensor) else unpack_rows(table, ids)
 
 
-def linear(x: Tensor, weight: Tensor | Packed, bias: Tensor | None) -> Tensor:
+def linear(x: Tensor, weight: Tensor | QuantizedWeight, bias: Tensor | None) -> Tensor:
     """x [T, inputs] -> [T, outputs]."""
-    weight = weight if isinstance(weight, Tensor) else unpack(weight)
+    weight = weight if isinstance(weight, Tensor) else dequantize(weight)
     return F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
 
 
@@ -60,7 +60,7 @@ def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, dtype: torc
     return F.layer_norm(x.float(), weight.shape, weight, bias, eps).to(dtype)
 
 
-def sincos(positions: Tensor, frequencies: Tensor, amplitude: float, growth: Growth) -> Tensor:
+def sincos(positions: Tensor, frequencies: Tensor, amplitude: float, growth: QueryScaling) -> Tensor:
     """The sines, then the cosines, of each position's angles: [T] and frequencies [1 or 2, F] -> [T, 2F]."""
     plain = positions[:, None] % LONG_ROPE
     angles = plain * frequencies[positions // LONG_ROPE]
@@ -131,7 +131,7 @@ class Routing(NamedTuple):
     sizes: list[int]  # how many tokens each expert has
 
 
-def route(x: Tensor, weight: Tensor, bias: Tensor, config: MixtureConfig) -> Routing:
+def route(x: Tensor, weight: Tensor, bias: Tensor, config: MoEConfig) -> Routing:
     """Group-limited top-k routing (DeepSeek-V3, 2024). The bias affects which experts are chosen, not their weights."""
     logits = F.linear(x.float(), weight.float())
     scores = logits.softmax(1) if config.softmax else logits.sigmoid()
@@ -164,7 +164,7 @@ def unpermute(x: Tensor, routing: Routing, width: int) -> Tensor:
 
 
 def quantize_into(weight: Tensor, peak: int, values: Tensor, scales: Tensor) -> None:
-    """Round to nearest, into the tensors of a `Packed`. Each group's largest weight becomes the integer `peak`."""
+    """Round to nearest, into a `QuantizedWeight`'s tensors. A group's largest weight becomes the integer `peak`."""
     bits = values.shape[2]
     groups = F.pad(weight.float(), (0, -weight.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
     low, high = groups.amin(-1), groups.amax(-1)

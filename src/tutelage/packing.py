@@ -20,7 +20,7 @@ def round_up(size: int, multiple: int) -> int:
     return size + -size % multiple
 
 
-class Packed(NamedTuple):
+class QuantizedWeight(NamedTuple):
     values: Tensor  # int8 [blocks, groups, bits, LANES, 4]; with 4 bits, a byte holds two values, each plus 8
     scales: Tensor  # float16 [blocks, groups, LANES]
     outputs: int
@@ -31,7 +31,7 @@ class Packed(NamedTuple):
         return self.values.shape[2]
 
 
-def pack(integers: Tensor, scales: Tensor, bits: int, inputs: int) -> Packed:
+def pack(integers: Tensor, scales: Tensor, bits: int, inputs: int) -> QuantizedWeight:
     """Lay out `integers` [outputs, groups, GROUP] and `scales` [outputs, groups]."""
     outputs, groups = scales.shape
     padding = -outputs % LANES
@@ -41,10 +41,10 @@ def pack(integers: Tensor, scales: Tensor, bits: int, inputs: int) -> Packed:
     if bits == 4:
         values = (values[:, :, 0::2] + 8) | (values[:, :, 1::2] + 8) << 4
     scales = F.pad(scales.half(), (0, 0, 0, padding)).view(-1, LANES, groups).transpose(1, 2).contiguous()
-    return Packed(values, scales, outputs, inputs)
+    return QuantizedWeight(values, scales, outputs, inputs)
 
 
-def integers_and_scales(weight: Packed) -> tuple[Tensor, Tensor]:
+def integers_and_scales(weight: QuantizedWeight) -> tuple[Tensor, Tensor]:
     """What `pack` was given."""
     values = weight.values
     if weight.bits == 4:
@@ -53,14 +53,16 @@ def integers_and_scales(weight: Packed) -> tuple[Tensor, Tensor]:
     return integers.flatten(0, 1)[: weight.outputs], weight.scales.transpose(1, 2).flatten(0, 1)[: weight.outputs]
 
 
-def unpack(weight: Packed, dtype: torch.dtype = torch.float32) -> Tensor:
+def dequantize(weight: QuantizedWeight, dtype: torch.dtype = torch.float32) -> Tensor:
     """The matrix [outputs, inputs] that the integers stand for."""
     integers, scales = integers_and_scales(weight)
     return integers.float().mul_(scales.unsqueeze(-1)).flatten(1)[:, : weight.inputs].to(dtype)
 
 
-def unpack_rows(weight: Packed, rows: Tensor) -> Tensor:
+def unpack_rows(weight: QuantizedWeight, rows: Tensor) -> Tensor:
     """Some rows of that matrix."""
     blocks, lanes = rows // LANES, rows % LANES
     values, scales = weight.values[blocks, :, :, lanes], weight.scales[blocks, :, lanes]
-    return unpack(Packed(values.unsqueeze(3), scales.unsqueeze(2), len(rows), weight.inputs))  # as blocks of one row
+    return dequantize(
+        QuantizedWeight(values.unsqueeze(3), scales.unsqueeze(2), len(rows), weight.inputs)
+    )  # as blocks of one row

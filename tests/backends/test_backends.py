@@ -9,13 +9,13 @@ import torch
 import tutelage
 from tutelage import ops
 from tutelage.backends import BACKENDS, choose_device
-from tutelage.model.projection import Dense
-from tutelage.quant.rounding import rounded
+from tutelage.models.linear import DenseLinear
+from tutelage.models.quant.rounding import quantize_linear
 
 
 def cases(width):
     x, heads, angles, weight = (torch.randn(size) for size in [(9, width), (9, 3, width), (9, 16), (32, width)])
-    sincos, packed = torch.cat([angles.sin(), angles.cos()], 1), rounded(Dense(weight), 4)
+    sincos, packed = torch.cat([angles.sin(), angles.cos()], 1), quantize_linear(DenseLinear(weight), 4)
     yield "linear", [x, weight, torch.randn(32)], lambda _: []
     yield "linear", [x], lambda device: [packed.to(device).packed, None]
     yield "norm", [x, weight[0]], lambda _: [None, 0.1, torch.float32]

@@ -21,9 +21,9 @@ from tutelage.backends.cpu.decode.replay import replay
 from tutelage.backends.cpu.simd import FLOATS, Emitter
 from tutelage.backends.torch.recurrence import ChunkedRecurrence
 from tutelage.batch import Segment
-from tutelage.model.norm import FixedNorm
-from tutelage.model.projection import Dense
-from tutelage.quant.rounding import rounded
+from tutelage.models.linear import DenseLinear
+from tutelage.models.norm import FixedNorm
+from tutelage.models.quant.rounding import quantize_linear
 
 
 def compiled(function, x, threads=2, slots=None):
@@ -53,7 +53,7 @@ def test_a_product_is_exact_for_inputs_rounded_to_eight_bits(bits, signs_only):
     if signs_only:  # every integer at its limit, where a 16-bit sum would saturate
         x, weight = x.sign(), weight.sign()
         x[0], weight[0], x[1] = 1, 1, 0
-    projection = rounded(Dense(weight, random(45)), bits)
+    projection = quantize_linear(DenseLinear(weight, random(45)), bits)
     torch.testing.assert_close(
         compiled(projection, x), ops.linear(in_eight_bits(x), projection.packed, projection.bias), atol=1e-4, rtol=0
     )
@@ -62,7 +62,7 @@ def test_a_product_is_exact_for_inputs_rounded_to_eight_bits(bits, signs_only):
 @pytest.mark.parametrize(("bits", "steps"), [(8, 254), (4, 8)])
 def test_a_rounded_weight_stays_within_its_step(bits, steps):
     weight = random(45, 192)
-    error = (rounded(Dense(weight), bits).dense() - weight).abs()
+    error = (quantize_linear(DenseLinear(weight), bits).dense() - weight).abs()
     assert (error.view(-1, 32).amax(1) <= 1.15 * weight.view(-1, 32).abs().amax(1) / steps).all()
 
 
@@ -71,15 +71,18 @@ def test_a_rounded_weight_stays_within_its_step(bits, steps):
 def test_the_kernel_rounds_as_torch_does_and_keeps_damage(bits, peak, dtype):
     weight = random(1100, 70).to(dtype)
     weight[3], weight[4, 40], weight[7, :2] = 0, 900, torch.tensor([-9, 9])
-    ours = rounded(Dense(weight), bits, {bits: peak})
+    ours = quantize_linear(DenseLinear(weight), bits, {bits: peak})
     ops.quantize_into(weight, peak, values := torch.empty_like(ours.values), scales := torch.empty_like(ours.scales))
     assert torch.equal(ours.values, values) and torch.equal(ours.scales, scales)
     weight[5, 0], weight[6, 69] = torch.nan, torch.inf
-    assert (~rounded(Dense(weight), bits).dense().isfinite()).any(1).nonzero().flatten().tolist() == [5, 6]
+    assert (~quantize_linear(DenseLinear(weight), bits).dense().isfinite()).any(1).nonzero().flatten().tolist() == [
+        5,
+        6,
+    ]
 
 
 def test_a_row_does_not_depend_on_its_neighbours_or_the_threads():
-    projection, x = rounded(Dense(random(200, 96))), random(9, 96)
+    projection, x = quantize_linear(DenseLinear(random(200, 96))), random(9, 96)
     alone = torch.cat([compiled(projection, row[None], threads=1) for row in x])
     assert torch.equal(compiled(projection, x, threads=5), alone)
 

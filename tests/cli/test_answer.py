@@ -7,7 +7,7 @@ from tiny import write_rows
 
 import tutelage
 from tutelage.cli import main
-from tutelage.engine.speakers import Answer, Local
+from tutelage.engine.clients import Answer, LocalClient
 
 ROWS = [
     ["=Id", "Question", "model_answer"],
@@ -26,12 +26,12 @@ def table(tmp_path):
 
 def test_each_row_gets_the_models_answer_beside_its_own_columns(tiny, table, tmp_path):
     main(["answer", str(tiny()), str(table), "--out", str(tmp_path / "out.jsonl"), "--max-tokens", "9"])
-    records, assistant = (
+    records, llm = (
         list(map(json.loads, (tmp_path / "out.jsonl").read_bytes().splitlines())),
         tutelage.load(tiny()),
     )
     assert [[record[column] for column in ROWS[0]] for record in records] == ROWS[1:]
-    expected = [question and assistant.chat(question, temperature=0, max_tokens=9) for _, question, _ in ROWS[1:]]
+    expected = [question and llm.chat(question, temperature=0, max_tokens=9) for _, question, _ in ROWS[1:]]
     assert [record["model_answer_2"] for record in records] == expected
     assert [record["model_note_2"] for record in records[:2]] == ["cut off at --max-tokens", "Question is empty"]
     for out, words in (
@@ -45,7 +45,7 @@ def test_each_row_gets_the_models_answer_beside_its_own_columns(tiny, table, tmp
 
 def test_a_spreadsheet_runs_no_cell(tiny, table, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        Local, "answer", lambda _, rows, *settings: [Answer(' =HYPERLINK("x")\x01', "stop")] * len(rows)
+        LocalClient, "answer", lambda _, rows, *settings: [Answer(' =HYPERLINK("x")\x01', "stop")] * len(rows)
     )
     with tutelage.answer(tiny(), table, out=tmp_path / "out.csv").open(encoding="utf-8-sig", newline="") as file:
         cells = list(csv.reader(file))
@@ -60,20 +60,20 @@ def test_a_spreadsheet_runs_no_cell(tiny, table, tmp_path, monkeypatch):
 def test_a_stopped_job_goes_on_to_the_same_file(tiny, tmp_path, monkeypatch):
     data, answer, asked = (
         write_rows(tmp_path / "in.jsonl", [{"prompt": f"Row {n}"} for n in range(20)]),
-        Local.answer,
+        LocalClient.answer,
         [],
     )
     settings = {"temperature": 1, "max_tokens": 9}
     whole = tutelage.answer(tiny(), data, out=tmp_path / "whole.jsonl", **settings).read_bytes()
 
-    def stopping(speaker, rows, *rest):
+    def stopping(client, rows, *rest):
         asked.append(len(rows))
-        for number, result in enumerate(answer(speaker, rows, *rest)):
+        for number, result in enumerate(answer(client, rows, *rest)):
             if number == 12:
                 raise KeyboardInterrupt
             yield result
 
-    monkeypatch.setattr(Local, "answer", stopping)
+    monkeypatch.setattr(LocalClient, "answer", stopping)
     for changed in {"seed": 1}, {}:  # the answers of other settings are not used
         with pytest.raises(KeyboardInterrupt):
             tutelage.answer(tiny(), data, out=tmp_path / "out.jsonl", **settings | changed)

@@ -19,7 +19,7 @@ from tutelage.data.hub import CONVERSION
 from tutelage.data.reader import read
 from tutelage.errors import UserError
 from tutelage.options import ReadOptions
-from tutelage.recipes.earlier import earlier_rows
+from tutelage.workflows.replay import replay_rows
 
 QUICK = {"steps": 1, "eval_rows": 0, "precision": "fp32"}
 
@@ -161,7 +161,7 @@ def test_a_run_resumes_and_is_found_again_by_its_commit(hub, tiny, tmp_path):
     with pytest.raises(UserError, match=f"not that of before .{(pinned := f'hf://acme/set@{commit}/default:train')}"):
         tutelage.sft("hf://acme/set", **options)
     tutelage.sft(pinned, **options)
-    assert [row.record["prompt"] for row in earlier_rows(str(out))[0]] == [f"Order {number}" for number in range(6)]
+    assert [row.record["prompt"] for row in replay_rows(str(out))[0]] == [f"Order {number}" for number in range(6)]
 
 
 def test_a_recipe_checks_its_names_first_and_does_not_take_them_for_paths(hub, tiny, tmp_path):

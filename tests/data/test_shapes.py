@@ -9,7 +9,7 @@ def user(content):
     return {"role": "user", "content": content}
 
 
-def assistant(content, **extra):
+def llm(content, **extra):
     return {"role": "assistant", "content": content, **extra}
 
 
@@ -48,20 +48,20 @@ def test_dolly_context_joins_the_prompt_and_its_category_is_unused(load, said):
 
 
 def test_prompt_and_completion_may_be_message_lists(load):
-    data = load("a.jsonl", [GOOD, {"prompt": [user("Hi")], "completion": [assistant("Hello")]}])
-    assert [row.as_json() for row in data.rows] == [chat(user("Hi"), assistant("Hello"))] * 2
+    data = load("a.jsonl", [GOOD, {"prompt": [user("Hi")], "completion": [llm("Hello")]}])
+    assert [row.as_json() for row in data.rows] == [chat(user("Hi"), llm("Hello"))] * 2
 
 
 def test_text_parts_are_joined_and_images_refused_by_name(load, said, refused):
     parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
     image = [{"type": "image_url", "image_url": {"url": "cat.png"}}]
-    data = load("a.jsonl", [chat(user(content), assistant("A")) for content in ("Q", parts, image)])
+    data = load("a.jsonl", [chat(user(content), llm("A")) for content in ("Q", parts, image)])
     assert said(data) == [("Q", "A"), ("one\ntwo", "A")]
     assert "'image_url' is not supported" in refused(data)["a.jsonl:3"]
 
 
 def test_a_turn_of_weight_zero_stays_as_context(load, refused):
-    turns = [user("2+2?"), assistant("5", weight=0), user("No."), assistant("4")]
+    turns = [user("2+2?"), llm("5", weight=0), user("No."), llm("4")]
     data = load("a.jsonl", [chat(*turns), chat(*turns[:3])])
     assert [row.messages for row in data.rows] == [turns]
     assert refused(data) == {"a.jsonl:2": "every answer has weight 0"}
@@ -69,7 +69,7 @@ def test_a_turn_of_weight_zero_stays_as_context(load, refused):
 
 def test_tool_arguments_keep_their_types_and_are_encoded_once(load):
     calls = [{"id": "c", "function": {"name": "book", "arguments": a}} for a in ('{"when":"noon"}', {"when": 12})]
-    data = load("a.jsonl", [chat(user("Q"), assistant(None, tool_calls=[call])) for call in calls])
+    data = load("a.jsonl", [chat(user("Q"), llm(None, tool_calls=[call])) for call in calls])
 
     def arguments(messages):
         return messages[1]["tool_calls"][0]["function"]["arguments"]
@@ -81,7 +81,7 @@ def test_tool_arguments_keep_their_types_and_are_encoded_once(load):
 
 
 def test_trailing_user_turns_are_trimmed_aloud_and_repeated_ones_kept(load, said, refused):
-    data = load("a.jsonl", [chat(user("a"), user("b"), assistant("c"), user("thanks")), chat(user("alone"))])
+    data = load("a.jsonl", [chat(user("a"), user("b"), llm("c"), user("thanks")), chat(user("alone"))])
     assert said(data) == [("a", "b", "c")]
     assert data.understood[1:] == ["a.jsonl: conversations cut back to their last assistant turn: 1"]
     assert refused(data) == {"a.jsonl:2": "this is a prompt with no answer, for `tutelage grpo` or `tutelage ppo`"}
@@ -109,4 +109,4 @@ def test_a_log_is_gathered_by_conversation_and_put_in_order(load, said, refused)
 
 def test_a_log_needs_a_conversation_id(load):
     with pytest.raises(UserError, match="conversation_id"):
-        load("a.jsonl", [user("Q"), assistant("A")])
+        load("a.jsonl", [user("Q"), llm("A")])

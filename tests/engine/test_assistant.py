@@ -12,27 +12,27 @@ from tiny import GPT2, INSTRUCT, random_tokens, their_logits, theirs, until
 
 import tutelage
 from tutelage.backends.cpu import arena
-from tutelage.backends.cpu.arena import CHUNK, allocate, expecting
+from tutelage.backends.cpu.arena import CHUNK, allocate, reserve
 
 QUESTIONS = ["Hi", "Where is my bike?", "猫"]
 
 
 def test_one_many_streamed_and_threaded_answers_agree(tiny):
-    assistant, settings = tutelage.load(tiny()), {"seed": 3, "max_tokens": 30}
-    answers = [assistant.chat(question, **settings) for question in QUESTIONS]
+    llm, settings = tutelage.load(tiny()), {"seed": 3, "max_tokens": 30}
+    answers = [llm.chat(question, **settings) for question in QUESTIONS]
     assert len(set(answers)) == 3
-    assert assistant.chat_many(QUESTIONS, **settings) == answers
+    assert llm.chat_many(QUESTIONS, **settings) == answers
     with ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(lambda q: "".join(assistant.stream(q, **settings)), QUESTIONS)) == answers
+        assert list(pool.map(lambda q: "".join(llm.stream(q, **settings)), QUESTIONS)) == answers
 
 
 def test_a_stream_that_is_dropped_frees_its_slot(tiny):
-    assistant = tutelage.load(tiny())
-    stream = assistant.stream("Hi", seed=0)
+    llm = tutelage.load(tiny())
+    stream = llm.stream("Hi", seed=0)
     next(stream)
-    assert assistant.engine.busy
+    assert llm.engine.busy
     del stream
-    assert not assistant.engine.busy
+    assert not llm.engine.busy
 
 
 def test_a_real_model_answers_and_stops_when_quantized():
@@ -57,7 +57,7 @@ def test_the_kernels_leave_torchs_threads_as_the_user_set_them(tiny):
 
 
 def test_the_weights_memory_goes_with_the_model():
-    with expecting(2 * CHUNK):
+    with reserve(2 * CHUNK):
         first, second = (allocate((CHUNK - 1,), torch.int8).fill_(value) for value in (1, 2))
         chunk = weakref.ref(arena._arena.chunk)
     assert second.data_ptr() == first.data_ptr() + CHUNK and first.eq(1).all() and second.eq(2).all()

@@ -5,14 +5,14 @@ import pytest
 import torch
 from tiny import FAMILIES, VOCABULARY, cached_and_uncached_differ_by, our_logits, random_tokens, whole
 
-from tutelage.config import AttentionConfig, FeedForwardConfig, LayerConfig, ModelConfig, Waves
+from tutelage.config import AttentionConfig, LayerConfig, MLPConfig, ModelConfig, RopeConfig
 from tutelage.engine.engine import Engine, Request
 from tutelage.engine.loading import load_for_serving
-from tutelage.engine.sampling import Sampler, Sampling
+from tutelage.engine.sampling import Sampler, SamplingParams
 from tutelage.formats.hub import locate
-from tutelage.model.projection import swap
-from tutelage.model.transformer import Transformer
-from tutelage.quant.rounding import rounded
+from tutelage.models.linear import swap
+from tutelage.models.quant.rounding import quantize_linear
+from tutelage.models.transformer import Transformer
 
 TOLERANCE = {"none": 1e-5, "int8": 0.03, "int4": 0.03}  # of the mean error; the kernels also round activations
 
@@ -33,9 +33,9 @@ def test_cached_equals_uncached(tiny, family, quant):
 @pytest.mark.parametrize("quant", ["none", "int8"])
 def test_layers_may_all_differ(quant):
     layers = (
-        LayerConfig(AttentionConfig(4, 1, 24, Waves(24, 100.0), window=5), FeedForwardConfig(40, "silu", True)),
-        LayerConfig(AttentionConfig(2, 2, 64, qk_norm=True), FeedForwardConfig(96, "relu", False, bias=True)),
-        LayerConfig(AttentionConfig(5, 1, 8, Waves(8)), FeedForwardConfig(33, "gelu", True)),
+        LayerConfig(AttentionConfig(4, 1, 24, RopeConfig(24, 100.0), window=5), MLPConfig(40, "silu", True)),
+        LayerConfig(AttentionConfig(2, 2, 64, qk_norm=True), MLPConfig(96, "relu", False, bias=True)),
+        LayerConfig(AttentionConfig(5, 1, 8, RopeConfig(8)), MLPConfig(33, "gelu", True)),
     )
     model = Transformer(ModelConfig(VOCABULARY, 48, 128, layers, positions="learned", norm="layer"))
     torch.manual_seed(0)
@@ -43,14 +43,14 @@ def test_layers_may_all_differ(quant):
         if "norm" not in name:
             torch.nn.init.normal_(parameter, std=0.15)
     if quant == "int8":
-        swap(model, rounded)
+        swap(model, quantize_linear)
     assert cached_and_uncached_differ_by(model) < TOLERANCE[quant]
 
 
 def requests():
     shared = random_tokens(40)
     prompts = [shared[: 8 * seed] + random_tokens(1 + 5 * seed, seed + 1) for seed in range(8)]
-    return [Request(prompt, Sampler(Sampling(seed=seed)), 40) for seed, prompt in enumerate(prompts)]
+    return [Request(prompt, Sampler(SamplingParams(seed=seed)), 40) for seed, prompt in enumerate(prompts)]
 
 
 def tokens_of(results):
@@ -68,8 +68,8 @@ def test_an_answer_does_not_depend_on_batching_chunking_or_preemption(model, lim
 
 def test_a_cached_prefix_is_not_computed_again(model):
     engine, prompt = Engine(model), random_tokens(100)
-    engine.complete([Request(prompt, Sampler(Sampling()), 1)])
-    engine.add(Request(prompt, Sampler(Sampling()), 1))
+    engine.complete([Request(prompt, Sampler(SamplingParams()), 1)])
+    engine.add(Request(prompt, Sampler(SamplingParams()), 1))
     assert [(span.start, span.stop) for span in engine.scheduler.plan()] == [(96, 100)]
 
 
@@ -96,12 +96,12 @@ def test_aborting_at_any_moment_leaks_no_page(model):
 @pytest.mark.parametrize("prompt", [[], [VOCABULARY], [-1], [1] * 256], ids=["empty", "high", "low", "long"])
 def test_what_would_take_a_kernel_out_of_bounds_is_refused(model, prompt):
     with pytest.raises(ValueError, match="token"):
-        Engine(model).add(Request(prompt, Sampler(Sampling()), 1))
+        Engine(model).add(Request(prompt, Sampler(SamplingParams()), 1))
 
 
 def test_requests_that_arrive_together_compute_their_shared_prompt_once(model, monkeypatch):
     engine, spans = Engine(model), []
     commit = engine.scheduler.commit
     monkeypatch.setattr(engine.scheduler, "commit", lambda span: spans.append(span) or commit(span))
-    engine.complete([Request(random_tokens(65), Sampler(Sampling()), 1) for _ in range(8)])
+    engine.complete([Request(random_tokens(65), Sampler(SamplingParams()), 1) for _ in range(8)])
     assert sum(span.stop - span.start for span in spans) == 64 + 8

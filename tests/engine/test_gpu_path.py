@@ -17,9 +17,9 @@ from tutelage.batch import pack
 from tutelage.engine.engine import Engine, Request
 from tutelage.engine.loading import load_for_serving
 from tutelage.formats.hub import locate
-from tutelage.model.projection import Dense
-from tutelage.packing import unpack, unpack_rows
-from tutelage.quant.rounding import rounded
+from tutelage.models.linear import DenseLinear
+from tutelage.models.quant.rounding import quantize_linear
+from tutelage.packing import dequantize, unpack_rows
 from tutelage.train.run import read_metrics
 
 pytest.importorskip("triton")
@@ -33,12 +33,12 @@ def test_the_quantized_matmul_is_that_of_the_unpacked_matrix(bits, rows, outputs
 
     torch.manual_seed(0)
     weight, x = (
-        rounded(Dense(torch.randn(outputs, inputs)), bits).to(DEVICE).packed,
+        quantize_linear(DenseLinear(torch.randn(outputs, inputs)), bits).to(DEVICE).packed,
         torch.randn(rows, inputs).to(DEVICE),
     )
-    torch.testing.assert_close(quantized_matmul(x, weight), x @ unpack(weight).T, atol=1e-4, rtol=0)
+    torch.testing.assert_close(quantized_matmul(x, weight), x @ dequantize(weight).T, atol=1e-4, rtol=0)
     assert torch.equal(
-        unpack_rows(weight, ids := torch.tensor([6, 0, outputs - 1], device=DEVICE)), unpack(weight)[ids]
+        unpack_rows(weight, ids := torch.tensor([6, 0, outputs - 1], device=DEVICE)), dequantize(weight)[ids]
     )
 
 

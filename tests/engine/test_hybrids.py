@@ -9,14 +9,14 @@ from tiny import random_tokens, whole
 from tutelage import ops
 from tutelage.backends.torch.attention import Uncached
 from tutelage.batch import pack
-from tutelage.config import Growth
+from tutelage.config import QueryScaling
 from tutelage.engine.engine import Engine, Request
 from tutelage.engine.kv_cache import KVCacheConfig
 from tutelage.engine.loading import load_for_serving
-from tutelage.engine.sampling import Sampler, Sampling
+from tutelage.engine.sampling import Sampler, SamplingParams
 from tutelage.formats.hub import locate
-from tutelage.model.positions import frequencies
-from tutelage.quant.rounding import Quantized
+from tutelage.models.quant.rounding import Quantized
+from tutelage.models.rope import frequencies
 
 WINDOW, SINKS, STRIDE = 128, 16, 32
 TIGHT = {"qwen3.5": KVCacheConfig(14, states=3), "gemma4": KVCacheConfig(40, 21, 7), "phi3": KVCacheConfig(14)}
@@ -28,7 +28,7 @@ def load(request, tiny):
 
 
 def asking(prompt, tokens=1, seed=0):
-    return Request(prompt, Sampler(Sampling(seed=seed)), tokens, top_logprobs=0)
+    return Request(prompt, Sampler(SamplingParams(seed=seed)), tokens, top_logprobs=0)
 
 
 def requests():
@@ -66,7 +66,7 @@ def test_an_answer_does_not_depend_on_batching_preemption_or_the_prefix_cache(lo
         for request in started:
             engine.abort(request)
         assert_same(answers(engine, again := requests()), alone)
-        assert engine is tight or any(request.reused for request in again)
+        assert engine is tight or any(request.cached_tokens for request in again)
         assert_nothing_is_held(engine)
     assert tight.scheduler.preemptions
 
@@ -79,8 +79,8 @@ def test_a_group_a_next_turn_and_a_system_prompt_are_not_computed_again(load, fa
     others = [asking(system + random_tokens(20, seed)) for seed in range(2, 5)]
     turn = asking(first.prompt + [token for token, _ in found[0]] + random_tokens(30, 9))
     found += answers(engine, [turn, *others])
-    assert [request.reused for request in (*group, turn)] == [80] * 4
-    assert [request.reused for request in others[1:]] == [48, 48]
+    assert [request.cached_tokens for request in (*group, turn)] == [80] * 4
+    assert [request.cached_tokens for request in others[1:]] == [48, 48]
     for request, answer, seed in zip([first, *group, turn, *others], found, [0, 1, 2, 3, 0, 0, 0, 0], strict=True):
         assert_same([answer], answers(Engine(engine.model), [asking(request.prompt, request.max_tokens, seed)]))
 
@@ -100,7 +100,7 @@ def test_the_cache_keeps_to_its_budget(load, family, budget):
     engine = Engine(load(family), budget, step_tokens=16)
     tensors = [*engine._runner.states, *(tensor for pair in engine._runner.pages.values() for tensor in pair)]
     assert 0.7 * budget < sum(tensor.nbytes for tensor in tensors) <= 1.02 * budget
-    assert len(answers(engine, [asking(random_tokens(9), engine.context - 9)])[0]) == engine.context - 9
+    assert len(answers(engine, [asking(random_tokens(9), engine.max_seq_len - 9)])[0]) == engine.max_seq_len - 9
 
 
 class ShiftedAttention(Uncached):
@@ -115,7 +115,7 @@ class ShiftedAttention(Uncached):
         dropped = (at + 1 - WINDOW + STRIDE - 1).clamp(min=0) // STRIDE * STRIDE
         for count in dropped.unique():
             # Moving the later tokens back is, to RoPE, the same as moving the sinks forward.
-            sinks = ops.rope(k[:SINKS], ops.sincos(count[None], frequencies(mixer.rotary), 1.0, Growth()))
+            sinks = ops.rope(k[:SINKS], ops.sincos(count[None], frequencies(mixer.rope), 1.0, QueryScaling()))
             keys, values = torch.cat([sinks, k[SINKS + count :]]), torch.cat([v[:SINKS], v[SINKS + count :]])
             mask = ops.causal_mask(at[dropped == count] - count, at[: len(keys)], mixer.window)
             out.append(ops.attention(q[dropped == count], keys, values, scale, mask))

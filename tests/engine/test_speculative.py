@@ -9,10 +9,10 @@ from tiny import INSTRUCT, VOCABULARY, random_tokens, their_logits, theirs
 
 import tutelage
 from tutelage.engine.engine import Engine, Request
-from tutelage.engine.grammar import Shape
+from tutelage.engine.grammar import OutputSpec
 from tutelage.engine.kv_cache import KVCacheConfig
 from tutelage.engine.loading import load_for_serving
-from tutelage.engine.sampling import Sampler, Sampling
+from tutelage.engine.sampling import Sampler, SamplingParams
 from tutelage.engine.speculative import NgramProposer, Proposer
 from tutelage.errors import UserError
 from tutelage.formats.hub import locate
@@ -25,7 +25,7 @@ def requests(length=60):
     return [
         Request(
             random_tokens(30) + random_tokens(1 + 9 * seed, seed + 1),
-            Sampler(Sampling(seed=seed, logit_bias=FEW, **own)),
+            Sampler(SamplingParams(seed=seed, logit_bias=FEW, **own)),
             length,
             top_logprobs=2,
         )
@@ -107,7 +107,7 @@ def test_answers_come_as_often_as_the_model_says(tiny, monkeypatch):
 
     monkeypatch.setattr(Proposer, "propose", lambda _, tokens, most, rows: [5, 6][:most])
     engine = Engine(load_for_serving(locate(tiny()), "int8"), slots=8)
-    asked = [Request(prompt, Sampler(Sampling(0.7, seed=0, logit_bias=bias), n), 4) for n in range(2000)]
+    asked = [Request(prompt, Sampler(SamplingParams(0.7, seed=0, logit_bias=bias), n), 4) for n in range(2000)]
     seen = Counter(map(tuple, tokens(outputs(engine, asked))))
     expected = {answer: 2000 * chance(answer) for answer in product([5, 6], repeat=4)}
     assert engine.accepted_tokens > 500
@@ -117,7 +117,7 @@ def test_answers_come_as_often_as_the_model_says(tiny, monkeypatch):
 def test_a_rollout_keeps_one_log_probability_for_each_token(tiny):
     model, found = load_for_serving(locate(tiny()), "int8"), []
     for engine in Engine(model, speculate=False), Engine(model):
-        sampler = Sampler(Sampling(0.3, seed=0, logit_bias=FEW))
+        sampler = Sampler(SamplingParams(0.3, seed=0, logit_bias=FEW))
         found.append((tokens(outputs(engine, [Request([5, 6], sampler, 100, frozenset({9}))])), sampler.logprobs))
     assert found[0] == found[1] and len(found[1][1]) == 100 and engine.accepted_tokens
 
@@ -142,10 +142,10 @@ def test_a_draft_model_changes_no_answer(tiny, monkeypatch, quant):
     plain, questions = tutelage.load(tiny(), quant=quant, speculation="off"), ["Hi", "Where is my bike? " * 20, "Hi"]
     expected = [plain.chat(question, temperature=0, max_tokens=30) for question in questions]
     for draft in tiny(), tiny("mistral", vocab_size=VOCABULARY + 40):
-        assistant = tutelage.load(tiny(), quant=quant, draft=str(draft))
-        assistant.engine._draft.cost = 0.1
-        assert [assistant.chat(question, temperature=0, max_tokens=30) for question in questions] == expected
-        engine = assistant.engine
+        llm = tutelage.load(tiny(), quant=quant, draft=str(draft))
+        llm.engine._draft.cost = 0.1
+        assert [llm.chat(question, temperature=0, max_tokens=30) for question in questions] == expected
+        engine = llm.engine
         assert (
             engine.accepted_tokens == engine.draft_tokens > 40
             if draft == tiny()
@@ -167,10 +167,10 @@ def test_a_real_model_quotes_in_fewer_steps_and_still_obeys_stop_strings_and_sch
     question, found = f"Repeat this sentence exactly: {text}", []
     schema = {"type": "object", "properties": {"sentence": {"type": "string"}}, "required": ["sentence"]}
     for speculation in "off", "on":
-        assistant = tutelage.load(INSTRUCT, speculation=speculation)
-        stopped = assistant.chat(question, temperature=0, stop="first frost", max_tokens=40)
-        prompt, shape = assistant.encoder.prompt([{"role": "user", "content": question}]), Shape(schema)
-        sampler = Sampler(Sampling(0.5, seed=0), constraint=assistant.grammars.compile(shape))
-        found.append((stopped, *assistant.answers([assistant.reply(prompt, sampler, 40, shape=shape)])))
+        llm = tutelage.load(INSTRUCT, speculation=speculation)
+        stopped = llm.chat(question, temperature=0, stop="first frost", max_tokens=40)
+        prompt, shape = llm.encoder.prompt([{"role": "user", "content": question}]), OutputSpec(schema)
+        sampler = Sampler(SamplingParams(0.5, seed=0), constraint=llm.grammars.compile(shape))
+        found.append((stopped, *llm.answers([llm.reply(prompt, sampler, 40, shape=shape)])))
     assert found[0] == found[1] and found[1][0].endswith("mended before the ")
-    assert assistant.engine.accepted_tokens > 15
+    assert llm.engine.accepted_tokens > 15

@@ -4,7 +4,7 @@ from tiny import ALIGNED, our_logits, random_tokens
 
 from tutelage.engine.engine import Engine, Request
 from tutelage.engine.loading import load_for_serving
-from tutelage.engine.sampling import Sampler, Sampling
+from tutelage.engine.sampling import Sampler, SamplingParams
 from tutelage.errors import UserError
 from tutelage.formats.hub import locate
 
@@ -39,7 +39,7 @@ def test_sliding_spoils_no_page_that_another_request_shares(tiny, quant, layers,
     model = load_for_serving(locate(tiny(num_hidden_layers=layers)), quant)
 
     def answers(engine, seeds):
-        requests = [Request(random_tokens(100), Sampler(Sampling(seed=seed)), 20 + 30 * seed) for seed in seeds]
+        requests = [Request(random_tokens(100), Sampler(SamplingParams(seed=seed)), 20 + 30 * seed) for seed in seeds]
         return [[output.token for output in outputs] for outputs in engine.complete(requests)]
 
     engine = Engine(model, pages * {"none": 8192, "int8": 4096}[quant] or 2**30, window=WINDOW)

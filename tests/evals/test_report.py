@@ -7,7 +7,7 @@ from tiny import chat, their_logits, theirs, write_rows
 from transformers import AutoTokenizer
 
 import tutelage
-from tutelage.engine.assistant import Assistant
+from tutelage.engine.llm import LLM
 from tutelage.evals import drift
 from tutelage.evals.intervals import Estimate
 from tutelage.evals.metrics import METRICS
@@ -81,7 +81,7 @@ def test_an_answer_that_only_starts_right_is_no_match(tuned, tmp_path):
 def test_stock_replies_are_matched_however_long(tiny, tmp_path, monkeypatch):
     replies = [f"Reply {n}: " + "thank you, " * 9 + "bye" for n in (0, 0, 0, 1)]
     rows = [{"prompt": f"Order {n}", "completion": reply} for n, reply in enumerate(replies)]
-    monkeypatch.setattr(Assistant, "answers", lambda _, asked: [f" {replies[0]}\n"] * len(asked))
+    monkeypatch.setattr(LLM, "answers", lambda _, asked: [f" {replies[0]}\n"] * len(asked))
     assert tutelage.evaluate(tiny(), write_rows(tmp_path / "a.jsonl", rows)).exact.model.value == 3 / 4
     assert tutelage.evaluate(tiny(), write_rows(tmp_path / "b.jsonl", rows[2:])).exact is None
 

@@ -9,7 +9,7 @@ from tiny import chat, make_tokenizer, their_logits, theirs, write_rows
 
 import tutelage
 from tutelage.data.reader import read
-from tutelage.engine.speakers import Answer, Endpoint, Local
+from tutelage.engine.clients import Answer, EndpointClient, LocalClient
 from tutelage.evals.judge import _case
 
 WORDS = ["red", "a blue bike", "the dock", "tomorrow", "猫", "no"]
@@ -88,7 +88,7 @@ def test_a_final_number_is_taken_from_the_answer_and_shots_go_to_the_other_model
             number, helped = int(re.findall(r"\d+", row.prompt[-1]["content"])[0]), len(row.prompt) == 5
             yield Answer(f"It is 3 times {number}, so {3000 * number + (number % 2 and not helped):,}.", "stop")
 
-    monkeypatch.setattr(Local, "answer", answer)
+    monkeypatch.setattr(LocalClient, "answer", answer)
     path = write_rows(
         tmp_path / "sums.jsonl", [{"question": f"Triple {n}k.", "answer": f"3*{n}\n#### {3000 * n}"} for n in range(40)]
     )
@@ -116,8 +116,8 @@ def test_a_judge_sees_both_orders(tiny, colours, monkeypatch, favourite, rate):
         for case in cases:
             yield Answer("**B**" if f"<answer B>\n{favourite}" in case.messages[0]["content"] else "A.", "stop")
 
-    monkeypatch.setattr(Local, "answer", lambda self, rows, *_: [Answer(self.name, "stop")] * len(rows))
-    monkeypatch.setattr(Endpoint, "answer", prefer)
+    monkeypatch.setattr(LocalClient, "answer", lambda self, rows, *_: [Answer(self.name, "stop")] * len(rows))
+    monkeypatch.setattr(EndpointClient, "answer", prefer)
     verdict = tutelage.evaluate(
         tiny(), colours, against=str(tiny("qwen3")), judge="http://127.0.0.1:1/v1", judge_model="judge"
     )
@@ -137,10 +137,10 @@ def test_a_local_judges_votes_are_its_log_odds_in_transformers(tiny, tmp_path, m
         prompt = make_tokenizer().apply_chat_template(_case(*case).messages, add_generation_prompt=True, tokenize=False)
         return (logprobs_of(model, prompt, "A") - logprobs_of(model, prompt, "B")).sum().item()
 
-    def answer(speaker, *_):
-        return [Answer(text, "stop") for text in (ours if speaker.name == tiny().name else others)]
+    def answer(client, *_):
+        return [Answer(text, "stop") for text in (ours if client.name == tiny().name else others)]
 
-    monkeypatch.setattr(Local, "answer", answer)
+    monkeypatch.setattr(LocalClient, "answer", answer)
     won = sum(margin(row, a, b) > margin(row, b, a) for row, a, b in zip(rows, ours, others, strict=True))
     verdict = tutelage.evaluate(tiny(), data, against=str(tiny("qwen3")), judge=str(judge), quant="none")
     assert verdict.judged.model.value == won / 7

@@ -83,15 +83,15 @@ def test_a_tuned_smollm2_chats_with_its_system_prompt_and_stops(exported, colour
     tuned = tutelage.sft(
         colours, model=INSTRUCT, out=tmp_path / "tuned", steps=2, eval_rows=0, system='Say "{{ hi }}".'
     ).out
-    llama, assistant, messages = (
+    llama, llm, messages = (
         exported(tuned),
         tutelage.load(tuned, quant="none"),
         chat("Paint it red", "red", "And the sky?"),
     )
-    assert_same_tokens(llama, tuned, [*TEXTS, assistant.encoder.prompt_text(messages)])
+    assert_same_tokens(llama, tuned, [*TEXTS, llm.encoder.prompt_text(messages)])
     completion = llama.create_chat_completion(messages, temperature=0, repeat_penalty=1, max_tokens=60)
-    assert completion["usage"]["prompt_tokens"] == len(assistant.encoder.prompt(messages))
-    assert completion["choices"][0]["message"]["content"] == assistant.chat(messages, temperature=0, max_tokens=60)
+    assert completion["usage"]["prompt_tokens"] == len(llm.encoder.prompt(messages))
+    assert completion["choices"][0]["message"]["content"] == llm.chat(messages, temperature=0, max_tokens=60)
     assert completion["choices"][0]["finish_reason"] == "stop"
     recipe = (tmp_path / "model.Modelfile").read_text()
     assert recipe.startswith('FROM "./model.gguf"')

@@ -9,17 +9,17 @@ from tutelage.cli import main
 from tutelage.engine.engine import Engine
 from tutelage.engine.loading import load_for_serving
 from tutelage.formats.hub import locate
-from tutelage.model.projection import Dense, projections
-from tutelage.packing import unpack
-from tutelage.quant.gptq import round_to_int4
-from tutelage.quant.rounding import rounded
+from tutelage.models.linear import DenseLinear, named_linears
+from tutelage.models.quant.gptq import round_to_int4
+from tutelage.models.quant.rounding import quantize_linear
+from tutelage.packing import dequantize
 
 FEW = {"calibration_tokens": 2048}
 
 
 @pytest.fixture(autouse=True)
 def short_check(monkeypatch):
-    monkeypatch.setattr("tutelage.recipes.quantize_texts.CHECK_TOKENS", 512)
+    monkeypatch.setattr("tutelage.workflows.quantize_texts.CHECK_TOKENS", 512)
 
 
 def test_rounding_in_turn_keeps_products_far_better_than_rounding_alone():
@@ -29,7 +29,8 @@ def test_rounding_in_turn_keeps_products_far_better_than_rounding_alone():
         torch.randn(2000, 100) @ (torch.randn(100, 100) * torch.logspace(0, -2, 100)[:, None]),
     )
     errors = [
-        (x @ (weight - q).T).norm() for q in (unpack(round_to_int4(weight, x.T @ x)), rounded(Dense(weight), 4).dense())
+        (x @ (weight - q).T).norm()
+        for q in (dequantize(round_to_int4(weight, x.T @ x)), quantize_linear(DenseLinear(weight), 4).dense())
     ]
     assert errors[0] < 0.5 * errors[1]
 
@@ -80,7 +81,7 @@ def test_an_int8_folder_is_the_served_model_mapped_from_its_file(tiny, tmp_path,
     assert all(words in said for words in ("MB in int8", "KL from the original: 0.00", "Same top token"))
     saved = tutelage.load(tmp_path)
     assert saved.chat("Hi", seed=0, max_tokens=40) == tutelage.load(tiny()).chat("Hi", seed=0, max_tokens=40)
-    places = sorted((matrix.values.data_ptr(), matrix.values.nbytes) for _, matrix in projections(saved.engine.model))
+    places = sorted((matrix.values.data_ptr(), matrix.values.nbytes) for _, matrix in named_linears(saved.engine.model))
     assert places[0][0] % 64 == 0
     assert places[-1][0] - places[0][0] == sum(size for _, size in places[:-1])  # end to end, as in the file
     with pytest.raises(OSError, match="safetensors"):

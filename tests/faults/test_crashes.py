@@ -104,7 +104,7 @@ def test_a_run_that_a_guard_stopped_stays_stopped(train, stage, contents, tmp_pa
 
 
 def test_a_killed_quantize_is_run_again_with_no_flag(tiny, contents, monkeypatch, tmp_path):
-    monkeypatch.setattr("tutelage.recipes.quantize_texts.CHECK_TOKENS", 16)
+    monkeypatch.setattr("tutelage.workflows.quantize_texts.CHECK_TOKENS", 16)
     with crashes(tmp_path / "out") as left:
         tutelage.quantize(tiny(), out=tmp_path / "out")
     for moment in "replace model.quantized.safetensors", "replace config.json":

@@ -66,9 +66,9 @@ def test_the_old_runs_files_go_and_a_users_file_is_never_replaced(train, content
 
 def test_quantize_keeps_the_old_model_until_it_has_saved_the_new(tiny, unbroken, contents, monkeypatch, tmp_path):
     out = shutil.copytree(unbroken("sft"), tmp_path / "out")
-    monkeypatch.setattr("tutelage.recipes.quantize_texts.CHECK_TOKENS", 16)
+    monkeypatch.setattr("tutelage.workflows.quantize_texts.CHECK_TOKENS", 16)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("tutelage.recipes.quantize.save_quantized", lambda *_: 1 / 0)
+        patch.setattr("tutelage.workflows.quantize.save_quantized", lambda *_: 1 / 0)
         tutelage.quantize(tiny(), out=out, overwrite=True)
     assert without_staging(contents(out, but=())) == contents(unbroken("sft"), but=())
     tutelage.quantize(tiny(), out=out, overwrite=True)

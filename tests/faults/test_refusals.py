@@ -61,7 +61,7 @@ def test_two_jobs_cannot_write_one_file_of_answers(tiny, colours, tmp_path, monk
     def answer(*_):
         return tutelage.answer(tiny(), colours, out=tmp_path / "answers.csv")
 
-    monkeypatch.setattr("tutelage.recipes.answer.answer_all", answer)
+    monkeypatch.setattr("tutelage.workflows.answer.answer_all", answer)
     with pytest.raises(UserError, match="Another run is writing"):
         answer()
 

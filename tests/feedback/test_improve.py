@@ -20,11 +20,11 @@ from tutelage.evals.report import EvalReport
 from tutelage.evals.results import Score
 from tutelage.feedback.entries import Entries, Entry
 from tutelage.feedback.erasure import erase_copies
-from tutelage.feedback.lessons import digest, is_held_out, lessons, matches_version_1
-from tutelage.feedback.switches import Switches
+from tutelage.feedback.promotions import Promotions
+from tutelage.feedback.training_rows import digest, is_held_out, matches_version_1, training_rows
 from tutelage.feedback.workspace import Workspace
-from tutelage.recipes.earlier import earlier_rows
 from tutelage.train.run import read_metrics
+from tutelage.workflows.replay import replay_rows
 
 QUESTIONS = [f"Ticket {number}?" for number in range(100)]
 FIRST_LOSS = {"comparisons": math.log(2), "thumbs": 0.5}
@@ -32,7 +32,7 @@ FIRST_LOSS = {"comparisons": math.log(2), "thumbs": 0.5}
 
 @pytest.fixture(autouse=True)
 def no_server(monkeypatch):
-    monkeypatch.setattr("tutelage.feedback.switches.NOTICE_SECONDS", 0)
+    monkeypatch.setattr("tutelage.feedback.promotions.NOTICE_SECONDS", 0)
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def test_each_kind_of_feedback_makes_a_better_model(teach, tiny, workspace, tmp_
         tiny(), workspace=workspace, out=tmp_path / "new", promote=True, epochs=1, precision="fp32"
     )
     assert result.verdict.outcome == "better"
-    assert Switches(Workspace(workspace)).in_place_of(str(tiny())) == str(tmp_path / "new")
+    assert Promotions(Workspace(workspace)).in_place_of(str(tiny())) == str(tmp_path / "new")
     if kinds[0] in FIRST_LOSS:
         assert read_metrics(result.out)[0]["loss"] == pytest.approx(
             FIRST_LOSS[kinds[0]], abs=0.03 * (kinds == ["thumbs"]) + 1e-4
@@ -86,7 +86,7 @@ def test_random_ratings_are_not_promoted(give, tiny, workspace, tmp_path, capsys
     said = capsys.readouterr().out
     assert "not enough evidence" in said
     assert "It was not promoted." in said
-    assert Switches(Workspace(workspace)).standing() == []
+    assert Promotions(Workspace(workspace)).standing() == []
 
 
 def test_thumbs_of_one_kind_prove_nothing(give, tiny, workspace, tmp_path):
@@ -114,9 +114,9 @@ def test_a_second_round_builds_on_the_first_and_on_earlier_data(
     second = tutelage.improve(tuned, workspace=workspace, out=tmp_path / "second", steps=1).out
     assert json.loads((second / "run.json").read_text())["options"]["model"] == str(tmp_path / "first")
 
-    assert list(map(len, earlier_rows(str(second)))) == [90, 10]
+    assert list(map(len, replay_rows(str(second)))) == [90, 10]
     data.write_text(data.read_text().replace("red", "pink"))
-    assert earlier_rows(str(second)) == ([], [])
+    assert replay_rows(str(second)) == ([], [])
 
 
 def test_a_deleted_rating_leaves_the_reports_and_blocks_no_promotion(teach, tiny, workspace, tmp_path):
@@ -159,10 +159,9 @@ def test_an_unfinished_run_goes_on_unless_its_feedback_was_withdrawn(give, tiny,
 
 def test_the_digest_is_the_same_in_every_process():
     cut = [{"role": "assistant", "content": f"Answer {number}, bu", "finish_reason": "length"} for number in range(20)]
-    rows = lessons([Entry("tiny", chat("Hi"), None, better, rejected=worse) for better, worse in pairwise(cut)])
-    code = (
-        "import pickle, sys, tutelage.feedback.lessons as l; r = pickle.load(sys.stdin.buffer); print(l.digest(r), r)"
-    )
+    rows = training_rows([Entry("tiny", chat("Hi"), None, better, rejected=worse) for better, worse in pairwise(cut)])
+    code = "import pickle, sys, tutelage.feedback.training_rows as l\n"
+    code += "r = pickle.load(sys.stdin.buffer); print(l.digest(r), r)"
     runs = [
         subprocess.check_output(
             [sys.executable, "-c", code], input=pickle.dumps(rows), env=os.environ | {"PYTHONHASHSEED": seed}
@@ -181,7 +180,7 @@ def test_votes_on_one_answer_add_up_and_a_prompt_stays_on_its_side(give, workspa
     for voter, rating in enumerate(["up", "down"]):
         give("HI ", "Disputed", rating=rating, voter=str(voter))
     give(" hi", "Wrong", correction="Right")
-    rows = lessons(Entries(Workspace(workspace)).required())
+    rows = training_rows(Entries(Workspace(workspace)).required())
     assert [(row.answers[0], row.label) for row in rows] == [("Right", None), ("Liked", True)]
     assert len(set(map(is_held_out, rows))) == 1
 

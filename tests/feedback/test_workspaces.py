@@ -16,7 +16,7 @@ from tutelage.feedback import workspace as database
 from tutelage.feedback.default_workspace import default_workspace
 from tutelage.feedback.entries import Entries, Entry
 from tutelage.feedback.erasure import erase_copies
-from tutelage.feedback.switches import Switches, check_replaceable
+from tutelage.feedback.promotions import Promotions, check_replaceable
 from tutelage.feedback.workspace import Workspace
 from tutelage.formats.hub import Source, locate
 
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.usefixtures("project")
 
 @pytest.fixture
 def project(tmp_path, monkeypatch):
-    monkeypatch.setattr("tutelage.feedback.switches.NOTICE_SECONDS", 0)
+    monkeypatch.setattr("tutelage.feedback.promotions.NOTICE_SECONDS", 0)
     (tmp_path / "project").mkdir()
     monkeypatch.chdir(tmp_path / "project")
     return tmp_path / "project"
@@ -56,13 +56,13 @@ def workspace_name(model):
 
 
 def served(model, workspace="desk"):
-    return os.path.relpath(Switches(Workspace(workspace)).in_place_of(Path(model)))
+    return os.path.relpath(Promotions(Workspace(workspace)).in_place_of(Path(model)))
 
 
 def promote(*models, workspace="desk"):
     folders = list(map(train, models))
     for old, new in pairwise(folders):
-        Switches(Workspace(workspace)).promote(old, new)
+        Promotions(Workspace(workspace)).promote(old, new)
 
 
 def version_1(folder, *models):

@@ -14,9 +14,9 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from tutelage.batch import Example, pack
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import locate
-from tutelage.recipes.dpo import dpo_loss
-from tutelage.recipes.kto import kto_loss, with_z
-from tutelage.recipes.reward import reward_loss
+from tutelage.methods.dpo import dpo_loss
+from tutelage.methods.kto import kto_loss, with_z
+from tutelage.methods.reward import reward_loss
 from tutelage.rl.losses import gae, kl_penalty, policy_loss, standardised, value_loss
 from tutelage.train.logprobs import target_logprobs
 from tutelage.train.preferences import ranking_loss, with_reference

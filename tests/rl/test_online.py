@@ -6,7 +6,7 @@ import torch
 from tiny import edit_json, make_model, make_tokenizer, ours, write_rows
 
 import tutelage
-from tutelage.recipes.ppo import Ppo
+from tutelage.methods.ppo import Ppo
 from tutelage.rl.policy import flattened
 from tutelage.train.run import read_metrics
 
@@ -98,13 +98,13 @@ def test_a_base_model_continues_plain_text_and_its_reward_model_reads_it(rl, tmp
     texts = write_rows(tmp_path / "a.jsonl", [{"chosen": f"Ride {n} on", "rejected": f"Go {n} away"} for n in range(9)])
     scorer, calls = tutelage.reward(texts, model=start, out=tmp_path / "scorer").out, watch(Ppo, "learn")
     out = rl("ppo", model=start, reward=scorer, unfinished_penalty=None, full_critic=True).out
-    rollout, assistant = flattened(calls[0][1])[0], tutelage.load(out)
+    rollout, llm = flattened(calls[0][1])[0], tutelage.load(out)
     opening = rollout.row.messages[0]["content"]
-    assert assistant.encoder.tokenizer.decode(rollout.example.tokens[: rollout.example.targets[0]]) == opening
+    assert llm.encoder.tokenizer.decode(rollout.example.tokens[: rollout.example.targets[0]]) == opening
     assert rollout.reward == pytest.approx(tutelage.load_reward(scorer).score("", opening + rollout.text), abs=1e-3)
     assert json.loads((out / "run.json").read_text())["options"]["unfinished_penalty"] == 0
-    assert assistant.encoder.template is None
-    assert assistant.complete(opening, seed=0, max_tokens=5)
+    assert llm.encoder.template is None
+    assert llm.complete(opening, seed=0, max_tokens=5)
 
 
 def test_with_no_steps_a_run_ends_when_held_out_reward_stops_rising(rl, capsys):

@@ -5,7 +5,7 @@ import pytest
 from tiny import chat, make_model, make_tokenizer, write_rows
 
 import tutelage
-from tutelage.recipes.kto import kto_loss
+from tutelage.methods.kto import kto_loss
 from tutelage.train import preferences
 from tutelage.train.run import read_metrics
 
@@ -48,7 +48,7 @@ def test_each_kind_of_thumb_carries_half_the_weight(tiny, tmp_path, monkeypatch)
             weights[example.columns["sign"][0]] += example.columns["weight"][0]
         return kto_loss(model, batch, beta)
 
-    monkeypatch.setattr("tutelage.recipes.kto.kto_loss", watched)
+    monkeypatch.setattr("tutelage.methods.kto.kto_loss", watched)
     tutelage.kto(thumbs(tmp_path, lambda n: n % 5 > 0), model=tiny(), out=tmp_path / "out", epochs=1, eval_rows=0)
     assert weights == pytest.approx({1: 150, -1: 150})
 

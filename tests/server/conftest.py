@@ -37,7 +37,7 @@ def script(server, monkeypatch):
     """Makes the model want to write these texts, one for each answer in turn, and stop. A grammar may still refuse."""
 
     def arrange(*texts, tokenizer=None, pause=0):
-        tokenizer = tokenizer or server.assistant.encoder.tokenizer
+        tokenizer = tokenizer or server.llm.encoder.tokenizer
         end, turns = tokenizer.settings["eos_token"], iter(texts * 1000)
         spellings = [tokenizer.bytes_of(token) for token in range(tokenizer.size)]
 

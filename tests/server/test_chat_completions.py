@@ -12,8 +12,8 @@ def text_of(stream):
 def test_a_completion_has_openais_shape_and_the_answer_of_the_python_api(ask, server):
     completion = ask()
     type(completion).model_validate(completion.to_dict())
-    assert completion.choices[0].message.content == server.assistant.chat("Hi", seed=1, max_tokens=20)
-    assert completion.usage.prompt_tokens == len(server.assistant.encoder.prompt(chat("Hi")))
+    assert completion.choices[0].message.content == server.llm.chat("Hi", seed=1, max_tokens=20)
+    assert completion.usage.prompt_tokens == len(server.llm.encoder.prompt(chat("Hi")))
     assert [model.id for model in server.client.models.list()] == [completion.model]
 
 
@@ -54,8 +54,8 @@ def test_the_limit_goes_by_either_name(ask, name):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_one_token_over_the_context_is_a_400_before_any_stream(ask, server, stream):
-    room = server.assistant.engine.context - ask().usage.prompt_tokens
-    assert ask(max_tokens=room, logit_bias={"2": -100}).usage.total_tokens == server.assistant.engine.context
+    room = server.llm.engine.max_seq_len - ask().usage.prompt_tokens
+    assert ask(max_tokens=room, logit_bias={"2": -100}).usage.total_tokens == server.llm.engine.max_seq_len
     for fields in {"max_tokens": room + 1}, {"content": "word " * 1100, "max_tokens": None}:
         with pytest.raises(openai.BadRequestError) as refusal:
             ask(stream=stream, **fields)

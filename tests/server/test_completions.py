@@ -15,12 +15,12 @@ def complete(server):
 def test_a_completion_is_the_python_apis_and_has_16_tokens_by_default(complete, server):
     completion = complete()
     type(completion).model_validate(completion.to_dict())
-    assert completion.choices[0].text == server.assistant.complete(TEXT, max_tokens=16, seed=1)
+    assert completion.choices[0].text == server.llm.complete(TEXT, max_tokens=16, seed=1)
     assert (completion.usage.completion_tokens, completion.choices[0].finish_reason) == (16, "length")
 
 
 def test_each_form_of_prompt_gives_its_own_choices_in_order(complete, server):
-    ids = server.assistant.encoder.tokenizer.ids
+    ids = server.llm.encoder.tokenizer.ids
     alone = [choice.text for text in (TEXT, "Hi") for choice in complete(prompt=text, n=2).choices]
     for prompt in [TEXT, "Hi"], [ids(TEXT), ids("Hi")]:
         completion = complete(prompt=prompt, n=2)

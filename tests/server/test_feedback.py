@@ -7,7 +7,7 @@ import pytest
 from tiny import chat, make_model, until
 
 import tutelage
-from tutelage.feedback.switches import Switches
+from tutelage.feedback.promotions import Promotions
 from tutelage.feedback.workspace import Workspace
 
 
@@ -171,11 +171,11 @@ def test_a_promotion_and_a_rollback_drop_no_request(serve, tiny):
     with ThreadPoolExecutor(3) as pool:
         asked = pool.map(keep_asking, range(3))
         try:
-            assert Switches(server.models.workspace).promote(str(old), str(new)).state == "switched"
+            assert Promotions(server.models.workspace).promote(str(old), str(new)).state == "switched"
             assert complete(server, seed=1).choices[0].message.content == tutelage.load(new).chat(
                 "Hi", seed=1, max_tokens=12
             )
-            assert serve().assistant.name == new.name  # as after a restart
+            assert serve().llm.name == new.name  # as after a restart
             assert tutelage.rollback(workspace=server.workspace).state == "switched"
             until(lambda: complete(server).model == old.name)
         finally:
@@ -188,7 +188,7 @@ def test_a_promotion_and_a_rollback_drop_no_request(serve, tiny):
 def test_a_model_that_does_not_load_is_not_promoted(serve, tiny, tmp_path):
     server, broken = serve(), make_model(tmp_path / "broken")
     (broken / "model.safetensors").write_bytes(b"cut off")
-    switches = Switches(server.models.workspace)
+    switches = Promotions(server.models.workspace)
     with pytest.raises(tutelage.UserError, match="damaged"):
         switches.promote(str(tiny()), str(broken))
     assert (complete(server).model, switches.standing()) == (tiny().name, [])

@@ -40,7 +40,7 @@ def process(model, *flags):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_frees_its_slot(serve, monkeypatch, stream):
     server = serve(api_key="any")
-    engine, step, steps = server.assistant.engine, server.assistant.engine.step, []
+    engine, step, steps = server.llm.engine, server.llm.engine.step, []
     monkeypatch.setattr(engine, "step", lambda: steps.append(time.sleep(0.02)) or step())
     if stream:
         with server.client.chat.completions.create(stream=True, **ENDLESS) as chunks:
@@ -55,8 +55,8 @@ def test_a_client_that_leaves_frees_its_slot(serve, monkeypatch, stream):
 
 def test_a_full_queue_is_a_429_until_someone_leaves(serve, monkeypatch):
     server, go = serve(max_queue=2), threading.Event()
-    create, step = server.client.chat.completions.create, server.assistant.step
-    monkeypatch.setattr(server.assistant, "step", lambda: go.wait() and step())
+    create, step = server.client.chat.completions.create, server.llm.step
+    monkeypatch.setattr(server.llm, "step", lambda: go.wait() and step())
     try:
         with create(stream=True, n=66, **ENDLESS), pytest.raises(openai.RateLimitError) as refusal:
             create(**ENDLESS)
@@ -64,7 +64,7 @@ def test_a_full_queue_is_a_429_until_someone_leaves(serve, monkeypatch):
         assert server.http.get("/health").json() == {"status": "ok"}
     finally:
         go.set()
-    until(lambda: not server.assistant.engine.busy)
+    until(lambda: not server.llm.engine.busy)
     assert create(**ENDLESS).choices
     with pytest.raises(openai.BadRequestError, match="--max-queue"):
         create(n=67, **ENDLESS)
@@ -104,7 +104,7 @@ def test_a_request_that_fails_harms_none_beside_it(ask, monkeypatch):
 
 def test_a_failure_of_the_engine_is_a_500_and_the_server_goes_on(ask, server, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(server.assistant.engine, "step", lambda: 1 / 0)
+        patch.setattr(server.llm.engine, "step", lambda: 1 / 0)
         with pytest.raises(openai.InternalServerError):
             ask()
         with pytest.raises(openai.APIError, match="Generation failed"):

@@ -54,7 +54,7 @@ def test_the_limit_goes_by_the_names_of_llama_cpp_and_ollama(ask):
 
 
 def test_python_penalizes_the_prompts_tokens_as_transformers_does(serve, tiny):
-    model, asked = serve(quant="none").assistant, "one two three one two three"
+    model, asked = serve(quant="none").llm, "one two three one two three"
     prompt = model.encoder.prompt(chat(asked))
     expected = theirs(tiny()).generate(torch.tensor([prompt]), max_new_tokens=12, repetition_penalty=0.3)
     for name in "repetition_penalty", "repeat_penalty":
@@ -68,18 +68,18 @@ def test_python_penalizes_the_prompts_tokens_as_transformers_does(serve, tiny):
 
 def test_the_final_message_is_continued_in_every_api(ask, server):
     messages, fields = chat("Hi", "Well, the"), {"continue_final_message": True, "temperature": 0}
-    prompt = server.assistant.encoder.prompt_text(messages[:1]) + "Well, the"
+    prompt = server.llm.encoder.prompt_text(messages[:1]) + "Well, the"
     expected = server.client.completions.create(model="", prompt=prompt, temperature=0, max_tokens=20).choices[0].text
     completion = ask(messages=messages, extra_body=fields | {"add_generation_prompt": False})
     response = server.client.responses.create(model="", input=messages, max_output_tokens=20, extra_body=fields)
     assert completion.choices[0].message.content == response.output_text == expected
-    assert server.assistant.chat(messages, max_tokens=20, **fields) == expected
+    assert server.llm.chat(messages, max_tokens=20, **fields) == expected
 
     chained = server.client.responses.create(
         model="", input="So?", previous_response_id=response.id, max_output_tokens=1
     )
     whole = chat("Hi", "Well, the" + expected, "So?")
-    assert chained.usage.input_tokens == len(server.assistant.encoder.prompt(whole))
+    assert chained.usage.input_tokens == len(server.llm.encoder.prompt(whole))
 
 
 @pytest.mark.parametrize(

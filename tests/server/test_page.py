@@ -157,7 +157,7 @@ def test_stop_regenerate_and_history(server, visit, script):
     expect(page.locator(".answer")).to_contain_text("word")
     button(page, "Stop").click()
     expect(page.locator(".answer")).to_contain_text("Cut short")
-    until(lambda: not server.assistant.engine.busy)
+    until(lambda: not server.llm.engine.busy)
     script("Short.")
     with page.expect_request("**/chat/completions") as second:
         button(page, "Regenerate").click()
@@ -220,7 +220,7 @@ def test_a_user_withdraws_their_own_feedback_and_the_admin_sees_everyones(serve,
 
 def test_a_thought_is_folded_kept_and_sent_with_a_rating(visit, serve, tmp_path, monkeypatch):
     server = serve(model_of("qwen3", tmp_path / "thinker"), quant="none")
-    sampler = scripted(server.assistant.encoder.tokenizer, f"<think>\n{HTML}\n</think>\n\nYes.<|im_end|>")
+    sampler = scripted(server.llm.encoder.tokenizer, f"<think>\n{HTML}\n</think>\n\nYes.<|im_end|>")
     monkeypatch.setattr("tutelage.server.turns.Sampler", sampler)
     say(page := visit(server), "Well?")
     button(page, "Good answer").click()

@@ -9,7 +9,7 @@ from tiny import chat, edit_json
 
 import tutelage
 from tutelage.data.rows import Row
-from tutelage.engine.speakers import Local
+from tutelage.engine.clients import LocalClient
 from tutelage.formats.generation_config import load_sampling
 from tutelage.formats.hf_text import load_encoder, save_encoder
 from tutelage.formats.hub import Source, locate
@@ -34,11 +34,11 @@ def test_a_request_gets_the_folders_settings_for_those_it_leaves_out(base, serve
     own, neutral = serve(base), {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
     assert answer(own) == answer(own, temperature=None) == answer(server, **PUBLISHED) != answer(server)
     assert answer(own, **neutral) == answer(server)
-    assert own.assistant.chat("Hi", seed=1, max_tokens=20) == answer(own)
+    assert own.llm.chat("Hi", seed=1, max_tokens=20) == answer(own)
     response = own.client.responses.create(model="", input="Hi", max_output_tokens=1, top_p=0.5)
     assert (response.temperature, response.top_p) == (0.7, 0.5)
 
-    [taught] = Local(own.assistant).answer([Row("a:1", chat("Hi"), None, None, {})], 20, 0, [0])
+    [taught] = LocalClient(own.llm).answer([Row("a:1", chat("Hi"), None, None, {})], 20, 0, [0])
     assert taught.text == answer(server, temperature=0) != answer(own, temperature=0)
 
 

@@ -52,7 +52,7 @@ def test_parse_gives_a_valid_object_for_every_choice(server):
 
 
 def test_a_model_that_loves_whitespace_still_closes_its_value(ask, server):
-    tokenizer = server.assistant.encoder.tokenizer
+    tokenizer = server.llm.encoder.tokenizer
     blank = {token: 100 for token in range(tokenizer.size) if tokenizer.bytes_of(token).isspace()}
     schema = {"type": "object", "properties": {"ok": {"const": True}}, "required": ["ok"]}
     choice = ask(response_format=as_format(schema), logit_bias=blank, max_tokens=50).choices[0]
@@ -160,7 +160,7 @@ def test_a_call_is_read_in_the_form_that_the_template_trains(serve, script, tmp_
     turns = [*chat("Hi"), {"role": "assistant", "content": "", "tool_calls": [call]}]
     asked = tokenizer.apply_chat_template(turns[:1], TOOLS, add_generation_prompt=True, tokenize=False)
     written = tokenizer.apply_chat_template(turns, TOOLS, tokenize=False)[len(asked) :].partition(markers[1])[0]
-    script(written.rpartition("</think>\n\n")[2], tokenizer=server.assistant.encoder.tokenizer)
+    script(written.rpartition("</think>\n\n")[2], tokenizer=server.llm.encoder.tokenizer)
 
     create = server.client.chat.completions.create
     message = create(model="", messages=chat("Hi"), tools=TOOLS).choices[0].message

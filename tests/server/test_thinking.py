@@ -37,7 +37,7 @@ def saying(servers, monkeypatch):
 
     def arrange(name, content, calls=(), thought=THOUGHT):
         server = servers(name)
-        encoder = server.assistant.encoder.with_thinking(bool(thought))
+        encoder = server.llm.encoder.with_thinking(bool(thought))
         calls = [{"name": name, "arguments": arguments} for name, arguments in calls]
         turn = {"role": "assistant", "content": content, "reasoning_content": thought, "tool_calls": calls}
         example = encoder.example(parse_messages([*chat("Hi"), turn]), TOOLS if calls else None)
@@ -105,7 +105,7 @@ def test_a_schema_and_a_forced_call_bind_the_answer_and_leave_the_thought_free(s
 def test_a_request_switches_thinking(servers, fields, thinking):
     server = servers("qwen3")
     usage = server.client.chat.completions.create(model="", messages=chat("Hi"), max_tokens=1, extra_body=fields).usage
-    assert usage.prompt_tokens == len(server.assistant.encoder.with_thinking(thinking).prompt(chat("Hi")))
+    assert usage.prompt_tokens == len(server.llm.encoder.with_thinking(thinking).prompt(chat("Hi")))
 
 
 @pytest.mark.parametrize("settings", [{"enable_thinking": "no"}, {"messages": []}, []], ids=str)

@@ -13,7 +13,7 @@ from dialects import encoder_of
 from pydantic import BaseModel, Field
 from tiny import chat
 
-from tutelage.engine.grammar import Grammars, Shape
+from tutelage.engine.grammar import Grammars, OutputSpec
 from tutelage.errors import SchemaError
 from tutelage.text.calls import CallReader
 from tutelage.text.messages import parse_messages
@@ -86,9 +86,9 @@ def spelled(value, syntax):
     return quote + value + quote if isinstance(value, str) else json.dumps(value)
 
 
-def acceptors(speaker, schema):
+def acceptors(client, schema):
     """Functions that tell whether the grammar allows a value: as a call's arguments, and as a response_format."""
-    encoder, grammars = speaker
+    encoder, grammars = client
     form = encoder.call_format
 
     def accepts(compiled, text):
@@ -103,8 +103,8 @@ def acceptors(speaker, schema):
         arguments = spelled(value, form.syntax)
         return accepts(call, form.written([("f", arguments[1:] if form.syntax == "quoted" else arguments)]))
 
-    call = grammars.compile(Shape(tools={"f": schema}, must_call=True, parallel=False))
-    answer = grammars.compile(Shape(schema))
+    call = grammars.compile(OutputSpec(tools={"f": schema}, must_call=True, parallel=False))
+    answer = grammars.compile(OutputSpec(schema))
     return as_call, lambda value: accepts(answer, spelled(value, "json"))
 
 
@@ -183,7 +183,7 @@ def test_what_only_llguidance_understands_is_still_enforced_in_json(speakers, na
 )
 def test_whatever_the_grammar_allows_is_valid(speakers, name, schema):
     (encoder, grammars), random = speakers(name), np.random.default_rng(0)
-    compiled = grammars.compile(Shape(tools={"f": schema}, must_call=True, parallel=False))
+    compiled = grammars.compile(OutputSpec(tools={"f": schema}, must_call=True, parallel=False))
     for _ in range(10):
         constraint, tokens = compiled.copy(), []
         while (
@@ -218,7 +218,10 @@ def test_what_the_template_writes_is_allowed_and_read_back(speakers, name, schem
     (encoder, grammars), schema = speakers(name), holding(v=schema, w={"type": "integer"})
     turn = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {"v": value, "w": 1}}]}
     example = encoder.example(parse_messages([*chat("Hi"), turn]))
-    constraint, tokens = grammars.compile(Shape(tools={"f": schema})), [example.tokens[at] for at in example.targets]
+    constraint, tokens = (
+        grammars.compile(OutputSpec(tools={"f": schema})),
+        [example.tokens[at] for at in example.targets],
+    )
     for token in tokens:
         assert constraint.allowed(encoder.tokenizer.size)[token], encoder.tokenizer.spelling(token)
         constraint.take(token)
@@ -230,7 +233,7 @@ def test_a_text_cannot_end_before_it_is_valid(speakers, name, limit):
     encoder, grammars = speakers(name)
     turn = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {"v": "cat"}}]}
     example = encoder.example(parse_messages([*chat("Hi"), turn]))
-    constraint, written = grammars.compile(Shape(tools={"f": holding(v={"type": "string"} | limit)})), []
+    constraint, written = grammars.compile(OutputSpec(tools={"f": holding(v={"type": "string"} | limit)})), []
     for token in (example.tokens[at] for at in example.targets):
         if not constraint.allowed(encoder.tokenizer.size)[token]:
             break
@@ -242,12 +245,12 @@ def test_a_text_cannot_end_before_it_is_valid(speakers, name, limit):
 @pytest.mark.parametrize("schema", [{"type": "string", "format": "colour"}, {"type": "array", "uniqueItems": True}])
 def test_what_cannot_be_enforced_is_refused_unless_the_tool_is_lenient(speakers, name, schema):
     tools = {"f": holding(v=schema)}
-    assert speakers(name)[1].compile(Shape(tools=tools, lenient=frozenset("f")))
+    assert speakers(name)[1].compile(OutputSpec(tools=tools, lenient=frozenset("f")))
     with pytest.raises(SchemaError, match=r"colour|uniqueItems"):
-        speakers(name)[1].compile(Shape(tools=tools))
+        speakers(name)[1].compile(OutputSpec(tools=tools))
 
 
 @pytest.mark.parametrize("schema", [{"$ref": "#/nowhere"}, {"$ref": "#/properties/v"}, {"type": "text"}, 3], ids=str)
 def test_a_malformed_schema_is_refused(speakers, name, schema):
     with pytest.raises(SchemaError):
-        speakers(name)[1].compile(Shape(tools={"f": holding(v=schema)}, lenient=frozenset("f")))
+        speakers(name)[1].compile(OutputSpec(tools={"f": holding(v=schema)}, lenient=frozenset("f")))

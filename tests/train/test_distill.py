@@ -10,9 +10,9 @@ from serving import running
 from tiny import VOCABULARY, make_model, make_tokenizer, ours, theirs, write_rows
 
 import tutelage
-from tutelage.engine.speakers import Local
-from tutelage.model.projection import Exit
-from tutelage.model.transformer import Transformer
+from tutelage.engine.clients import LocalClient
+from tutelage.models.linear import LMHead
+from tutelage.models.transformer import Transformer
 from tutelage.train.divergence import Divergence
 
 QUICK = {"steps": 40, "lr": 5e-3, "precision": "fp32", "eval_rows": 30}
@@ -44,7 +44,7 @@ def test_the_loss_and_its_gradients_are_those_of_torchs_own_functions(reverse, h
     student, teacher = (logits / 2).log_softmax(1), (theirs / 2).log_softmax(1)
     kl = F.kl_div(*((teacher, student) if reverse else (student, teacher)), log_target=True, reduction="sum")
     expected = (1 - hard) * 4 * kl + hard * F.cross_entropy(logits, targets, reduction="sum")
-    found = Divergence(Exit(their_head, cap), 2.0, hard, reverse)(hidden, Exit(head, cap), taught, targets)
+    found = Divergence(LMHead(their_head, cap), 2.0, hard, reverse)(hidden, LMHead(head, cap), taught, targets)
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(
         *(torch.autograd.grad(3 * loss, [hidden, head]) for loss in (found, expected)), atol=1e-3, rtol=1e-4
@@ -53,7 +53,7 @@ def test_the_loss_and_its_gradients_are_those_of_torchs_own_functions(reverse, h
 
 def test_a_student_may_lack_the_teachers_last_row():
     hidden, head = torch.randn(5, 8), torch.randn(301, 8)
-    assert Divergence(Exit(head, None))(hidden, Exit(head[:300], None), hidden, torch.arange(5)).abs() < 1e-5
+    assert Divergence(LMHead(head, None))(hidden, LMHead(head[:300], None), hidden, torch.arange(5)).abs() < 1e-5
 
 
 def test_a_student_ends_closer_to_its_teacher_than_by_the_rows_alone(tiny, colours, tmp_path):
@@ -142,15 +142,15 @@ def test_a_student_is_made_of_the_teachers_layers(tiny, colours, tmp_path, famil
 def test_a_run_that_is_stopped_while_the_teacher_answers_keeps_those_answers(
     tiny, teacher, prompts, tmp_path, monkeypatch
 ):
-    answer, asked = Local.answer, []
+    answer, asked = LocalClient.answer, []
 
-    def stopping(speaker, rows, *rest):
+    def stopping(client, rows, *rest):
         asked.append(len(rows))
-        yield from islice(answer(speaker, rows, *rest), 60)
+        yield from islice(answer(client, rows, *rest), 60)
         if len(rows) > 60:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(Local, "answer", stopping)
+    monkeypatch.setattr(LocalClient, "answer", stopping)
     settings = {"teacher": teacher, "model": tiny(), "out": tmp_path, "steps": 1}
     with pytest.raises(KeyboardInterrupt):
         tutelage.distill(prompts, **settings)

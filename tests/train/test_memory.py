@@ -4,10 +4,10 @@ from tiny import ours, random_tokens, whole
 
 import tutelage
 from tutelage.batch import ForwardOptions
+from tutelage.distributed.placement import Placement
 from tutelage.formats.hf_config import parse_config
-from tutelage.lora import add_lora
+from tutelage.models.lora import add_lora
 from tutelage.options import SftOptions
-from tutelage.parallel.placement import Placement
 from tutelage.train.activation_checkpointing import SAVERS
 from tutelage.train.logprobs import negative_log_likelihood
 from tutelage.train.memory import plan_memory

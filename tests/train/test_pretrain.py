@@ -23,7 +23,7 @@ from tutelage.formats.private import STEP_SAMPLES, private_folder
 from tutelage.options import ReadOptions
 from tutelage.train.muon import Muon
 from tutelage.train.run import read_metrics
-from tutelage.train.shards import Rows, Shards, _permute
+from tutelage.train.shards import PackedRows, Shards, _permute
 
 SMALL = {"depth": 2, "max_length": 64, "vocab_size": 400, "precision": "fp32"}
 CHINESE = "猫坐在垫子上，看着窗外的雨。\n我们明天去骑自行车。\n" * 40
@@ -119,7 +119,7 @@ def test_rows_predict_each_token_once_and_none_is_both_held_out_and_trained(tiny
     shards = Shards(tmp_path, "train", Corpus([text], ReadOptions()), encoder)
     tokens = encoder.document(text.read_text("utf-8"))
     assert (shards.read(0, shards.tokens), len(list(tmp_path.glob("*.npy"))) > 5) == (tokens, True)
-    rows = Rows(shards, 64, seed=0)
+    rows = PackedRows(shards, 64, seed=0)
     held = rows.hold_out(20)
     first, second = (rows.take(epoch, range(rows.count)) for epoch in (0, 1))
     assert first != second

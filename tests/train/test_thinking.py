@@ -10,7 +10,7 @@ import tutelage
 from tutelage.cli.terminal import converse
 from tutelage.data.examples import encode_rows
 from tutelage.data.reader import read
-from tutelage.engine.speakers import Answer, Endpoint
+from tutelage.engine.clients import Answer, EndpointClient
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import locate
 
@@ -49,12 +49,12 @@ def turn(text, thought):
 
 def test_a_model_learns_to_think_and_is_judged_on_its_answer(tuned, capsys):
     assert tuned.verdict.exact.model.value == 1
-    assistant, question = tutelage.load(tuned.out, quant="none"), "Order 3: paint it blue"
-    assert assistant.message(question, temperature=0) == turn("blue", "They said blue.")
-    assert assistant.chat(question, temperature=0) == "blue"
-    assert "reasoning_content" not in assistant.message(question, thinking=False, max_tokens=20)
+    llm, question = tutelage.load(tuned.out, quant="none"), "Order 3: paint it blue"
+    assert llm.message(question, temperature=0) == turn("blue", "They said blue.")
+    assert llm.chat(question, temperature=0) == "blue"
+    assert "reasoning_content" not in llm.message(question, thinking=False, max_tokens=20)
     capsys.readouterr()
-    converse(assistant, question, None, None, temperature=0)
+    converse(llm, question, None, None, temperature=0)
     assert tuple(capsys.readouterr()) == ("blue\n", "They said blue.\n\n")
 
 
@@ -141,9 +141,9 @@ def test_a_judge_that_thinks_gets_room_to_and_is_read_by_its_answer(tuned, model
             letter = "B" if "<answer A>\nwrong" in case.messages[0]["content"] else "A"
             yield Answer("<think>A or B?" + f"</think>{letter}" * (limit > 16), "stop")
 
-    monkeypatch.setattr(Endpoint, "answer", answer)
+    monkeypatch.setattr(EndpointClient, "answer", answer)
     tokenizer = load_encoder(locate(model)).tokenizer
     texts = ["<think>right</think>wrong<|im_end|>"] * 4 + ["<think>wrong</think>right<|im_end|>"] * 4  # baseline first
-    monkeypatch.setattr("tutelage.engine.speakers.Sampler", scripted(tokenizer, *texts))
+    monkeypatch.setattr("tutelage.engine.clients.Sampler", scripted(tokenizer, *texts))
     options = {"judge": "http://127.0.0.1:9/v1", "judge_model": "judge", "max_rows": 4, "quant": "none"}
     assert tutelage.evaluate(tuned.out, reasoned, against=str(model), **options).judged.model.value == 1

@@ -5,11 +5,11 @@ import torch
 from tiny import ours, random_tokens, theirs, whole
 
 from tutelage.batch import Example, ForwardOptions
+from tutelage.distributed.placement import Placement
 from tutelage.errors import UserError
-from tutelage.lora import LoRA, add_lora
-from tutelage.model.projection import Dense
-from tutelage.parallel.placement import Placement
-from tutelage.quant.rounding import rounded
+from tutelage.models.linear import DenseLinear
+from tutelage.models.lora import LoRA, add_lora
+from tutelage.models.quant.rounding import quantize_linear
 from tutelage.train.logprobs import _ChunkedLogprobs, negative_log_likelihood
 from tutelage.train.trainer import Trainer, learning_rate
 
@@ -60,8 +60,8 @@ def test_the_rate_warms_up_and_decays_without_a_wasted_step():
 @pytest.mark.parametrize("quantized", [False, True])
 def test_lora_has_the_gradients_of_its_formula(quantized):
     torch.manual_seed(0)
-    base = Dense(torch.randn(20, 40), torch.randn(20)).requires_grad_(False)
-    lora = LoRA(rounded(base, 4) if quantized else base, 4, torch.Generator())
+    base = DenseLinear(torch.randn(20, 40), torch.randn(20)).requires_grad_(False)
+    lora = LoRA(quantize_linear(base, 4) if quantized else base, 4, torch.Generator())
     torch.nn.init.normal_(lora.b)
     x = torch.randn(5, 40, requires_grad=True)
     formula = x @ (lora.base.dense() + 2 * lora.b @ lora.a).T + base.bias
@@ -116,12 +116,14 @@ def test_a_near_certain_target_and_a_hopeless_one_keep_their_precision(dtype):
 
 def test_adapters_that_share_an_input_have_the_gradients_of_separate_ones():
     torch.manual_seed(0)
-    group = [LoRA(Dense(torch.randn(size, 40)), rank, torch.Generator()) for size, rank in [(20, 4), (8, 2), (8, 4)]]
+    group = [
+        LoRA(DenseLinear(torch.randn(size, 40)), rank, torch.Generator()) for size, rank in [(20, 4), (8, 2), (8, 4)]
+    ]
     x, weights = torch.randn(5, 40, requires_grad=True), [w for lora in group for w in (lora.a, lora.b)]
     for weight in weights:
         torch.nn.init.normal_(weight, std=0.1)
     found, expected = (
         torch.autograd.grad(torch.cat(ys, 1).sin().sum(), [x, *weights])
-        for ys in (group[0].beside(x, *group[1:]), [x @ lora.dense().T for lora in group])
+        for ys in (group[0].forward_grouped(x, *group[1:]), [x @ lora.dense().T for lora in group])
     )
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-4)

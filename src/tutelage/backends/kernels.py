@@ -5,18 +5,15 @@ The first argument may also be a tracer, with a method for each operation: `cpu.
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Concatenate
 
 from torch import Tensor
 
 from tutelage import ops
 from tutelage.backends import BACKENDS
 
-P = ParamSpec("P")
-R = TypeVar("R")
 
-
-def _dispatched(op: Callable[Concatenate[Tensor, P], R]) -> Callable[Concatenate[Tensor, P], R]:
+def _dispatched[**P, R](op: Callable[Concatenate[Tensor, P], R]) -> Callable[Concatenate[Tensor, P], R]:
     name = op.__name__
 
     @wraps(op)

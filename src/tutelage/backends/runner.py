@@ -9,7 +9,7 @@ from torch import Tensor
 
 if TYPE_CHECKING:
     from tutelage.engine.scheduler import Scheduler, Span
-    from tutelage.model.transformer import Transformer
+    from tutelage.models.transformer import Transformer
 
 HEAD_ROWS = 64  # the most rows of logits that exist at once
 

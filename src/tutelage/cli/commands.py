@@ -34,7 +34,7 @@ from tutelage.options import (
 )
 
 if TYPE_CHECKING:
-    from tutelage.recipes.job import Result
+    from tutelage.methods.job import Result
 
 
 def _shown_default(value: object) -> str | None:
@@ -205,7 +205,7 @@ def run(recipe: Path, /, *, out: Path | None = None, overwrite: bool = False) ->
         out: The folder for the stages' folders. Default: the recipe's own, or runs/ and its name.
         overwrite: Train a stage again if its data, models or options have changed.
     """
-    from tutelage.recipes.chain import run
+    from tutelage.workflows.recipe import run
 
     for _, result in run(recipe, out, overwrite):
         _print_result(result)
@@ -281,7 +281,7 @@ def chat(
         max_tokens: The most tokens in an answer. Default: 1,024 and 2,048 to think, if the context has room.
         seed: Makes sampled answers repeatable.
     """
-    _preload("tutelage.engine.assistant")
+    _preload("tutelage.engine.llm")
     from tutelage.cli.terminal import converse
 
     converse(tutelage.load(model, **asdict(options)), prompt, system, max_tokens, temperature=temperature, seed=seed)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from tutelage.console import printable, say
-from tutelage.engine.assistant import Assistant
+from tutelage.engine.llm import LLM
 from tutelage.errors import ContextOverflow
 from tutelage.text.messages import Message, parse_messages
 from tutelage.text.thoughts import with_thought
@@ -14,15 +14,13 @@ from tutelage.text.thoughts import with_thought
 DEFAULT_MAX_TOKENS = 1024  # a small model that repeats itself would otherwise fill its whole context
 
 
-def converse(
-    assistant: Assistant, prompt: str | None, system: str | None, max_tokens: int | None, **sampling: Any
-) -> None:
+def converse(llm: LLM, prompt: str | None, system: str | None, max_tokens: int | None, **sampling: Any) -> None:
     opening: list[Message] = [] if system is None else [{"role": "system", "content": system}]
 
     def answer(messages: list[Message]) -> Message:
-        room = assistant.engine.context - len(assistant.encoder.prompt(parse_messages(messages)))
-        usual = assistant.encoder.with_room_to_think(DEFAULT_MAX_TOKENS)
-        limit = usual if assistant.engine.slides else max(1, min(room, usual))
+        room = llm.engine.max_seq_len - len(llm.encoder.prompt(parse_messages(messages)))
+        usual = llm.encoder.with_thinking_budget(DEFAULT_MAX_TOKENS)
+        limit = usual if llm.engine.shifts_context else max(1, min(room, usual))
         text, thought = "", []
 
         def think(piece: str) -> None:
@@ -30,7 +28,7 @@ def converse(
             thought.append(piece)
             print(printable(piece), end="", file=sys.stderr, flush=True)
 
-        pieces = assistant.stream(messages, on_thought=think, max_tokens=max_tokens or limit, **sampling)
+        pieces = llm.stream(messages, on_thought=think, max_tokens=max_tokens or limit, **sampling)
         with suppress(KeyboardInterrupt):
             for piece in pieces:
                 if thought and not text:
@@ -43,7 +41,7 @@ def converse(
     if prompt is not None:
         answer([*opening, {"role": "user", "content": prompt}])
         return
-    say(f"{assistant.name} ({assistant.description}).\nCtrl-C stops an answer, /new starts again, /quit leaves.")
+    say(f"{llm.name} ({llm.description}).\nCtrl-C stops an answer, /new starts again, /quit leaves.")
     history = opening
     for line in _lines():
         if line == "/new":

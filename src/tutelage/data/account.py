@@ -4,7 +4,7 @@ from collections import Counter
 
 from tutelage.console import count, say
 from tutelage.data.columns import Layout
-from tutelage.data.names import listed
+from tutelage.data.names import format_names
 from tutelage.data.records import Source
 from tutelage.data.rows import Dataset, Unusable
 
@@ -17,7 +17,7 @@ def describe(source: Source, layouts: Counter[Layout]) -> list[str]:
         parts += map(str, layouts)
     used = {name for layout in layouts for column in layout.columns for name in (column, column.partition(".")[0])}
     if unused := [column for column in source.columns() if column not in used]:
-        parts.append(f"unused columns: {listed(unused)}")
+        parts.append(f"unused columns: {format_names(unused)}")
     notes = [f"{note}: {times:,}" for note, times in source.notes.items() if times]
     return [f"{source.name}: {line}" for line in ["; ".join(parts), *notes]]
 

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
-from tutelage.data.names import PROMPT, RESPONSE, among
+from tutelage.data.names import PROMPT, RESPONSE, matching_columns
 from tutelage.data.records import Record, Source, without
 from tutelage.data.turns import is_message
 from tutelage.errors import UserError
@@ -24,14 +24,19 @@ def logged_call(record: Record) -> list[Record] | None:
         request = _request(record[wrapper] if wrapper else rest)
     elif wrapper or "messages" in record or "contents" in record:
         rest = without(record, column, wrapper)
-        request = None if among(rest, PROMPT) else _request(record[wrapper] if wrapper else rest)
+        request = None if matching_columns(rest, PROMPT) else _request(record[wrapper] if wrapper else rest)
         if request and column:
             answers = answers_in(record[column]) or _bare_answer(request, column, record[column])
             if not answers and wrapper not in (None, "input"):
                 raise UserError(f"{column} holds no answer that can be read. The call may have failed")
         if not answers and (column or not wrapper):
             return None
-    elif "custom_id" in record and column and not among(record, PROMPT) and not isinstance(record[column], str):
+    elif (
+        "custom_id" in record
+        and column
+        and not matching_columns(record, PROMPT)
+        and not isinstance(record[column], str)
+    ):
         raise UserError("this is a batch's result, which holds no prompt. Name the batch's input file too")
     else:
         return None
@@ -45,7 +50,7 @@ def logged_call(record: Record) -> list[Record] | None:
 def _bare_answer(request: Record, column: str, response: object) -> list[list[Any]]:
     """A response that was logged without its envelope, as a message or as text."""
     match request.get("messages", request.get("contents")):
-        case [*_, {"role": "user" | "tool"}] if among([column], RESPONSE):
+        case [*_, {"role": "user" | "tool"}] if matching_columns([column], RESPONSE):
             if isinstance(response, str):
                 return [[{"role": "assistant", "content": response}]]
             return [[response]] if is_message(response) else []

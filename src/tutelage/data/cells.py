@@ -7,7 +7,7 @@ from typing import Any
 
 from xlfmt import format_value
 
-from tutelage.data.records import as_typed
+from tutelage.data.records import cell_text
 
 GENERAL = "General"
 # Excel's built-in formats that follow the reader's locale, by their ids (ECMA-376 part 1, 18.8.30). The file does not
@@ -43,7 +43,7 @@ def _formatted(value: object, number_format: str | int) -> str:
     if code.title() not in (GENERAL, "@", ""):
         with suppress(ArithmeticError, TypeError, ValueError):  # such as a negative date, which Excel shows as ####
             value = str(format_value(*_as_excel_reads(value, code)))
-    return as_typed(value)
+    return cell_text(value)
 
 
 def _as_excel_reads(value: Any, code: str) -> tuple[object, str]:

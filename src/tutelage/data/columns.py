@@ -6,12 +6,12 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 
 from tutelage.data import names
-from tutelage.data.feedback import read_transcript
-from tutelage.data.names import among, key, listed
+from tutelage.data.names import format_names, matching_columns, normalize_name
+from tutelage.data.preferences import read_transcript
 from tutelage.data.records import Record, is_blank
 from tutelage.errors import UserError
 
-Choice = dict[str, str]  # `--columns`, parsed: part of a row -> one column, or several joined by +
+ColumnMap = dict[str, str]  # `--columns`, parsed: part of a row -> one column, or several joined by +
 Parts = dict[str, tuple[str, ...]]  # part of a row -> its columns
 
 _ANY = "COLUMN"  # stands in a suggestion for a column that only the user can name
@@ -46,9 +46,9 @@ class Layout:
 _PARTS = [field.name for field in fields(Layout)]
 
 
-def parse_choice(option: str | None) -> Choice:
+def parse_column_map(option: str | None) -> ColumnMap:
     """Parse "prompt=Subject+Body,response=Reply". A comma that no key follows is part of a column's name."""
-    choice: Choice = {}
+    choice: ColumnMap = {}
     for item in re.split(r"[,，](?=\s*\w+\s*=)", option.strip(", ")) if option else []:
         part, _, columns = (piece.strip() for piece in item.partition("="))
         if part.lower() not in _PARTS or part.lower() in choice or not columns:
@@ -62,12 +62,14 @@ def parse_choice(option: str | None) -> Choice:
     return choice
 
 
-def header_names(choice: Choice) -> frozenset[str]:
+def header_names(choice: ColumnMap) -> frozenset[str]:
     """The names by which a table's header is told from a title above it."""
-    return names.KNOWN | {key(name) for columns in choice.values() for name in [columns, *columns.split("+")]}
+    return names.KNOWN | {
+        normalize_name(name) for columns in choice.values() for name in [columns, *columns.split("+")]
+    }
 
 
-def find_layout(columns: list[str], records: list[Record], choice: Choice, for_prompts: bool) -> Layout:
+def find_layout(columns: list[str], records: list[Record], choice: ColumnMap, for_prompts: bool) -> Layout:
     """Give the columns their meanings, or raise a `UserError` that says why that would be a guess.
 
     With `for_prompts`, only the prompt has to be clear.
@@ -81,9 +83,9 @@ def find_layout(columns: list[str], records: list[Record], choice: Choice, for_p
     free = [column for column in free if column not in options]  # so that option A is not taken for "A", the answer
 
     def find(part: str, *tiers: frozenset[str], needed: bool = True) -> bool:
-        candidates = next((found for tier in tiers if (found := among(free, tier))), [])
+        candidates = next((found for tier in tiers if (found := matching_columns(free, tier))), [])
         if part not in parts and len(candidates) > 1 and needed:
-            raise _ambiguous(f"more than one column could be the {part} ({listed(candidates)})", columns, choice)
+            raise _ambiguous(f"more than one column could be the {part} ({format_names(candidates)})", columns, choice)
         if part not in parts and len(candidates) == 1:
             parts[part] = (candidates[0],)
             free.remove(candidates[0])
@@ -91,7 +93,9 @@ def find_layout(columns: list[str], records: list[Record], choice: Choice, for_p
 
     if "response" not in parts:
         # A `ranking` column with no lists holds ranks, such as 1 and 2, and not answers.
-        ranks = [c for c in among(free, names.RANKED) if not any(isinstance(r.get(c), list) for r in records)]
+        ranks = [
+            c for c in matching_columns(free, names.RANKED) if not any(isinstance(r.get(c), list) for r in records)
+        ]
         free = [column for column in free if column not in ranks]
         if not find("ranked", names.RANKED) and find("rejected", names.REJECTED):
             is_flag = _is_thumbs_column(records, parts["rejected"][0])  # such as rejected = yes/no, which is no answer
@@ -101,10 +105,10 @@ def find_layout(columns: list[str], records: list[Record], choice: Choice, for_p
 
     if parts.keys() & {"prompt", "response"} or not find("messages", names.MESSAGES):
         answered = compared or find("response", names.RESPONSE, names.LABEL, needed=not for_prompts)
-        if not (answered or for_prompts or "prompt" in parts or among(free, names.PROMPT)):
+        if not (answered or for_prompts or "prompt" in parts or matching_columns(free, names.PROMPT)):
             return _plain_text(columns, parts, choice)
         if find("prompt", names.PROMPT, names.LOOSE_PROMPT):
-            parts["prompt"] += () if "prompt" in choice else tuple(among(free, names.CONTEXT))
+            parts["prompt"] += () if "prompt" in choice else tuple(matching_columns(free, names.CONTEXT))
         elif not compared:
             raise _ambiguous("no column has a usual name for the prompt", columns, choice)
         elif not choice:
@@ -112,8 +116,8 @@ def find_layout(columns: list[str], records: list[Record], choice: Choice, for_p
         if options and "response" in parts and not (for_prompts or choice):
             prompt = "+".join([*parts["prompt"], *options])
             raise UserError(
-                f"the questions have options ({listed(options)}), which the model would not see. To show them, pass "
-                + _option(f"prompt={prompt},response={parts['response'][0]}")
+                f"the questions have options ({format_names(options)}), which the model would not see. "
+                "To show them, pass " + _option(f"prompt={prompt},response={parts['response'][0]}")
             )
         find("history", names.HISTORY)
         if "response" in parts and not for_prompts:
@@ -122,19 +126,23 @@ def find_layout(columns: list[str], records: list[Record], choice: Choice, for_p
     find("tools", names.TOOLS)
     for part in ("prompt", "response"):
         if part in parts and part not in choice and (rivals := _rivals(part, parts, free, records)):
-            cause = f"the {part} could be {parts.pop(part)[0]}, or another column ({listed(rivals)})"
+            cause = f"the {part} could be {parts.pop(part)[0]}, or another column ({format_names(rivals)})"
             if part == "prompt" or not for_prompts:
                 raise _ambiguous(cause, columns, choice)
-    if not compared and not among(parts.get("response", ()), names.LABEL):
-        free = [column for column in among(free, names.VERDICT) if _is_thumbs_column(records, column)]
-        find("label", names.VERDICT)
+    if not compared and not matching_columns(parts.get("response", ()), names.LABEL):
+        free = [column for column in matching_columns(free, names.THUMB_COLUMNS) if _is_thumbs_column(records, column)]
+        find("label", names.THUMB_COLUMNS)
     return Layout(**parts)
 
 
 def _options(columns: list[str]) -> list[str]:
     """The columns that hold a multiple-choice question's options."""
-    each = [column for column in columns if names.OPTION.fullmatch(key(column))]
-    return each if each[1:] and any(key(column)[-1] in "b2" for column in each) else among(columns, names.OPTION_LIST)
+    each = [column for column in columns if names.OPTION.fullmatch(normalize_name(column))]
+    return (
+        each
+        if each[1:] and any(normalize_name(column)[-1] in "b2" for column in each)
+        else matching_columns(columns, names.OPTION_LIST)
+    )
 
 
 def _rivals(part: str, parts: Parts, free: list[str], records: list[Record]) -> list[str]:
@@ -145,22 +153,26 @@ def _rivals(part: str, parts: Parts, free: list[str], records: list[Record]) -> 
         return sum(len(text.encode()) for text in texts if re.search(r"[^\W\d]{2}", text)) / max(len(texts), 1)
 
     found = parts[part][0]
-    if part == "response" and key(found) in names.LABEL:
+    if part == "response" and normalize_name(found) in names.LABEL:
         # A question expects an answer of any length. Beside a text, only prose is likelier than the label.
-        shortest = 0 if among(parts.get("prompt", ()), names.PROMPT) else max(_PROSE, length(found))
-    elif part == "prompt" and key(found) in ("user", "用户", "context") and length(found) < _PROSE:
+        shortest = 0 if matching_columns(parts.get("prompt", ()), names.PROMPT) else max(_PROSE, length(found))
+    elif part == "prompt" and normalize_name(found) in ("user", "用户", "context") and length(found) < _PROSE:
         shortest = _PROSE
     else:
         return []
-    understood = names.KNOWN - names.LOOSE_PROMPT | names.REASONING | names.VERDICT
-    unknown = [c for c in free if key(c) not in understood and key(c).rpartition("_")[2] not in names.NOTE_WORDS]
+    understood = names.KNOWN - names.LOOSE_PROMPT | names.REASONING | names.THUMB_COLUMNS
+    unknown = [
+        c
+        for c in free
+        if normalize_name(c) not in understood and normalize_name(c).rpartition("_")[2] not in names.NOTE_WORDS
+    ]
     return [column for column in unknown if length(column) > shortest]
 
 
 def _check_paired(parts: Parts, columns: list[str]) -> None:
     if len(found := parts.keys() & {"chosen", "rejected"}) == 1:
         raise UserError(
-            f"there is a {found.pop()} answer, but none to compare it with. The columns are: {listed(columns)}. "
+            f"there is a {found.pop()} answer, but none to compare it with. The columns are: {format_names(columns)}. "
             "Name both with --columns chosen=...,rejected=..."
         )
 
@@ -169,23 +181,25 @@ def _check_no_prompt(free: list[str], records: list[Record], parts: Parts) -> No
     """Compared answers with no prompt are plain texts. Refuse them if an unknown column might be their prompt."""
     first = records[0]
     answer = first.get(parts["chosen"][0]) if "chosen" in parts else ""
-    unknown = [c for c in free if key(c) not in names.METADATA | names.SYSTEM and isinstance(first.get(c), str)]
+    unknown = [
+        c for c in free if normalize_name(c) not in names.METADATA | names.SYSTEM and isinstance(first.get(c), str)
+    ]
     if unknown and isinstance(answer, str) and not read_transcript(answer):
         named = ",".join(f"{part}={columns[0]}" for part, columns in sorted(parts.items()))
         raise UserError(
-            f"the answers could be plain texts, or replies to a prompt in another column ({listed(unknown)}). "
+            f"the answers could be plain texts, or replies to a prompt in another column ({format_names(unknown)}). "
             f"Say which: {_option(named)} or {_option(f'prompt={_only(unknown)}')}"
         )
 
 
-def _plain_text(columns: list[str], parts: Parts, choice: Choice) -> Layout:
-    text = among(columns, names.TEXT)
+def _plain_text(columns: list[str], parts: Parts, choice: ColumnMap) -> Layout:
+    text = matching_columns(columns, names.TEXT)
     if parts or len(text) != 1:
         raise _ambiguous("no column has a usual name for the response", columns, choice)
-    others = [column for column in columns if key(column) not in names.TEXT | names.METADATA]
+    others = [column for column in columns if normalize_name(column) not in names.TEXT | names.METADATA]
     if others:
         raise UserError(
-            f"{text[0]} could be plain text, or a prompt whose answer is in another column ({listed(others)}). "
+            f"{text[0]} could be plain text, or a prompt whose answer is in another column ({format_names(others)}). "
             f"Say which: {_option(f'text={text[0]}')} or {_option(f'prompt={text[0]},response={_only(others)}')}"
         )
     return Layout(text=(text[0],))
@@ -193,13 +207,13 @@ def _plain_text(columns: list[str], parts: Parts, choice: Choice) -> Layout:
 
 def _resolve(wanted: str, columns: list[str]) -> tuple[str, ...]:
     def matches(name: str) -> list[str]:
-        return [name] if name in columns else among(columns, {key(name)})
+        return [name] if name in columns else matching_columns(columns, {normalize_name(name)})
 
     chosen = []
     for name in [wanted] if wanted in columns else map(str.strip, wanted.split("+")):
         if len(found := matches(name)) != 1:
             count = "several columns match" if found else "no column is called"
-            raise UserError(f"{count} {name!r}, which --columns names. The columns are: {listed(columns)}")
+            raise UserError(f"{count} {name!r}, which --columns names. The columns are: {format_names(columns)}")
         chosen.append(found[0])
     return tuple(chosen)
 
@@ -211,17 +225,17 @@ def _is_thumbs_column(records: list[Record], column: str) -> bool:
     return 2 * len(strays) < len(values) and not any(re.fullmatch(r"-?[\d.]+", str(value)) for value in strays)
 
 
-def _ambiguous(cause: str, columns: list[str], chosen: Choice) -> UserError:
+def _ambiguous(cause: str, columns: list[str], chosen: ColumnMap) -> UserError:
     """The message suggests a column only where the user named it, or its name leaves no doubt."""
     if not columns:
         return UserError("the object is empty")
     spare = [column for column in columns if column not in _options(columns)]
-    prompt, response = (_only(among(spare, usual)) for usual in (names.PROMPT, names.RESPONSE))
+    prompt, response = (_only(matching_columns(spare, usual)) for usual in (names.PROMPT, names.RESPONSE))
     if prompt != _ANY:
-        prompt = "+".join([prompt, *among(spare, names.CONTEXT), *_options(columns)])
+        prompt = "+".join([prompt, *matching_columns(spare, names.CONTEXT), *_options(columns)])
     parts = {"prompt": prompt, "response": response} | chosen if columns[1:] else {"text": _ANY}
     example = ",".join(f"{part}={column}" for part, column in parts.items())
-    return UserError(f"{cause}. The columns are: {listed(columns)}. Name them with {_option(example)}")
+    return UserError(f"{cause}. The columns are: {format_names(columns)}. Name them with {_option(example)}")
 
 
 def _only(candidates: list[str]) -> str:

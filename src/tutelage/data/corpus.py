@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tutelage.console import count, say
 from tutelage.data.account import announce
-from tutelage.data.columns import header_names, parse_choice
+from tutelage.data.columns import header_names, parse_column_map
 from tutelage.data.file_types import OLE, ZIP, check_type
 from tutelage.data.files import GZIP, decoding, detect_encoding, suffix_of
 from tutelage.data.hub import Split, fetch, on_hub
@@ -31,7 +31,7 @@ _SKIPPED = re.compile(r"\..*|.*\.private")  # hidden files, and the folder in wh
 _WHOLE = ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".xls", ".ods"
 
 
-class Piece(NamedTuple):
+class Chunk(NamedTuple):
     text: str
     last: bool  # whether it ends its document
 
@@ -57,7 +57,7 @@ class Corpus:
                 found[str(file)] = hashlib.file_digest(opened, "sha256").hexdigest()
         return found
 
-    def __iter__(self) -> Iterator[Piece]:
+    def __iter__(self) -> Iterator[Chunk]:
         for number, file in enumerate(self.files):
             quiet = number in self._announced
             try:
@@ -66,7 +66,7 @@ class Corpus:
                 raise UserError(f"{file} cannot be read: {error}") from None
             self._announced.add(number)
 
-    def _pieces(self, file: Path, quiet: bool) -> Iterator[Piece]:
+    def _pieces(self, file: Path, quiet: bool) -> Iterator[Chunk]:
         options, suffix = self._options, suffix_of(file.name)
         with file.open("rb") as raw:
             binary = gzip.open(raw) if raw.peek(2).startswith(GZIP) else raw  # noqa: SIM115
@@ -83,7 +83,7 @@ class Corpus:
                 yield from self._rows(self._lines(file, text), quiet) if suffix in _LINES else _blocks(text)
 
     def _lines(self, file: Path, text: io.TextIOWrapper) -> Iterator[Source]:
-        known, lines_before = header_names(parse_choice(self._options.columns)), 0
+        known, lines_before = header_names(parse_column_map(self._options.columns)), 0
         while block := text.read(BLOCK):
             source = Source(file.name, lines_before=lines_before)
             if len(rest := text.readline(MAX_LINE)) == MAX_LINE:
@@ -94,8 +94,8 @@ class Corpus:
             yield source
             lines_before += block.count("\n")
 
-    def _rows(self, parts: Iterator[Source], quiet: bool) -> Iterator[Piece]:
-        choice, left_out, first = parse_choice(self._options.columns), 0, None
+    def _rows(self, parts: Iterator[Source], quiet: bool) -> Iterator[Chunk]:
+        choice, left_out, first = parse_column_map(self._options.columns), 0, None
         for source in parts:
             yield from _row_pieces(rows_of(source, choice, "pretrain")[0])
             left_out += len(source.unusable)
@@ -123,15 +123,15 @@ def _files(name: str | Path, but: Path | None) -> Sequence[Path | Split]:
     return known
 
 
-def _row_pieces(rows: list[Row]) -> Iterator[Piece]:
+def _row_pieces(rows: list[Row]) -> Iterator[Chunk]:
     for text in (row.text or "" for row in rows):
-        yield from _blocks(io.StringIO(text)) if len(text) > MAX_ROW else [Piece(text, True)]
+        yield from _blocks(io.StringIO(text)) if len(text) > MAX_ROW else [Chunk(text, True)]
 
 
-def _blocks(text: io.TextIOBase) -> Iterator[Piece]:
+def _blocks(text: io.TextIOBase) -> Iterator[Chunk]:
     """Cut a document into blocks that end at a line break, unless the line is longer than a block."""
     block = text.read(BLOCK).removeprefix("\ufeff")
     while block:
         block, following = block + text.readline(BLOCK), text.read(BLOCK)
-        yield Piece(block, not following)
+        yield Chunk(block, not following)
         block = following

@@ -9,7 +9,7 @@ from math import inf
 from typing import Any
 
 from tutelage.data.api_logs import REQUESTS, logged_call
-from tutelage.data.names import CHOSEN, among, thumb
+from tutelage.data.names import CHOSEN, matching_columns, thumb
 from tutelage.data.records import Record, Source, is_blank, without
 from tutelage.errors import UserError
 
@@ -89,7 +89,7 @@ def _vendor_keys(record: Record) -> list[Record] | None:
 def _rejected_response(record: Record) -> list[Record] | None:
     """ms-swift ends `messages` on the chosen answer."""
     match record:
-        case {"messages": [*prompt, {"role": "assistant"} as chosen], **rest} if not among(rest, CHOSEN):
+        case {"messages": [*prompt, {"role": "assistant"} as chosen], **rest} if not matching_columns(rest, CHOSEN):
             if not is_blank(rest.get("rejected_messages")):
                 return [
                     without(rest, "rejected_messages")

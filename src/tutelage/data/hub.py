@@ -10,8 +10,8 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from tutelage.console import count, say
-from tutelage.data.hub_layout import Layout, parquet_among
-from tutelage.data.names import listed
+from tutelage.data.hub_layout import RepoLayout, parquet_among
+from tutelage.data.names import format_names
 from tutelage.data.parquet_files import parquet_records, parquet_size
 from tutelage.data.records import Source
 from tutelage.errors import UserError, hub_errors
@@ -72,7 +72,7 @@ class Split:
 class _Listing:
     folder: Path  # in the cache, named after the commit
     sizes: dict[str, int]
-    layout: Layout
+    layout: RepoLayout
 
 
 def on_hub(path: object) -> bool:
@@ -153,7 +153,7 @@ def _list(repo: str, revision: str) -> _Listing | None:
         card = metadata_load(folder / "README.md") if "README.md" in sizes else None
     except Exception:  # the library lets its YAML parser's errors through
         raise UserError(f"hf://{repo}: its card is not valid YAML. Download its files, and name those.") from None
-    return _Listing(folder, sizes, Layout(sizes, card or {}))
+    return _Listing(folder, sizes, RepoLayout(sizes, card or {}))
 
 
 def _choose(name: Name, part: str, choices: Collection[str], default: str) -> str:
@@ -164,7 +164,7 @@ def _choose(name: Name, part: str, choices: Collection[str], default: str) -> st
     example = replace(whole, subset=first, split=name.split) if part == "subset" else replace(whole, split=first)
     raise UserError(
         f"{whole} has no {f'{part} {given}' if given else f'default {part}'}. Name one, as in {example}\n"
-        f"The {part}s are: {listed(choices, most=60)}"
+        f"The {part}s are: {format_names(choices, most=60)}"
     )
 
 

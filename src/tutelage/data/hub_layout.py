@@ -22,7 +22,7 @@ _SPLIT_KEYWORDS = {
 }
 
 
-class Layout:
+class RepoLayout:
     """The card's patterns are only ever matched against the repository's list of files, never against a disk."""
 
     def __init__(self, paths: Collection[str], card: dict[str, Any]) -> None:

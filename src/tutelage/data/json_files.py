@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from tutelage.data.foreign import is_foreign
-from tutelage.data.names import RANKED, among
+from tutelage.data.names import RANKED, matching_columns
 from tutelage.data.records import Record, Source, parse_float, split_lines
 from tutelage.errors import UserError
 from tutelage.text.messages import kind_of
@@ -44,14 +44,14 @@ def _rows_inside(whole: Record, known: Collection[str]) -> tuple[str, list[Any]]
     objects = bool(parts) and all(part and isinstance(part, dict) for part in parts)
     if objects and all(part.keys() == parts[0].keys() for part in parts) and all(map(str.isdecimal, parts[0])):
         return "by column", [{name: part[index] for name, part in whole.items()} for index in parts[0]]  # from pandas
-    if len(parts) > 1 and not among(whole, RANKED) and all(_is_column(part, parts[0]) for part in parts):
+    if len(parts) > 1 and not matching_columns(whole, RANKED) and all(_is_column(part, parts[0]) for part in parts):
         return "by column", [dict(zip(whole, cells, strict=True)) for cells in zip(*parts, strict=True)]
-    if among(whole, known):
+    if matching_columns(whole, known):
         return None
     lists = [name for name, part in whole.items() if part and isinstance(part, list)]
     if len(lists) == 1:  # {"version": 2, "data": [...]}
         return f"the list under {lists[0]}", whole[lists[0]]
-    return ("a row under each key", parts) if objects and all(among(part, known) for part in parts) else None
+    return ("a row under each key", parts) if objects and all(matching_columns(part, known) for part in parts) else None
 
 
 def _is_column(part: object, first: Any) -> bool:

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from tutelage.data import names
 from tutelage.data.cells import GENERAL, Cell, cell_of
-from tutelage.data.names import among, key
+from tutelage.data.names import matching_columns, normalize_name
 from tutelage.data.records import Record, is_blank
 from tutelage.errors import UserError
 from tutelage.text.messages import role_of
@@ -24,16 +24,18 @@ def find_sort_keys(columns: list[str], records: list[Record]) -> list["SortKey"]
     """The ways to order a log, best first: by turn, by a full time, by a date and a time of day, or by either."""
 
     def having(words: frozenset[str]) -> list[str]:
-        return [column for column in columns if not words.isdisjoint(key(column).split("_"))]
+        return [column for column in columns if not words.isdisjoint(normalize_name(column).split("_"))]
 
     def is_time_of_day(column: str) -> bool:
         return all(_TIME_OF_DAY.fullmatch(str(r[column])) for r in records if not is_blank(r.get(column)))
 
-    dates = [column for column in having(names.LOG_DATE) if key(column) not in names.LOG_TIME]
-    times = among(columns, names.LOG_TIME) or [c for c in having(names.LOG_SENT) if c in having(names.LOG_TIME)]
+    dates = [column for column in having(names.LOG_DATE) if normalize_name(column) not in names.LOG_TIME]
+    times = matching_columns(columns, names.LOG_TIME) or [
+        c for c in having(names.LOG_SENT) if c in having(names.LOG_TIME)
+    ]
     times = [column for column in times if column not in dates]
     clocks = list(filter(is_time_of_day, times))
-    keys = [[column] for column in among(columns, names.LOG_TURN) + times if column not in clocks]
+    keys = [[column] for column in matching_columns(columns, names.LOG_TURN) + times if column not in clocks]
     keys += [[*dates, clock] for clock in clocks if dates] + [[column] for column in clocks + dates]
     return [SortKey(each, records) for each in keys]
 

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 
 from tutelage.data import names
 from tutelage.data.log_order import SortKey, find_sort_keys
-from tutelage.data.names import among, key, listed
+from tutelage.data.names import format_names, matching_columns, normalize_name
 from tutelage.data.records import Record, Source, is_blank
 from tutelage.data.rows import Unusable
 from tutelage.errors import UserError
@@ -15,17 +15,18 @@ _MESSAGE_FIELDS = ("weight", "tool_calls", "tool_call_id", "reasoning_content")
 def gather_log(source: Source) -> None:
     """If the records are single messages, replace them with one record for each conversation id."""
     columns = source.columns()
-    roles, contents = among(columns, names.LOG_ROLE), among(columns, names.LOG_CONTENT)
-    if not roles or not contents or among(columns, names.RESPONSE):
+    roles, contents = matching_columns(columns, names.LOG_ROLE), matching_columns(columns, names.LOG_CONTENT)
+    if not roles or not contents or matching_columns(columns, names.RESPONSE):
         return
-    ids, plain_roles = among(columns, names.LOG_ID), among(roles, {"role"})
-    if not ids and (not plain_roles or among(columns, names.LABEL | names.MESSAGES)):
+    ids, plain_roles = matching_columns(columns, names.LOG_ID), matching_columns(roles, {"role"})
+    if not ids and (not plain_roles or matching_columns(columns, names.LABEL | names.MESSAGES)):
         return  # texts with an author, say
-    ids, roles = ids or among(columns, {"id"}), plain_roles or roles
+    ids, roles = ids or matching_columns(columns, {"id"}), plain_roles or roles
     if len(ids) != 1 or len(roles) > 1 or len(contents) > 1:
         raise UserError(
             f"{source.name}: this looks like a log of one message a row, which needs one column each for "
-            f"conversation_id, role and content. The columns are: {listed(columns)}. Rename them, or pass --columns."
+            f"conversation_id, role and content. The columns are: {format_names(columns)}. "
+            "Rename them, or pass --columns."
         )
 
     conversations: dict[str, list[tuple[str, Record]]] = defaultdict(list)
@@ -36,7 +37,9 @@ def gather_log(source: Source) -> None:
             conversations[str(record[ids[0]])].append((place, record))
     source.notes[f"messages gathered into conversations by {ids[0]}"] = sum(map(len, conversations.values()))
     sort_keys = find_sort_keys(columns, [record for _, record in source.records])
-    fields = {"role": roles[0], "content": contents[0]} | {key(c): c for c in among(columns, _MESSAGE_FIELDS)}
+    fields = {"role": roles[0], "content": contents[0]} | {
+        normalize_name(c): c for c in matching_columns(columns, _MESSAGE_FIELDS)
+    }
     source.records = []
     for conversation, entries in conversations.items():
         place, records = entries[0][0], [record for _, record in entries]

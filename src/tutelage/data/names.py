@@ -51,7 +51,7 @@ REJECTED = _names(
     "worse loser bad_answer bad_response 更差 差回答"
 )
 RANKED = _names("ranked ranking ranked_answers ranked_responses")
-VERDICT = _names("label kto_tag thumb thumbs thumbs_up rating feedback vote liked helpful good 标签 评价 反馈")
+THUMB_COLUMNS = _names("label kto_tag thumb thumbs thumbs_up rating feedback vote liked helpful good 标签 评价 反馈")
 THUMBS = dict.fromkeys(_names("true 1 1.0 +1 up thumbs_up thumbsup good yes like 👍 好 赞 是"), True)
 THUMBS |= dict.fromkeys(_names("false 0 0.0 -1 -1.0 down thumbs_down thumbsdown bad no dislike 👎 差 踩 否"), False)
 
@@ -70,7 +70,7 @@ LOG_DATE = _names("date day datum fecha 日期")
 KNOWN = MESSAGES | PROMPT | RESPONSE | SYSTEM | LOOSE_PROMPT | LABEL | CHOSEN | REJECTED | LOG_ID | LOG_ROLE
 
 
-def key(name: str) -> str:
+def normalize_name(name: str) -> str:
     """Fold "System Prompt ", "systemPrompt" and "system-prompt (optional)" into "system_prompt"."""
     plain = re.sub(r"(?<=\S)\s*\([^()]*\)\s*$", "", unicodedata.normalize("NFKC", name))
     return "_".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", plain))).casefold() or name.strip()
@@ -81,11 +81,11 @@ def thumb(value: object) -> bool | None:
     return THUMBS.get(re.sub(r"(?<=[a-z])[ -]", "_", str(value).strip().casefold()))
 
 
-def among(columns: Iterable[str], names: Collection[str]) -> list[str]:
-    return [column for column in columns if key(column) in names]
+def matching_columns(columns: Iterable[str], names: Collection[str]) -> list[str]:
+    return [column for column in columns if normalize_name(column) in names]
 
 
-def listed(names: Collection[str], most: int = 12) -> str:
+def format_names(names: Collection[str], most: int = 12) -> str:
     """Join names for a one-line message. Long ones are cut, since in a table with no header they are whole cells."""
     shown = [" ".join(name.split()) for name in list(names)[:most]]
     shown = [name if len(name) <= 40 else f"{name[:37]}..." for name in shown]

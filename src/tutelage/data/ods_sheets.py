@@ -11,7 +11,7 @@ from zipfile import ZipFile
 
 from tutelage.data.cells import Cell, cell_of
 from tutelage.data.limits import MAX_CELLS, too_many_cells
-from tutelage.data.records import as_typed
+from tutelage.data.records import cell_text
 from tutelage.data.sheets import Sheet, Tab
 
 _OFFICE, _STYLE, _TABLE, _TEXT = (
@@ -58,7 +58,7 @@ def _number(element: Element, of: str) -> int:
 
 def _cell(element: Element) -> Cell:
     text = "\n".join(map(_text, element.iterfind(f"{_TEXT}p")))
-    shown = as_typed(text) or None
+    shown = cell_text(text) or None
     if element.get(_CALC_TYPE) == "error":
         return cell_of(text, shown="")
     match element.get(f"{_OFFICE}value-type"):
@@ -74,7 +74,7 @@ def _cell(element: Element) -> Cell:
 
 def _numeric(value: float, shown: str | None) -> Cell:
     """The number, under an Excel format that shows it the same way: "$1,200.50" gives $#,##0.00. Else its text."""
-    if shown in (None, as_typed(value)):
+    if shown in (None, cell_text(value)):
         return cell_of(value)
     if found := _SHOWN_NUMBER.fullmatch(str(shown)):
         before, whole, decimals, after = found.groups("")

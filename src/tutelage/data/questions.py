@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from string import ascii_uppercase
 
-from tutelage.data.names import among, key
+from tutelage.data.names import matching_columns, normalize_name
 from tutelage.data.records import Record, is_blank
 from tutelage.data.rows import Dataset, Row, Unusable
 from tutelage.errors import UserError
@@ -34,9 +34,9 @@ class Question:
 def task_of(rows: list[Row]) -> str | None:
     """The task that the rows' columns, or the form of their answers, show."""
     record = rows[0].record
-    if (among(record, _CHOICES) or len(_lettered(record)) > 2) and among(record, _GOLD):
+    if (matching_columns(record, _CHOICES) or len(_lettered(record)) > 2) and matching_columns(record, _GOLD):
         return "choice"
-    if among(record, {"continuation"}):
+    if matching_columns(record, {"continuation"}):
         return "last-word"
     marked = sum(bool(re.search(r"#### *\S+$", row.expected or "")) for row in rows)
     return "number" if marked >= 0.9 * len(rows) else None
@@ -65,13 +65,13 @@ def as_questions(dataset: Dataset, task: str) -> list[Question]:
 
 
 def _lettered(record: Record) -> dict[str, object]:
-    found = ((_LETTERED.fullmatch(key(column)), value) for column, value in record.items())
+    found = ((_LETTERED.fullmatch(normalize_name(column)), value) for column, value in record.items())
     return {letter[1].upper(): value for letter, value in found if letter}
 
 
 def _labelled(record: Record) -> dict[str, str]:
     """The choices, by their own labels or else by letters."""
-    listed = next((from_json(record[column], column) for column in among(record, _CHOICES)), None)
+    listed = next((from_json(record[column], column) for column in matching_columns(record, _CHOICES)), None)
     match listed:
         case {"text": list(texts), "label": list(labels)}:
             listed = dict(zip(map(str, labels), texts, strict=False))
@@ -86,7 +86,7 @@ def _labelled(record: Record) -> dict[str, str]:
 
 def _gold(record: Record) -> tuple[str, object]:
     """The gold answer's column, by its standard name, and its value."""
-    return next(((name, record[column]) for name in _GOLD for column in among(record, {name})), ("", None))
+    return next(((name, record[column]) for name in _GOLD for column in matching_columns(record, {name})), ("", None))
 
 
 def _gold_by_format(record: Record) -> dict[str, str | None]:
@@ -129,7 +129,7 @@ def _choice(answer_format: str, row: Row) -> Question:
 
 def _last_word(row: Row) -> Question:
     text = plain_text(row.prompt).rstrip()
-    if columns := among(row.record, {"continuation"}):
+    if columns := matching_columns(row.record, {"continuation"}):
         word = as_text(row.record[columns[0]], columns[0]).strip()
     elif row.expected:
         word = row.expected

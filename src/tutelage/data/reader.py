@@ -9,17 +9,17 @@ from pathlib import Path
 
 from tutelage.data.account import describe
 from tutelage.data.api_logs import join_batches
-from tutelage.data.columns import Choice, Layout, find_layout, header_names, parse_choice
+from tutelage.data.columns import ColumnMap, Layout, find_layout, header_names, parse_column_map
 from tutelage.data.files import read_bytes, read_source
 from tutelage.data.foreign import convert, gather_trees
 from tutelage.data.hub import fetch, on_hub
 from tutelage.data.logs import gather_log
-from tutelage.data.names import key
+from tutelage.data.names import normalize_name
 from tutelage.data.nested import lookup
 from tutelage.data.records import Record, Source
+from tutelage.data.row_maker import RowMaker
 from tutelage.data.rows import Dataset, Row, Unusable
-from tutelage.data.shapes import RowMaker
-from tutelage.data.stages import misfit, taken_by
+from tutelage.data.stages import accepted_kinds, wrong_kind_reason
 from tutelage.errors import UserError
 
 MAX_ROW = 2_000_000  # characters: twice a context of 256,000 tokens. Tokenizing takes hundreds of bytes for each.
@@ -39,7 +39,7 @@ def read(
     """
     if not paths:
         raise UserError("No data file was given. Name one, such as train.csv.")
-    choice = parse_choice(columns)
+    choice = parse_column_map(columns)
     files = [Path(path).expanduser() for path in paths]
     namesakes = Counter(file.name for file in files)
     dataset, sources = Dataset([], [], [], {}), []
@@ -68,8 +68,8 @@ def read(
     return dataset
 
 
-def rows_of(source: Source, choice: Choice, stage: str | None) -> tuple[list[Row], Counter[Layout]]:
-    for_prompts = "prompt" in taken_by(stage or "", set())
+def rows_of(source: Source, choice: ColumnMap, stage: str | None) -> tuple[list[Row], Counter[Layout]]:
+    for_prompts = "prompt" in accepted_kinds(stage or "", set())
     originals = _convert(source, choice, stage)
     groups: dict[tuple[str, ...], list[Record]] = defaultdict(list)
     for _, record in source.records:
@@ -99,8 +99,10 @@ def rows_of(source: Source, choice: Choice, stage: str | None) -> tuple[list[Row
 
     if stage == "sft" and all(row.label is not False for row, _ in made):  # with no bad label, labels do not matter
         made = [(replace(row, label=None) if row.label else row, layout) for row, layout in made]
-    kinds = taken_by(stage, {row.kind for row, _ in made})
-    source.unusable += [Unusable(r.place, misfit(r, layout), r.record) for r, layout in made if r.kind not in kinds]
+    kinds = accepted_kinds(stage, {row.kind for row, _ in made})
+    source.unusable += [
+        Unusable(r.place, wrong_kind_reason(r, layout), r.record) for r, layout in made if r.kind not in kinds
+    ]
     made = [(row, layout) for row, layout in made if row.kind in kinds]
     if any(row.ranked and row.messages for row, _ in made):  # then every pair needs a prompt
         lost = [row for row, _ in made if row.ranked and not row.messages]
@@ -109,21 +111,21 @@ def rows_of(source: Source, choice: Choice, stage: str | None) -> tuple[list[Row
     return [row for row, _ in made], Counter(layout for _, layout in made)
 
 
-def _convert(source: Source, choice: Choice, stage: str | None) -> list[Record]:
+def _convert(source: Source, choice: ColumnMap, stage: str | None) -> list[Record]:
     """Convert other tools' formats, and give each dotted name of `--columns` a column.
 
     Returns what each record was in the file, which is what reward functions and `tutelage answer` are given.
     """
     wanted = {name.strip() for columns in choice.values() for name in [columns, *columns.split("+")]}
     dotted = [name for name in sorted(wanted) if "." in name]
-    ranking = "ranking" in taken_by(stage or "", set())
+    ranking = "ranking" in accepted_kinds(stage or "", set())
 
     def with_dotted(record: Record) -> Record:
         nested = {name: value for name in dotted if (value := lookup(record, name)) is not None}
         return record | nested if nested else record
 
     def named_in(record: Record) -> set[str]:
-        return set(map(key, record)) & set(map(key, wanted)) if wanted else set()
+        return set(map(normalize_name, record)) & set(map(normalize_name, wanted)) if wanted else set()
 
     given, source.records, originals = source.records, [], []
     for place, record in given:
@@ -168,7 +170,7 @@ def _characters(value: object) -> int:
 
 
 def _layouts(
-    source: Source, groups: dict[tuple[str, ...], list[Record]], choice: Choice, for_prompts: bool
+    source: Source, groups: dict[tuple[str, ...], list[Record]], choice: ColumnMap, for_prompts: bool
 ) -> dict[tuple[str, ...], Layout | str]:
     """A layout, or the reason for none, for each set of keys: the rows of a JSON file need not be alike."""
     every_column = source.columns()

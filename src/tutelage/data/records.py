@@ -78,7 +78,7 @@ def unix_lines(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def as_typed(value: object) -> str:
+def cell_text(value: object) -> str:
     """A cell as a person would have typed it: 42 rather than 42.0, a date without its midnight."""
     match value:
         case str():

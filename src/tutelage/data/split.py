@@ -3,11 +3,8 @@
 import random
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import TypeVar
 
 from tutelage.data.rows import Row
-
-T = TypeVar("T")
 
 
 def prompt_key(row: Row) -> str:
@@ -25,7 +22,7 @@ def by_prompt(rows: list[Row], indices: Iterable[int]) -> list[list[int]]:
     return list(groups.values())
 
 
-def sample(rows: list[T], count: int | None, seed: int) -> list[T]:
+def sample[T](rows: list[T], count: int | None, seed: int) -> list[T]:
     """A random sample, because files are often sorted by label. With no `count`, every row."""
     return rows if count is None or count >= len(rows) else random.Random(seed).sample(rows, count)
 

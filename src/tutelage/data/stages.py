@@ -4,7 +4,7 @@ import shlex
 from dataclasses import asdict, replace
 
 from tutelage.data.columns import Layout
-from tutelage.data.names import METADATA, RESPONSE, among, key, listed
+from tutelage.data.names import METADATA, RESPONSE, format_names, matching_columns, normalize_name
 from tutelage.data.nested import reference_column
 from tutelage.data.records import is_blank
 from tutelage.data.rows import Kind, Row
@@ -26,7 +26,7 @@ _NAMES: dict[Kind, str] = {
 }
 
 
-def taken_by(stage: str | None, present: set[Kind]) -> set[Kind]:
+def accepted_kinds(stage: str | None, present: set[Kind]) -> set[Kind]:
     """With no stage every kind is taken, except that a prompt among answered rows is missing its answer."""
     if stage is None:
         return present - {"prompt"} or present
@@ -37,14 +37,14 @@ def purpose(kind: Kind) -> str:
     return f"{_NAMES[kind]}, for {' or '.join(f'`tutelage {stage}`' for stage in STAGES[kind])}"
 
 
-def misfit(row: Row, layout: Layout) -> str:
+def wrong_kind_reason(row: Row, layout: Layout) -> str:
     """Why a stage does not take a row, and what would."""
     reason = f"this is {purpose(row.kind)}"
     if row.kind == "prompt" and not layout.response and (spare := _spare_columns(row, layout)):
-        is_clear = len(spare) == 1 and (spare[0] == reference_column(row.record) or among(spare, RESPONSE))
+        is_clear = len(spare) == 1 and (spare[0] == reference_column(row.record) or matching_columns(spare, RESPONSE))
         response = spare[0] if is_clear else "COLUMN"
         answered = replace(layout, messages=(), prompt=layout.prompt or layout.messages, response=(response,))
-        holder = spare[0] if len(spare) == 1 else f"one of {listed(spare)}"
+        holder = spare[0] if len(spare) == 1 else f"one of {format_names(spare)}"
         return f"{reason}. If {holder} holds the answer, name it, as in {columns_option(answered)}"
     if row.kind == "thumb":
         return f"{reason}. To use every answer whatever its label, pass {columns_option(replace(layout, label=()))}"
@@ -65,5 +65,7 @@ def _spare_columns(row: Row, layout: Layout) -> list[str]:
         return [column]
     if layout.text or not layout.columns <= row.record.keys():  # --columns would name a converted record's columns
         return []
-    unused = [column for column in row.record if column not in layout.columns and key(column) not in METADATA]
-    return among(unused, RESPONSE) or [column for column in unused if not is_blank(row.record[column])]
+    unused = [
+        column for column in row.record if column not in layout.columns and normalize_name(column) not in METADATA
+    ]
+    return matching_columns(unused, RESPONSE) or [column for column in unused if not is_blank(row.record[column])]

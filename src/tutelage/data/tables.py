@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from itertools import zip_longest
 
-from tutelage.data.names import key
+from tutelage.data.names import normalize_name
 from tutelage.data.records import Source
 
 Grid = list[tuple[int, list[str]]]  # rows that are not empty: the line where each starts, and its stripped cells
@@ -22,7 +22,7 @@ def find_header(grid: Grid, known: Collection[str]) -> tuple[int, int]:
     """
 
     def names(cells: list[str]) -> set[str]:
-        return {cell for cell in cells if len(cell) <= _MAX_NAME_LENGTH and key(cell) in known}
+        return {cell for cell in cells if len(cell) <= _MAX_NAME_LENGTH and normalize_name(cell) in known}
 
     top = [cells for _, cells in grid[:HEADER_SEARCH]]
     counts = [min(len(names(cells)), SURE_HEADER) for cells in top]
@@ -41,7 +41,7 @@ def find_header(grid: Grid, known: Collection[str]) -> tuple[int, int]:
 
 def _is_name(cell: str) -> bool:
     """Whether a cell could name a column: it is no number and no sentence."""
-    words = key(cell).split("_")
+    words = normalize_name(cell).split("_")
     return len(words) <= _MAX_NAME_WORDS and not words[0].isdigit() and not cell.endswith(tuple(".!?。！？"))
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from zipfile import ZipFile
 
 from tutelage.data.limits import MAX_CELLS, MAX_WORKBOOK_BYTES, check_size, too_many_cells
-from tutelage.data.names import listed
+from tutelage.data.names import format_names
 from tutelage.data.ods_sheets import ods_tabs
 from tutelage.data.records import Source
 from tutelage.data.sheets import Sheet, Tab, xls_tabs, xlsx_tabs
@@ -23,21 +23,23 @@ def read_workbook(source: Source, data: bytes, title: str | None, known: Collect
             raise ValueError("it has no worksheet, or is Strict Open XML")
         wanted = [tab for tab in tabs if (tab.visible if title is None else _folded(tab.title) == _folded(title))]
         if not wanted:
-            raise UserError(f"no sheet is called {title!r}. The sheets are: {listed([tab.title for tab in tabs])}")
+            raise UserError(
+                f"no sheet is called {title!r}. The sheets are: {format_names([tab.title for tab in tabs])}"
+            )
         sheets = {tab.title: tab.load() for tab in wanted}
         grids = {title: grid for title, sheet in sheets.items() if (grid := _grid(sheet))}
     if not grids:
         return
     likely = [title for title, grid in grids.items() if find_header(grid, known)[1] == SURE_HEADER] or list(grids)
     if len(likely) > 1:
-        raise UserError(f"{source.name}: several sheets hold data ({listed(likely)}). Choose one with --sheet.")
+        raise UserError(f"{source.name}: several sheets hold data ({format_names(likely)}). Choose one with --sheet.")
     [title] = likely
     source.format = f"Excel, sheet {title}"
     others = [tab.title for tab in tabs if tab.title != title]
-    source.notes[f"other sheets not read ({listed(others)})"] = len(others)
+    source.notes[f"other sheets not read ({format_names(others)})"] = len(others)
     header, body = split_header(source, grids[title], known)
     hidden = [str(line) for line, _ in body if line - 1 in sheets[title].hidden_rows]
-    source.notes[f"hidden rows, read like the others (row {listed(hidden)})"] = len(hidden)
+    source.notes[f"hidden rows, read like the others (row {format_names(hidden)})"] = len(hidden)
     add_records(source, header, body, _columns(sheets[title]))
 
 

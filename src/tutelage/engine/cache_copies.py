@@ -5,9 +5,9 @@ import torch
 from tutelage import ops
 from tutelage.backends import kernels
 from tutelage.backends.runner import Runner
-from tutelage.config import Growth, LatentConfig
-from tutelage.model.positions import frequencies
-from tutelage.model.transformer import Transformer
+from tutelage.config import MLAConfig, QueryScaling
+from tutelage.models.rope import frequencies
+from tutelage.models.transformer import Transformer
 
 
 @torch.inference_mode()
@@ -25,12 +25,14 @@ def move_pages(model: Transformer, runner: Runner, moves: list[tuple[int, int]],
     source_of = {target: source for source, target in moves}  # a preempted sequence's page may have a new owner
     sources, targets = list(source_of.values()), list(source_of)
     step = torch.tensor(
-        [distance + ops.LONG_ROPE * (context > (model.config.long_after or context))], device=model.device
+        [distance + ops.LONG_ROPE * (context > (model.config.long_rope_after or context))], device=model.device
     )
-    back = {each: kernels.sincos(step, -frequencies(each).to(model.device), 1.0, Growth()) for each in model.rotaries}
+    back = {
+        each: kernels.sincos(step, -frequencies(each).to(model.device), 1.0, QueryScaling()) for each in model.ropes
+    }
     for layer, (keys, values) in runner.pages.items():
         moved, mixer = keys[sources], model.config.layers[layer].mixer
-        if rotary := mixer.rotary:
-            rotated = moved[..., -rotary.width :] if isinstance(mixer, LatentConfig) else moved
+        if rotary := mixer.rope:
+            rotated = moved[..., -rotary.dim :] if isinstance(mixer, MLAConfig) else moved
             rotated.copy_(kernels.rope(rotated.float().flatten(0, 1), back[rotary]).view(rotated.shape))
         keys[targets], values[targets] = moved, values[sources]

@@ -16,9 +16,9 @@ from tutelage.engine.scheduler import Scheduler, Sequence, Span
 from tutelage.engine.scoring import loglikelihoods
 from tutelage.engine.speculative import MAX_DRAFT_TOKENS, MAX_SPECULATIVE_ROWS, DraftModel, Proposer
 from tutelage.errors import UserError
-from tutelage.model.transformer import Transformer
+from tutelage.models.quant.rounding import Quantized
+from tutelage.models.transformer import Transformer
 from tutelage.packing import PAGE
-from tutelage.quant.rounding import Quantized
 
 Finish = Literal["stop", "length", "error"]
 
@@ -35,7 +35,7 @@ class Request:
     stop_ids: frozenset[int] = frozenset()
     top_logprobs: int | None = None  # how many alternatives come with each log-probability; None for neither
     score_from: int | None = None
-    reused: int = 0  # set by the engine: the prompt's tokens that were in the cache
+    cached_tokens: int = 0  # set by the engine: the prompt's tokens that were in the cache
     failure: Exception | None = None  # set by the engine, with an output whose finish is "error"
 
 
@@ -69,26 +69,28 @@ class Engine:
         runner = _runner_for(model)
         itemsize = runner.cache_itemsize or model.norm.dtype.itemsize
         cache = plan_kv_cache(model.config, cache_bytes, itemsize, slots, step_tokens, slides=bool(window))
-        self.context = min(model.config.context, cache.pages * PAGE)
+        self.max_seq_len = min(model.config.max_seq_len, cache.pages * PAGE)
         if window:
             if model.config.positions:
                 raise UserError(
                     "--window moves tokens, which a model with absolute positions cannot follow. Leave it out."
                 )
-            if window > self.context:
+            if window > self.max_seq_len:
                 raise UserError(
-                    f"--window {window} is over what the model and --cache-mb allow, {self.context:,} tokens."
+                    f"--window {window} is over what the model and --cache-mb allow, {self.max_seq_len:,} tokens."
                 )
-            self.context = window - window % PAGE
-        self.model, self.slides = model, bool(window)
+            self.max_seq_len = window - window % PAGE
+        self.model, self.shifts_context = model, bool(window)
         self.vocab_size = model.config.vocab_size
-        self.scheduler = Scheduler(cache, slots, self.context, step_tokens, model.config.long_after)
+        self.scheduler = Scheduler(cache, slots, self.max_seq_len, step_tokens, model.config.long_rope_after)
         self._runner: Runner = runner(model, self.scheduler)
         self._sequences: dict[Request, Sequence] = {}
         self._requests: dict[Sequence, Request] = {}
         self._proposers: dict[Sequence, Proposer] = {}
         self._speculates = speculate and not cache.states
-        self._draft = DraftModel(draft, _runner_for(draft), model, self.context) if draft and self._speculates else None
+        self._draft = (
+            DraftModel(draft, _runner_for(draft), model, self.max_seq_len) if draft and self._speculates else None
+        )
         self.draft_tokens = self.accepted_tokens = 0
 
     @property
@@ -97,15 +99,15 @@ class Engine:
 
     def fits(self, request: Request) -> bool:
         """Whether the request fits the context. With a window, only one that is scored has to."""
-        if self.slides:
-            return not request.score_from or len(request.prompt) <= self.context
-        return len(request.prompt) + request.max_tokens <= self.context
+        if self.shifts_context:
+            return not request.score_from or len(request.prompt) <= self.max_seq_len
+        return len(request.prompt) + request.max_tokens <= self.max_seq_len
 
     def add(self, request: Request) -> None:
         prompt = request.prompt
         # The kernels check no bounds.
         if not prompt or not self.fits(request):
-            raise ValueError(f"a request needs from 1 to {self.context} tokens")
+            raise ValueError(f"a request needs from 1 to {self.max_seq_len} tokens")
         if not 0 <= min(prompt) <= max(prompt) < self.vocab_size:
             raise ValueError("a token is not in the model's vocabulary")
         tokens = list(prompt) if request.sampler else prompt[:-1]
@@ -137,7 +139,7 @@ class Engine:
         if self._proposers and (size := sum(span.stop - span.start for span in spans)) < MAX_SPECULATIVE_ROWS:
             spans = self.scheduler.extend(spans, partial(self._propose, size))
         if moves := self.scheduler.moves:
-            move_pages(self.model, self._runner, moves, self.scheduler.stride, self.context)
+            move_pages(self.model, self._runner, moves, self.scheduler.stride, self.max_seq_len)
         if self.scheduler.copies:
             copy_states(self._runner, self.scheduler.copies)
         self._runner.run(spans)
@@ -169,7 +171,7 @@ class Engine:
     def _advance(self, sequence: Sequence, logits: np.ndarray) -> Output:
         request = self._requests[sequence]
         sequence.wanted += 1
-        place, request.reused = sequence.wanted + sequence.dropped, sequence.reused or 0
+        place, request.cached_tokens = sequence.wanted + sequence.dropped, sequence.reused or 0
         finish: Finish | None = "length" if place + 1 >= len(request.prompt) + request.max_tokens else None
         if request.sampler is None or place < len(request.prompt):
             token = request.prompt[place]
@@ -212,9 +214,9 @@ class Engine:
 
     def score(self, examples: list[Example]) -> list[list[float]]:
         """The log-probability of each example's targets."""
-        return [[logprob for logprob, _ in marks] for marks in self.mark(examples)]
+        return [[logprob for logprob, _ in marks] for marks in self.loglikelihood(examples)]
 
-    def mark(self, examples: list[Example]) -> list[list[tuple[float, bool]]]:
+    def loglikelihood(self, examples: list[Example]) -> list[list[tuple[float, bool]]]:
         """For each example's targets: the log-probability, and whether it is the greedy token."""
         scored = [example for example in examples if example.targets]
         if head := getattr(self._runner, "head", None):  # the runner is torch's, so the model can run on a packed batch

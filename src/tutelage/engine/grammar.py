@@ -7,9 +7,9 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from tutelage.errors import SchemaError
-from tutelage.text.argument_rules import ANY_TEXT, json_rule, literal, schema_rules
 from tutelage.text.calls import CallFormat
 from tutelage.text.chat import ChatEncoder
+from tutelage.text.schema_grammar import ANY_TEXT, json_rule, literal, schema_rules
 from tutelage.text.schemas import Schema
 from tutelage.text.thoughts import Thought
 
@@ -18,7 +18,7 @@ _LIMITS = LLParserLimits(verbose_errors=False)
 
 
 @dataclass(frozen=True)
-class Shape:
+class OutputSpec:
     """What an answer may be: free text, JSON that fits `schema`, or calls to `tools` (a schema for each name)."""
 
     schema: Schema | None = None
@@ -69,7 +69,7 @@ class Grammars:
 
         self._tokenizer = LLTokenizer(TokenizerWrapper(Vocabulary()), eos_token=stops)
 
-    def compile(self, shape: Shape) -> Constraint:
+    def compile(self, shape: OutputSpec) -> Constraint:
         shape = replace(shape, tools={name: schema | {"type": "object"} for name, schema in shape.tools.items()})
         checks = [json_rule(schema, name in shape.lenient) for name, schema in shape.tools.items()]
         for check in checks + ([] if shape.schema is None else [json_rule(shape.schema, lenient=False)]):
@@ -105,7 +105,7 @@ def _unenforceable(error: str) -> SchemaError:
     return SchemaError(f"The schema cannot be enforced: {reason}")
 
 
-def _rules(shape: Shape, form: CallFormat, spaced: bool) -> dict[str, str]:
+def _rules(shape: OutputSpec, form: CallFormat, spaced: bool) -> dict[str, str]:
     """A Lark grammar, rule by rule."""
     free = not (shape.must_call or shape.schema is not None)
     rules = {"WORDS": ANY_TEXT}

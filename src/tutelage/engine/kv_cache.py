@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from tutelage.config import DeltaConfig, MixerConfig, ModelConfig
+from tutelage.config import GatedDeltaNetConfig, MixerConfig, ModelConfig
 from tutelage.packing import GROUP, PAGE, round_up
 
 
@@ -33,8 +33,8 @@ def plan_kv_cache(
     config: ModelConfig, budget: int, itemsize: int, slots: int, step_tokens: int, slides: bool
 ) -> KVCacheConfig:
     """Split `budget` bytes: up to half for states, and up to half of the rest for the sliding-window pool."""
-    mixers, most = [layer.mixer for layer in config.layers], slots * -(-config.context // PAGE)
-    state_bytes = sum(4 * _state_size(mixer) for mixer in mixers if isinstance(mixer, DeltaConfig))
+    mixers, most = [layer.mixer for layer in config.layers], slots * -(-config.max_seq_len // PAGE)
+    state_bytes = sum(4 * _state_size(mixer) for mixer in mixers if isinstance(mixer, GatedDeltaNetConfig))
     states = max(1, min(2 * slots, budget // 2 // state_bytes)) if state_bytes else 0
     budget -= states * state_bytes
 
@@ -43,7 +43,7 @@ def plan_kv_cache(
         return PAGE * itemsize * sum(heads * round_up(width, GROUP) for heads, *widths in shapes for width in widths)
 
     single_pool = max(1, min(most, budget // max(1, page_bytes(KVCacheConfig(0), False))))
-    window = max((mixer.window for mixer in mixers if mixer.window and mixer.window < config.context), default=0)
+    window = max((mixer.window for mixer in mixers if mixer.window and mixer.window < config.max_seq_len), default=0)
     needed = window_pages_needed(window, step_tokens)
     if slides or not window or single_pool < needed:  # a context shift may bring old tokens back into a window
         return KVCacheConfig(single_pool, states=states)
@@ -54,8 +54,10 @@ def plan_kv_cache(
     )
 
 
-def _state_size(mixer: DeltaConfig) -> int:
-    return mixer.heads * mixer.key_dim * round_up(mixer.value_dim, GROUP) + (mixer.taps - 1) * sum(mixer.widths)
+def _state_size(mixer: GatedDeltaNetConfig) -> int:
+    return mixer.heads * mixer.key_dim * round_up(mixer.value_dim, GROUP) + (mixer.conv_kernel_size - 1) * sum(
+        mixer.widths
+    )
 
 
 def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:

@@ -6,10 +6,10 @@ from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 
-from tutelage.backends.cpu.arena import expecting
+from tutelage.backends.cpu.arena import reserve
 from tutelage.console import count, say
 from tutelage.engine.engine import Engine, Request
-from tutelage.engine.sampling import Sampler, Sampling
+from tutelage.engine.sampling import Sampler, SamplingParams
 from tutelage.errors import UserError
 from tutelage.formats.files import read_json
 from tutelage.formats.hf_model import load_config, load_model
@@ -17,9 +17,9 @@ from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import Source
 from tutelage.formats.quantized import load_quantized, save_quantized, stored_bits
 from tutelage.hardware import DTYPES, reuse_freed_memory
-from tutelage.model.transformer import Transformer
-from tutelage.quant.calibration import calibrate
-from tutelage.quant.rounding import BITS, SERVING_PEAK, in_layers, quantize_vocabulary, rounded_bytes
+from tutelage.models.quant.calibration import calibrate
+from tutelage.models.quant.rounding import BITS, SERVING_PEAK, layer_quantizer, quantize_vocabulary, quantized_bytes
+from tutelage.models.transformer import Transformer
 
 CALIBRATION_TOKENS = 8192
 SAMPLE_TOKENS = 256  # in each calibration text that the model writes
@@ -41,11 +41,11 @@ def load_for_serving(source: Source, quant: str, precision: str = "fp32", *, cal
         model = load_model(source)
     elif stored_bits(source):
         model = load_quantized(source, load_config(source))
-    elif (size := rounded_bytes(load_config(source), BITS[quant])) < MAX_CALIBRATED_BYTES and calibrated:
+    elif (size := quantized_bytes(load_config(source), BITS[quant])) < MAX_CALIBRATED_BYTES and calibrated:
         model = _cached_int4(source)
     else:
-        with expecting(size):
-            model = quantize_vocabulary(load_model(source, in_layers(BITS[quant], SERVING_PEAK)))
+        with reserve(size):
+            model = quantize_vocabulary(load_model(source, layer_quantizer(BITS[quant], SERVING_PEAK)))
     model.requires_grad_(False).compute_in(DTYPES[precision])
     return model
 
@@ -77,7 +77,7 @@ def sample_texts(source: Source, tokens: int, seed: int) -> list[list[int]]:
         return []
     say(f"The model is writing {count(tokens, 'token')} to be measured on.")
     engine, encoder, chance = Engine(load_for_serving(source, "int8")), load_encoder(source), random.Random(seed)
-    length, tokenizer = min(SAMPLE_TOKENS, engine.context), encoder.tokenizer
+    length, tokenizer = min(SAMPLE_TOKENS, engine.max_seq_len), encoder.tokenizer
     questions = (files("tutelage") / "bundled/general_prompts.txt").read_text("utf-8").splitlines()
     words = [token for token in range(min(8000, tokenizer.size)) if tokenizer.bytes_of(token).strip().isalpha()]
     texts: list[list[int]] = []
@@ -87,7 +87,7 @@ def sample_texts(source: Source, tokens: int, seed: int) -> list[list[int]]:
             prompt = encoder.prompt([{"role": "user", "content": chance.choice(questions)}])
             if number % 3 or not encoder.template or len(prompt) >= length:
                 prompt = [*encoder.raw("a")[0], chance.choice(words)]
-            sampler = Sampler(Sampling(seed=seed), number)
+            sampler = Sampler(SamplingParams(seed=seed), number)
             requests.append(Request(prompt, sampler, length - len(prompt), encoder.stop_ids))
         for request, outputs in zip(requests, engine.complete(requests), strict=True):
             if request.failure:

@@ -3,20 +3,20 @@
 from torch import Tensor
 
 from tutelage.backends import Backend
-from tutelage.model.latent import LatentAttention
-from tutelage.model.projection import Projection, projections
-from tutelage.model.transformer import Transformer
+from tutelage.models.linear import Linear, named_linears
+from tutelage.models.mla import MLA
+from tutelage.models.transformer import Transformer
 
 
-class Prepacked(Projection):
+class Prepacked(Linear):
     weight: Tensor
     bias: Tensor | None
 
-    def __init__(self, source: Projection, backend: Backend) -> None:
+    def __init__(self, source: Linear, backend: Backend) -> None:
         super().__init__(source.outputs, source.inputs)
         weight, self._linear = backend.prepack(source.dense().detach())
         self.register_buffer("weight", weight)
-        self.register_buffer("bias", None if source.offset is None else source.offset.detach())
+        self.register_buffer("bias", None if source.effective_bias is None else source.effective_bias.detach())
 
     def forward(self, x: Tensor) -> Tensor:
         if not len(x):  # an expert that no token chose
@@ -27,13 +27,13 @@ class Prepacked(Projection):
         return self.weight.to_dense()
 
     @property
-    def offset(self) -> Tensor | None:
+    def effective_bias(self) -> Tensor | None:
         return self.bias
 
 
 def prepack(model: Transformer) -> None:
     """Prepack the layers' matrices, except MLA's up-projection, which decoding reads as a plain tensor."""
-    read = {id(module.kv_up) for module in model.layers.modules() if isinstance(module, LatentAttention)}
-    for name, projection in projections(model.layers) if model.backend.prepacks else ():
+    read = {id(module.kv_up) for module in model.layers.modules() if isinstance(module, MLA)}
+    for name, projection in named_linears(model.layers) if model.backend.prepacks else ():
         if id(projection) not in read:
             model.layers.set_submodule(name, Prepacked(projection, model.backend))

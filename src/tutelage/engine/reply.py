@@ -13,7 +13,7 @@ from tutelage.text.thoughts import with_thought
 
 
 @dataclass(frozen=True)
-class Piece:
+class Delta:
     """One token's delta: the reasoning, text and tool-call fragments that it releases. Any may be empty."""
 
     text: str
@@ -25,7 +25,7 @@ class Piece:
 
 
 @dataclass
-class Call:
+class ToolCall:
     id: str
     name: str
     arguments: str = ""
@@ -39,11 +39,11 @@ class Reply:
 
     def __init__(self, request: Request, decoder: StreamDecoder, reader: CallReader | None = None) -> None:
         self.request, self._decoder, self._reader = request, decoder, reader
-        self.pieces: deque[Piece] = deque()
+        self.pieces: deque[Delta] = deque()
         self.scored: list[Output] = []  # the prompt's tokens, if the request scores them
         self.text = self.thought = ""
         self.tokens = self.thought_tokens = 0
-        self.calls: list[Call] = []
+        self.calls: list[ToolCall] = []
         self._finish: Finish | None = None
         self._lock = threading.Lock()
 
@@ -64,7 +64,7 @@ class Reply:
         text, parts = self._reader.push(text, final=bool(output.finish)) if self._reader else (text, [])
         for part in parts:
             if part.name:
-                self.calls.append(Call(f"call_{uuid.uuid4().hex[-24:]}", part.name))
+                self.calls.append(ToolCall(f"call_{uuid.uuid4().hex[-24:]}", part.name))
             self.calls[-1].arguments += part.arguments
         thought, thinking = self._decoder.thought[len(self.thought) :], self._decoder.thinking
         self.thought, self.thought_tokens = self._decoder.thought, self.thought_tokens + thinking
@@ -72,7 +72,7 @@ class Reply:
         self.tokens += 1
         with self._lock:
             self._finish = "stop" if (self._reader or self._decoder).stopped else output.finish
-            self.pieces.append(Piece(text, parts, output, self._finish, thought, thinking))
+            self.pieces.append(Delta(text, parts, output, self._finish, thought, thinking))
 
     def message(self) -> dict[str, Any]:
         """The answer as an assistant message in OpenAI's shape."""

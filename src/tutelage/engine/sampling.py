@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tutelage.backends.cpu.softmax import RUN, by_runs
+from tutelage.backends.cpu.softmax import BLOCK, blockwise_softmax
 from tutelage.errors import UserError
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ BROKEN = "The model's output is not finite, so its weights are damaged. Train or
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     """As in the OpenAI API, with vLLM's additions. A temperature of 0 takes the likeliest token."""
 
     temperature: float = 1.0
@@ -43,7 +43,7 @@ class Sampling:
 class Sampler:
     """Applies logit bias, penalties, the grammar, temperature, top-k, top-p and min-p, in transformers' order."""
 
-    def __init__(self, sampling: Sampling, stream: int = 0, constraint: "Constraint | None" = None) -> None:
+    def __init__(self, sampling: SamplingParams, stream: int = 0, constraint: "Constraint | None" = None) -> None:
         """Samplers with one seed and different `stream` numbers are independent."""
         self._sampling, self._constraint = sampling, constraint
         self._random = np.random.default_rng(None if sampling.seed is None else [sampling.seed % 2**64, stream])
@@ -89,7 +89,7 @@ class Sampler:
     def _draw(self, logits: np.ndarray, peak: float) -> int:
         """A token's weight is its probability over the likeliest one's. No path sorts the whole vocabulary."""
         scale, top_p, min_p = 1 / self._sampling.temperature, self._sampling.top_p, self._sampling.min_p
-        runs, peaks = by_runs(logits, peak, scale)
+        runs, peaks = blockwise_softmax(logits, peak, scale)
         total = runs.sum()
         if 0 < (top_k := int(self._sampling.top_k)) < len(logits):
             tokens = _top_k(logits, peaks, top_k)
@@ -99,8 +99,8 @@ class Sampler:
             tokens = np.flatnonzero(logits >= peak + min(0, math.log(floor)) / scale)
             tokens = tokens[np.argsort(-logits[tokens])]
         else:  # a cumulative sum is slow, so pick a run of tokens by its total, then one token of the run
-            start = RUN * self._pick(runs)
-            token = start + self._pick(np.exp((logits[start : start + RUN] - peak) * scale, dtype=np.float64))
+            start = BLOCK * self._pick(runs)
+            token = start + self._pick(np.exp((logits[start : start + BLOCK] - peak) * scale, dtype=np.float64))
             self.logprobs.append((float(logits[token]) - peak) * scale - math.log(total))
             return token
         weights = np.exp((logits[tokens] - peak) * scale)
@@ -121,7 +121,7 @@ def _top_k(logits: np.ndarray, peaks: np.ndarray, k: int) -> np.ndarray:
 
 def log_probabilities(logits: np.ndarray, token: int, count: int) -> tuple[float, list[tuple[int, float]]]:
     """The log-probability of `token`, and the `count` likeliest (token, log-probability) pairs, best first."""
-    runs, peaks = by_runs(logits, peak := float(logits.max()))
+    runs, peaks = blockwise_softmax(logits, peak := float(logits.max()))
     offset = peak + math.log(runs.sum())
     if not count:
         return float(logits[token]) - offset, []

@@ -55,9 +55,9 @@ class Span:
 
 class Scheduler:
     def __init__(
-        self, cache: KVCacheConfig, slots: int, context: int, step_tokens: int, long_after: int | None = None
+        self, cache: KVCacheConfig, slots: int, context: int, step_tokens: int, long_rope_after: int | None = None
     ) -> None:
-        self.cache, self.step_tokens, self._long_after = cache, step_tokens, long_after or context
+        self.cache, self.step_tokens, self._long_after = cache, step_tokens, long_rope_after or context
         slots = min(slots, cache.states or slots)
         self.page_table, self.window_table = np.zeros((2, slots, -(-context // PAGE)), np.int32)
         self.state_table = np.zeros(slots, np.int32)

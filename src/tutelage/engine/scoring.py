@@ -6,15 +6,15 @@ import torch
 
 from tutelage.backends.runner import HEAD_ROWS
 from tutelage.batch import Example, micro_batches
-from tutelage.model.packed import hidden_at_targets
-from tutelage.model.projection import Exit
-from tutelage.model.transformer import Transformer
+from tutelage.models.linear import LMHead
+from tutelage.models.packed import hidden_at_targets
+from tutelage.models.transformer import Transformer
 
 SCORING_TOKENS = 1024
 
 
 @torch.inference_mode()
-def loglikelihoods(model: Transformer, head: Exit, examples: list[Example]) -> list[list[tuple[float, bool]]]:
+def loglikelihoods(model: Transformer, head: LMHead, examples: list[Example]) -> list[list[tuple[float, bool]]]:
     """For each example's targets: the log-probability, and whether it is the greedy token."""
     size = max(HEAD_ROWS, 2**24 // len(head.matrix))
     found: dict[int, list[tuple[float, bool]]] = {}

@@ -9,11 +9,11 @@ from operator import eq
 
 import numpy as np
 
-from tutelage.backends.cpu.softmax import by_runs
+from tutelage.backends.cpu.softmax import blockwise_softmax
 from tutelage.backends.runner import Runner
 from tutelage.engine.kv_cache import KVCacheConfig
 from tutelage.engine.scheduler import Scheduler, Sequence, Span
-from tutelage.model.transformer import Transformer
+from tutelage.models.transformer import Transformer
 from tutelage.packing import PAGE
 
 MAX_DRAFT_TOKENS = 11
@@ -86,7 +86,7 @@ class DraftModel:
 
     def __init__(self, model: Transformer, runner: type[Runner], target: Transformer, context: int) -> None:
         self.cost = _bytes(model) / _bytes(target)  # of one step, relative to the target model's
-        self._context = min(context, model.config.long_after or model.config.context)
+        self._context = min(context, model.config.long_rope_after or model.config.max_seq_len)
         self._vocabulary = min(model.config.vocab_size, target.config.vocab_size)
         cache = KVCacheConfig(-(-self._context // PAGE))
         scheduler = Scheduler(cache, 1, self._context, DRAFT_ROWS)
@@ -106,7 +106,11 @@ class DraftModel:
             return None
         logits = self._runner.logits([stop - start - 1])[0, : self._vocabulary]
         token = int(logits.argmax())
-        return (token, 1 / by_runs(logits, float(logits[token]))[0].sum()) if np.isfinite(logits[token]) else None
+        return (
+            (token, 1 / blockwise_softmax(logits, float(logits[token]))[0].sum())
+            if np.isfinite(logits[token])
+            else None
+        )
 
 
 def _bytes(model: Transformer) -> int:

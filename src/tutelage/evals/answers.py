@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from tutelage.data.rows import Row
 from tutelage.data.thinking import with_thoughts_apart
-from tutelage.engine.assistant import Assistant
-from tutelage.engine.sampling import Sampler, Sampling
+from tutelage.engine.llm import LLM
+from tutelage.engine.sampling import Sampler, SamplingParams
 from tutelage.evals.metrics.exact_match import can_be_matched, expected_answer
 from tutelage.evals.report import SAMPLES, EvalReport
 from tutelage.evals.results import Outputs, Results, Sample
@@ -24,8 +24,8 @@ def run_answers(model: Model, rows: list[Row], options: EvalOptions, shots: Sequ
     rows = [with_thoughts_apart(row, form) for row in rows]
     answers_all = can_be_matched(rows)
 
-    def predict(assistant: Assistant, examples: Sequence[Row]) -> Outputs:
-        asked, encoder, shown = [with_shots(row, examples) for row in rows], assistant.encoder, set[int]()
+    def predict(llm: LLM, examples: Sequence[Row]) -> Outputs:
+        asked, encoder, shown = [with_shots(row, examples) for row in rows], llm.encoder, set[int]()
 
         def answer(outputs: Outputs) -> None:
             """An answer that will not be shown stops as soon as it is too long to match."""
@@ -36,12 +36,12 @@ def run_answers(model: Model, rows: list[Row], options: EvalOptions, shots: Sequ
                 limit = len(encoder.example(asked[i].messages, asked[i].tools).tokens[len(prompt) :]) + 4
                 limit = max(limit, SAMPLE_TOKENS) if i in shown else limit
                 if encoder.thinks:
-                    limit = options.max_tokens or encoder.with_room_to_think(limit)
-                if (limit := min(limit, assistant.engine.context - len(prompt))) > 0:
-                    replies[i] = assistant.reply(prompt, Sampler(Sampling(temperature=0)), limit)
-            for i, text in zip(replies, assistant.answers(list(replies.values())), strict=True):
+                    limit = options.max_tokens or encoder.with_thinking_budget(limit)
+                if (limit := min(limit, llm.engine.max_seq_len - len(prompt))) > 0:
+                    replies[i] = llm.reply(prompt, Sampler(SamplingParams(temperature=0)), limit)
+            for i, text in zip(replies, llm.answers(list(replies.values())), strict=True):
                 outputs[i].sample = Sample(rows[i].messages[-2]["content"], expected_answer(rows[i]), text.strip())
 
-        return loglikelihood(assistant, asked, options, then=answer)
+        return loglikelihood(llm, asked, options, then=answer)
 
     return run_models(model, rows, options, predict, shots)

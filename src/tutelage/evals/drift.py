@@ -6,8 +6,8 @@ Over answers sampled from the old model, the mean of log p_old - log p_new is th
 from importlib.resources import files
 
 from tutelage.batch import Example
-from tutelage.engine.assistant import Assistant
-from tutelage.engine.sampling import Sampler, Sampling
+from tutelage.engine.llm import LLM
+from tutelage.engine.sampling import Sampler, SamplingParams
 from tutelage.evals.intervals import Estimate, ratio
 from tutelage.text.messages import Message
 
@@ -25,21 +25,21 @@ def kl(old: list[list[float]], new: list[list[float]]) -> Estimate | None:
     return found.map(lambda value: max(0.0, value))
 
 
-def sample_chats(assistant: Assistant) -> Chats:
+def sample_chats(llm: LLM) -> Chats:
     """The general prompts, each with the start of an answer by this model. Thinking is off, to leave room."""
     prompts = (files("tutelage") / "bundled/general_prompts.txt").read_text("utf-8").splitlines()
     chats, replies = [], []
     for number, prompt in enumerate(prompts):
         chat = [{"role": "user", "content": prompt}]
-        tokens = assistant.encoder.with_thinking(False).prompt(chat)
-        if len(tokens) + ANSWER_TOKENS <= assistant.engine.context:
+        tokens = llm.encoder.with_thinking(False).prompt(chat)
+        if len(tokens) + ANSWER_TOKENS <= llm.engine.max_seq_len:
             chats.append(chat)
-            replies.append(assistant.reply(tokens, Sampler(Sampling(seed=0), number), ANSWER_TOKENS))
-    answers = assistant.answers(replies)
+            replies.append(llm.reply(tokens, Sampler(SamplingParams(seed=0), number), ANSWER_TOKENS))
+    answers = llm.answers(replies)
     return [[*chat, {"role": "assistant", "content": answer}] for chat, answer in zip(chats, answers, strict=True)]
 
 
-def score_chats(assistant: Assistant, chats: Chats) -> list[list[float]]:
+def score_chats(llm: LLM, chats: Chats) -> list[list[float]]:
     """The log-probabilities of each answer's text. The end token is left out, since most answers were cut short."""
-    examples = [assistant.encoder.with_thinking(False).example(chat) for chat in chats]
-    return assistant.engine.score([Example(e.tokens, e.targets[:-1]).cut(assistant.engine.context) for e in examples])
+    examples = [llm.encoder.with_thinking(False).example(chat) for chat in chats]
+    return llm.engine.score([Example(e.tokens, e.targets[:-1]).cut(llm.engine.max_seq_len) for e in examples])

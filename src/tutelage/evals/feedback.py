@@ -17,7 +17,7 @@ MAX_DRIFT = 2.0  # nats a token; SFT on a narrow task stays under this
 MAX_FORGETTING = 0.1  # allowed rise of the loss on earlier data: relative, or in nats if that loss is under 1
 
 
-def too_little(model: str, against: str, reason: str) -> EvalReport:
+def undecided(model: str, against: str, reason: str) -> EvalReport:
     return EvalReport(model, against, "none", 0, ruling=UNDECIDED, reason=f"{reason} Collect more feedback.")
 
 

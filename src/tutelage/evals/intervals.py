@@ -45,7 +45,7 @@ def ratio(sums: Sequence[float], counts: Sequence[float]) -> Estimate:
     return Estimate(value, value - margin, value + margin)
 
 
-def share(hits: Sequence[bool]) -> Estimate:
+def proportion(hits: Sequence[bool]) -> Estimate:
     return _wilson(sum(hits) / len(hits), len(hits))
 
 
@@ -53,7 +53,7 @@ def wins(first: float, second: float) -> float:
     return 0.5 if first == second else float(first > second)
 
 
-def grouped_share(groups: Sequence[Sequence[float]]) -> Estimate:
+def clustered_proportion(groups: Sequence[Sequence[float]]) -> Estimate:
     """The mean of wins (1), ties (1/2) and losses (0), where only the groups are independent."""
     sums, counts = np.array([sum(group) for group in groups]), np.array([len(group) for group in groups])
     value = float(sums.sum() / counts.sum())
@@ -61,7 +61,7 @@ def grouped_share(groups: Sequence[Sequence[float]]) -> Estimate:
     return _wilson(value, min(counts.sum(), value * (1 - value) / variance) if variance else len(groups))
 
 
-def ordered_share(higher: Sequence[float], lower: Sequence[float]) -> Estimate:
+def auc(higher: Sequence[float], lower: Sequence[float]) -> Estimate:
     """How often one of `higher` beats one of `lower`: the area under the ROC curve, with DeLong's variance."""
     wins = (np.sign(np.subtract.outer(higher, lower)) + 1) / 2
     value, variance = float(wins.mean()), wins.mean(1).var() / len(higher) + wins.mean(0).var() / len(lower)
@@ -76,7 +76,7 @@ def _wilson(value: float, n: float) -> Estimate:
     return Estimate(value, max(0.0, float(centre - margin)), min(1.0, float(centre + margin)))
 
 
-def share_change(before: Sequence[bool], after: Sequence[bool]) -> Estimate:
+def paired_proportion_change(before: Sequence[bool], after: Sequence[bool]) -> Estimate:
     """The paired interval of Agresti and Min, which adds half a row to each of the four outcomes."""
     won = sum(new and not old for old, new in zip(before, after, strict=True))
     lost = sum(old and not new for old, new in zip(before, after, strict=True))

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from tutelage.batch import Example
 from tutelage.data.rows import Row
-from tutelage.engine.assistant import Assistant
-from tutelage.engine.speakers import Answer, Endpoint, Local, is_endpoint
+from tutelage.engine.clients import Answer, EndpointClient, LocalClient, is_endpoint
+from tutelage.engine.llm import LLM
 from tutelage.errors import UserError
 from tutelage.evals.intervals import wins
 from tutelage.evals.report import EvalReport
@@ -38,20 +38,20 @@ Which answer is better? Reply with one letter, A or B."""
 def evaluate_with_judge(model: Model, rows: list[Row], shots: list[Row], options: EvalOptions) -> EvalReport:
     assert options.judge and options.against
     name = options.judge
-    judge = Endpoint(name, options.judge_model, "--judge-model") if is_endpoint(name) else locate(name)
+    judge = EndpointClient(name, options.judge_model, "--judge-model") if is_endpoint(name) else locate(name)
 
-    def predict(assistant: Assistant, examples: Sequence[Row]) -> Outputs:
-        limit, samples = options.max_tokens or assistant.encoder.with_room_to_think(ANSWER_TOKENS), []
-        for chunk in chunks(len(rows), assistant.engine):
+    def predict(llm: LLM, examples: Sequence[Row]) -> Outputs:
+        limit, samples = options.max_tokens or llm.encoder.with_thinking_budget(ANSWER_TOKENS), []
+        for chunk in chunks(len(rows), llm.engine):
             asked = [with_shots(row, examples) for row in rows[chunk]]
-            for row, answer in zip(asked, Local(assistant).answer(asked, limit, 0, [0] * len(asked)), strict=True):
+            for row, answer in zip(asked, LocalClient(llm).answer(asked, limit, 0, [0] * len(asked)), strict=True):
                 samples.append(Sample(row.prompt[-1]["content"], row.expected or "", answer.text.strip()))
         return {i: Output(sample=sample, values={"won": 0.5}) for i, sample in enumerate(samples)}
 
     results = run_models(model, rows, options, predict, shots, with_drift=False)
     differing = {i: (s.answer, s.against or "") for i, s in results.samples().items() if s.answer != s.against}
     cases = [_case(rows[i], *order) for i, pair in differing.items() for order in (pair, (pair[1], pair[0]))]
-    margins = _votes(judge, cases) if isinstance(judge, Endpoint) else _log_odds(judge, cases, options)
+    margins = _votes(judge, cases) if isinstance(judge, EndpointClient) else _log_odds(judge, cases, options)
     decided, split = results.new, 0
     for i in differing:
         first, second = next(margins), next(margins)
@@ -75,7 +75,7 @@ def _case(row: Row, first: str, second: str) -> Row:
     return Row(row.place, [{"role": "user", "content": text}], None, None, {})
 
 
-def _votes(judge: Endpoint, cases: list[Row]) -> Iterator[float | None]:
+def _votes(judge: EndpointClient, cases: list[Row]) -> Iterator[float | None]:
     """1 for A, -1 for B, or None for neither. A judge that turns out to be a reasoning model gets more tokens."""
     limit = VERDICT_TOKENS
     for chunk in chunks(len(cases)):
@@ -95,14 +95,14 @@ def _is_still_thinking(answer: Answer) -> bool:
 
 def _log_odds(model: Model, cases: list[Row], options: EvalOptions) -> Iterator[float | None]:
     """log p(A) - log p(B). A small model nearly always writes A, but its margin still tells the answers apart."""
-    judge = Assistant(model, replace(options, thinking=None, draft=None))
+    judge = LLM(model, replace(options, thinking=None, draft=None))
     encoder = judge.encoder.with_thinking(False)  # so that the letter comes first
     for chunk in chunks(len(cases), judge.engine):
         examples = []
         for case in cases[chunk]:
             prompt = encoder.prompt(case.messages)
             letters = encoder.endings(encoder.prompt_text(case.messages), list("AB"))
-            fits = len(prompt) + max(map(len, letters)) <= judge.engine.context
+            fits = len(prompt) + max(map(len, letters)) <= judge.engine.max_seq_len
             examples += [Example(prompt + end, list(range(len(prompt), len(prompt + end))) * fits) for end in letters]
         scores = judge.engine.score(examples)
         yield from (sum(a) - sum(b) if a else None for a, b in zip(scores[::2], scores[1::2], strict=True))

@@ -4,8 +4,8 @@ from tutelage.batch import Example
 from tutelage.console import say
 from tutelage.data.rows import Row
 from tutelage.data.split import by_prompt
-from tutelage.engine.assistant import Assistant
-from tutelage.engine.sampling import Sampling
+from tutelage.engine.llm import LLM
+from tutelage.engine.sampling import SamplingParams
 from tutelage.errors import UserError
 from tutelage.evals.report import SAMPLES, EvalReport
 from tutelage.evals.results import Outputs, Results, Sample
@@ -23,13 +23,19 @@ def evaluate_preferences(model: Model, rows: list[Row], options: EvalOptions) ->
 
 
 def run_preferences(model: Model, rows: list[Row], options: EvalOptions) -> Results:
-    def predict(assistant: Assistant, _: object) -> Outputs:
-        encoder, engine, outputs = assistant.encoder, assistant.engine, loglikelihood(assistant, rows, options)
+    def predict(llm: LLM, _: object) -> Outputs:
+        encoder, engine, outputs = llm.encoder, llm.engine, loglikelihood(llm, rows, options)
         prompts = {i: encoder.opening(rows[i].prompt, rows[i].tools) for i, *_ in by_prompt(rows, outputs)[:SAMPLES]}
-        shown = [i for i, tokens in prompts.items() if rows[i].prompt and len(tokens) + SAMPLE_TOKENS <= engine.context]
-        limit = min([encoder.with_room_to_think(SAMPLE_TOKENS), *(engine.context - len(prompts[i]) for i in shown)])
+        shown = [
+            i for i, tokens in prompts.items() if rows[i].prompt and len(tokens) + SAMPLE_TOKENS <= engine.max_seq_len
+        ]
+        limit = min(
+            [encoder.with_thinking_budget(SAMPLE_TOKENS), *(engine.max_seq_len - len(prompts[i]) for i in shown)]
+        )
         asked = [(rows[i], Example(prompts[i], [])) for i in shown]
-        for i, rollout in zip(shown, roll_out(engine, encoder, asked, limit, Sampling(temperature=0)), strict=True):
+        for i, rollout in zip(
+            shown, roll_out(engine, encoder, asked, limit, SamplingParams(temperature=0)), strict=True
+        ):
             expected = "" if rows[i].label is False else rows[i].answers[0]
             outputs[i].sample = Sample(rows[i].prompt[-1]["content"], expected, rollout.text)
         return outputs

@@ -11,8 +11,8 @@ from tutelage.batch import Example, pack
 from tutelage.console import count
 from tutelage.engine.engine import Engine
 from tutelage.evals.intervals import Estimate, ratio
-from tutelage.model.packed import hidden_at_targets
-from tutelage.model.transformer import Transformer
+from tutelage.models.packed import hidden_at_targets
+from tutelage.models.transformer import Transformer
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 from tutelage.data.rows import Row
 from tutelage.data.split import by_prompt
 from tutelage.errors import UserError
-from tutelage.evals.intervals import Estimate, grouped_share, ratio, share, share_change
+from tutelage.evals.intervals import Estimate, clustered_proportion, paired_proportion_change, proportion, ratio
 
 
 class Score(NamedTuple):
@@ -80,11 +80,15 @@ class Results:
 
     def accuracy(self, is_right: Callable[[Output], object]) -> Score:
         new, old = ([bool(is_right(side[i])) for i in self.new] for side in (self.new, self.old or self.new))
-        return Score(share(new), share(old), share_change(old, new)) if self.old else Score(share(new))
+        return (
+            Score(proportion(new), proportion(old), paired_proportion_change(old, new))
+            if self.old
+            else Score(proportion(new))
+        )
 
     def win_rate(self, result: Callable[[int], float]) -> Score:
         """`result` is 1 for a row that the model wins, 1/2 for a tie and 0 for a loss."""
-        return over_chance(grouped_share([list(map(result, group)) for group in self.groups()]))
+        return over_chance(clustered_proportion([list(map(result, group)) for group in self.groups()]))
 
     def samples(self) -> dict[int, Sample]:
         """The rows that both models answered, with both answers."""

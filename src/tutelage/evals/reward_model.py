@@ -21,7 +21,7 @@ def evaluate_reward_model(model: Model, rows: list[Row], options: EvalOptions) -
 
 def _predict(model: Model, rows: list[Row], options: EvalOptions) -> tuple[str, Outputs]:
     scorer = RewardModel.load(model, options.device)
-    length = choose_max_length(options.max_length, scorer.model.config.context)
+    length = choose_max_length(options.max_length, scorer.model.config.max_seq_len)
     encoded = encode_for_scoring(rows, scorer.encoder, length).announce("held-out")
     owners = encoded.places_in(rows)
     outputs = {i: Output() for i in owners}

@@ -5,8 +5,8 @@ import torch
 from tutelage.backends import choose_device
 from tutelage.data.examples import encode_rows
 from tutelage.data.rows import Row
-from tutelage.engine.assistant import Assistant
-from tutelage.engine.sampling import Sampling
+from tutelage.engine.llm import LLM
+from tutelage.engine.sampling import SamplingParams
 from tutelage.evals.report import EvalReport
 from tutelage.evals.results import Output, Outputs, Sample
 from tutelage.evals.runner import chunks, max_length, run_models
@@ -22,13 +22,13 @@ def evaluate_rewards(model: Model, rows: list[Row], options: EvalOptions) -> Eva
     for scorer in rewards.load():
         scorer.to(choose_device(options.device)).compute_in(torch.float32)
 
-    def predict(assistant: Assistant, _: object) -> Outputs:
-        encoder, engine, length = assistant.encoder, assistant.engine, max_length(assistant, options)
+    def predict(llm: LLM, _: object) -> Outputs:
+        encoder, engine, length = llm.encoder, llm.engine, max_length(llm, options)
         max_tokens = choose_max_tokens(options.max_tokens, encoder, length)
         encoded = encode_rows(rows, encoder, length, room=max_tokens).announce("held-out")
         prompts, rollouts = list(zip(encoded.rows, encoded.examples, strict=True)), []
         for chunk in chunks(len(prompts), engine):
-            sampling = Sampling(options.temperature, seed=hash((options.seed, -2, chunk.start)))
+            sampling = SamplingParams(options.temperature, seed=hash((options.seed, -2, chunk.start)))
             rollouts += score(roll_out(engine, encoder, prompts[chunk], max_tokens, sampling), rewards, encoder)
         return dict(zip(encoded.places_in(rows), map(_output, rollouts), strict=True))
 

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 from tutelage.console import count, progress
 from tutelage.data.examples import choose_max_length, encode_rows
 from tutelage.data.rows import Row
-from tutelage.engine.assistant import Assistant
 from tutelage.engine.engine import Engine
+from tutelage.engine.llm import LLM
 from tutelage.engine.sampling import BROKEN
 from tutelage.errors import UserError
 from tutelage.evals import drift
@@ -16,17 +15,15 @@ from tutelage.evals.results import Output, Outputs, Results
 from tutelage.formats.hub import Model
 from tutelage.options import EvalOptions
 
-Shot = TypeVar("Shot")
-
 SAMPLE_TOKENS = 96
 CHUNK = 128  # rows between updates of the progress bar
 
 
-def run_models(
+def run_models[Shot](
     model: Model,
     rows: Sequence[Row],
     options: EvalOptions,
-    predict: Callable[[Assistant, Sequence[Shot]], Outputs],
+    predict: Callable[[LLM, Sequence[Shot]], Outputs],
     shots: Sequence[Shot] = (),
     *,
     with_drift: bool = True,
@@ -35,21 +32,21 @@ def run_models(
     chats: drift.Chats = []
 
     def run(each: Model, examples: Sequence[Shot], is_baseline: bool) -> tuple[str, str, Outputs, list[list[float]]]:
-        assistant = Assistant(each, options)
-        assistant.encoder = assistant.encoder.with_system(options.system)
-        outputs = predict(assistant, examples)
-        chats.extend(drift.sample_chats(assistant) if is_baseline and with_drift else [])
-        name = f"{assistant.name} with {count(len(examples), 'example')}" if examples else assistant.name
-        return name, assistant.quant, outputs, drift.score_chats(assistant, chats)
+        llm = LLM(each, options)
+        llm.encoder = llm.encoder.with_system(options.system)
+        outputs = predict(llm, examples)
+        chats.extend(drift.sample_chats(llm) if is_baseline and with_drift else [])
+        name = f"{llm.name} with {count(len(examples), 'example')}" if examples else llm.name
+        return name, llm.quant, outputs, drift.score_chats(llm, chats)
 
     against, _, old, before = run(options.against, shots, True) if options.against else (None, "", {}, [])
     name, quant, new, after = run(model, (), False)
     return Results(rows, name, quant, new, against, old, drift.kl(before, after))
 
 
-def max_length(assistant: Assistant, options: EvalOptions) -> int:
+def max_length(llm: LLM, options: EvalOptions) -> int:
     """Where rows are cut. The KV cache may hold less than the model's context."""
-    return min(choose_max_length(options.max_length, assistant.engine.model.config.context), assistant.engine.context)
+    return min(choose_max_length(options.max_length, llm.engine.model.config.max_seq_len), llm.engine.max_seq_len)
 
 
 def with_shots(row: Row, shots: Sequence[Row]) -> Row:
@@ -70,14 +67,14 @@ def chunks(total: int, engine: Engine | None = None) -> Iterator[slice]:
 
 
 def loglikelihood(
-    assistant: Assistant, rows: list[Row], options: EvalOptions, then: Callable[[Outputs], None] = lambda _: None
+    llm: LLM, rows: list[Row], options: EvalOptions, then: Callable[[Outputs], None] = lambda _: None
 ) -> Outputs:
     """Score the rows' answers. `then` gets each chunk's outputs while their prompts are still cached."""
-    encoded = encode_rows(rows, assistant.encoder, max_length(assistant, options)).announce("held-out")
+    encoded = encode_rows(rows, llm.encoder, max_length(llm, options)).announce("held-out")
     owners = encoded.places_in(rows)
     outputs = {i: Output() for i in owners}
-    for chunk in chunks(len(owners), assistant.engine):
-        for i, logprobs in zip(owners[chunk], assistant.engine.score(encoded.examples[chunk]), strict=True):
+    for chunk in chunks(len(owners), llm.engine):
+        for i, logprobs in zip(owners[chunk], llm.engine.score(encoded.examples[chunk]), strict=True):
             if not sum(logprobs) > -float("inf"):
                 raise UserError(BROKEN)
             outputs[i].logprobs.append(logprobs)

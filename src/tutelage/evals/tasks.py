@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 
 from tutelage.batch import Example
 from tutelage.data.questions import Question
-from tutelage.engine.assistant import Assistant
-from tutelage.engine.speakers import Local
+from tutelage.engine.clients import LocalClient
+from tutelage.engine.llm import LLM
 from tutelage.evals.report import EvalReport
 from tutelage.evals.results import Output, Outputs, Sample
 from tutelage.evals.runner import chunks, run_models, with_shots
 from tutelage.formats.hub import Model
 from tutelage.options import EvalOptions
-from tutelage.rl.checks import same_number
+from tutelage.rl.verifiers import same_number
 
 NUMBER_TOKENS = 256
 
@@ -22,9 +22,9 @@ NUMBER_TOKENS = 256
 def evaluate_task(
     model: Model, task: str, questions: list[Question], shots: list[Question], options: EvalOptions
 ) -> EvalReport:
-    def predict(assistant: Assistant, examples: Sequence[Question]) -> Outputs:
-        parts = (questions[chunk] for chunk in chunks(len(questions), assistant.engine))
-        return dict(enumerate(output for part in parts for output in _TASKS[task](assistant, part, examples, options)))
+    def predict(llm: LLM, examples: Sequence[Question]) -> Outputs:
+        parts = (questions[chunk] for chunk in chunks(len(questions), llm.engine))
+        return dict(enumerate(output for part in parts for output in _TASKS[task](llm, part, examples, options)))
 
     rows = [question.row for question in questions]
     return EvalReport.of(task, run_models(model, rows, options, predict, shots, with_drift=False))
@@ -35,42 +35,38 @@ def _output(question: Question, answer: str, **hits: float) -> Output:
 
 
 def _score_choices(
-    assistant: Assistant, questions: list[Question], shots: Sequence[Question]
+    llm: LLM, questions: list[Question], shots: Sequence[Question]
 ) -> list[list[list[tuple[float, bool]]]]:
     """[question][choice][token]: its log-probability, and whether it is greedy. Long prompts are cut on the left."""
-    encoder, context = assistant.encoder.without_template(), assistant.engine.context
+    encoder, context = llm.encoder.without_template(), llm.engine.max_seq_len
     lead, examples = "".join(f"{shot.text}{shot.spaced(shot.right)}\n\n" for shot in shots), []
     for question in questions:
         opening = encoder.opening([{"role": "user", "content": lead + question.text}])
         for ending in encoder.endings(lead + question.text, list(map(question.spaced, question.choices))):
             tokens = (opening + ending)[-context:]
             examples.append(Example(tokens, list(range(max(1, len(tokens) - len(ending)), len(tokens)))))
-    marks = iter(assistant.engine.mark(examples))
+    marks = iter(llm.engine.loglikelihood(examples))
     return [[next(marks) for _ in question.choices] for question in questions]
 
 
-def _choice(assistant: Assistant, questions: list[Question], shots: Sequence[Question], _: object) -> Iterator[Output]:
-    for question, scored in zip(questions, _score_choices(assistant, questions, shots), strict=True):
+def _choice(llm: LLM, questions: list[Question], shots: Sequence[Question], _: object) -> Iterator[Output]:
+    for question, scored in zip(questions, _score_choices(llm, questions, shots), strict=True):
         totals = {choice: sum(p for p, _ in tokens) for choice, tokens in zip(question.choices, scored, strict=True)}
         best, by_length = max(totals, key=totals.__getitem__), max(totals, key=lambda c: totals[c] / len(c))
         yield _output(question, best, choice=best == question.right, choice_by_length=by_length == question.right)
 
 
-def _last_word(
-    assistant: Assistant, questions: list[Question], shots: Sequence[Question], _: object
-) -> Iterator[Output]:
-    for question, [tokens] in zip(questions, _score_choices(assistant, questions, shots), strict=True):
+def _last_word(llm: LLM, questions: list[Question], shots: Sequence[Question], _: object) -> Iterator[Output]:
+    for question, [tokens] in zip(questions, _score_choices(llm, questions, shots), strict=True):
         hit = all(is_greedy for _, is_greedy in tokens)
         yield _output(question, question.right if hit else "(another word)", last_word=hit)
 
 
-def _number(
-    assistant: Assistant, questions: list[Question], shots: Sequence[Question], options: EvalOptions
-) -> Iterator[Output]:
+def _number(llm: LLM, questions: list[Question], shots: Sequence[Question], options: EvalOptions) -> Iterator[Output]:
     examples = [shot.row.answered() for shot in shots]
     rows = [with_shots(question.row, examples) for question in questions]
-    limit = options.max_tokens or assistant.encoder.with_room_to_think(NUMBER_TOKENS)
-    answers = Local(assistant).answer(rows, limit, 0, [0] * len(rows))
+    limit = options.max_tokens or llm.encoder.with_thinking_budget(NUMBER_TOKENS)
+    answers = LocalClient(llm).answer(rows, limit, 0, [0] * len(rows))
     for question, answer in zip(questions, answers, strict=True):
         yield _output(question, answer.text, number=same_number(answer.text, question.right))
 

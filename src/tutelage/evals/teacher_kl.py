@@ -5,6 +5,7 @@ import torch
 from tutelage.backends import choose_device
 from tutelage.data.examples import choose_max_length, encode_rows
 from tutelage.data.rows import Row
+from tutelage.distributed.placement import Placement
 from tutelage.errors import UserError
 from tutelage.evals.answers import run_answers
 from tutelage.evals.report import EvalReport
@@ -12,9 +13,8 @@ from tutelage.evals.runner import chunks
 from tutelage.formats.hf_model import load_config, load_model
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import Model, locate
-from tutelage.model.packed import hidden_at_targets
+from tutelage.models.packed import hidden_at_targets
 from tutelage.options import EvalOptions, is_on
-from tutelage.parallel.placement import Placement
 from tutelage.train.divergence import Divergence
 from tutelage.train.teacher import Teacher, same_tokens
 
@@ -28,7 +28,7 @@ def evaluate_teacher_kl(model: Model, rows: list[Row], options: EvalOptions) -> 
     encoder = encoder.with_thinking(is_on(options.thinking))
     if other := next((source.name for source in sources if not same_tokens(encoder, load_encoder(source))), None):
         raise UserError(f"{other} has another tokenizer than {sources[1].name}, so their tokens cannot be compared.")
-    length = choose_max_length(options.max_length, min(load_config(source).context for source in sources))
+    length = choose_max_length(options.max_length, min(load_config(source).max_seq_len for source in sources))
     encoded = encode_rows(rows, encoder, length).announce("held-out")
     owner = dict(zip(map(id, encoded.examples), encoded.places_in(rows), strict=True))
     teacher = Teacher(sources[0], encoder.tokenizer.size, device, torch.float32)
@@ -44,7 +44,9 @@ def evaluate_teacher_kl(model: Model, rows: list[Row], options: EvalOptions) -> 
             teacher_hidden, targets = batch.by_example(teacher.hidden(batch)), batch.by_example(batch.targets)
             for kl, student in zip(sums, students, strict=True):
                 for at, hidden in enumerate(batch.by_example(hidden_at_targets(student, batch))):
-                    kl[indices[at]] += loss(hidden, student.exit(torch.float32), teacher_hidden[at], targets[at]).item()
+                    kl[indices[at]] += loss(
+                        hidden, student.lm_head(torch.float32), teacher_hidden[at], targets[at]
+                    ).item()
             for index, example in zip(indices, batch.examples, strict=True):
                 counts[index] += len(example.targets)
     del teacher, students

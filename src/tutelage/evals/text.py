@@ -7,13 +7,13 @@ from typing import Any
 
 from tutelage.batch import Example
 from tutelage.data.rows import Row
-from tutelage.engine.assistant import Assistant
 from tutelage.engine.engine import Engine, Request
-from tutelage.engine.sampling import Sampler, Sampling
+from tutelage.engine.llm import LLM
+from tutelage.engine.sampling import Sampler, SamplingParams
 from tutelage.evals.report import SAMPLES, EvalReport
 from tutelage.evals.results import Output, Outputs, Sample
 from tutelage.evals.runner import run_models
-from tutelage.model.transformer import Transformer
+from tutelage.models.transformer import Transformer
 from tutelage.options import Device, EvalOptions
 from tutelage.text.chat import ChatEncoder
 
@@ -33,9 +33,11 @@ def bits_per_byte(loss: float, rows: list[Example], encoder: ChatEncoder) -> flo
 
 def continuations(model: Transformer, encoder: ChatEncoder, rows: list[Example]) -> list[Sample]:
     engine, decode = Engine(model, slots=SAMPLES), encoder.tokenizer.decode
-    split = min(OPENING_TOKENS, engine.context // 2)
-    length = min(SAMPLE_TOKENS, engine.context - split)
-    requests = [Request(row.tokens[:split], Sampler(Sampling(0.8, seed=0), i), length) for i, row in enumerate(rows)]
+    split = min(OPENING_TOKENS, engine.max_seq_len // 2)
+    length = min(SAMPLE_TOKENS, engine.max_seq_len - split)
+    requests = [
+        Request(row.tokens[:split], Sampler(SamplingParams(0.8, seed=0), i), length) for i, row in enumerate(rows)
+    ]
     return [
         Sample(decode(row.tokens[:split]), decode(row.tokens[split : split + length]), decode(o.token for o in outputs))
         for row, outputs in zip(rows, engine.complete(requests), strict=True)
@@ -45,9 +47,9 @@ def continuations(model: Transformer, encoder: ChatEncoder, rows: list[Example])
 def evaluate_text(model: Path, against: Any, examples: list[Example], device: Device) -> EvalReport:
     """Both models must have the tokenizer that made the examples."""
 
-    def predict(assistant: Assistant, _: object) -> Outputs:
-        engine, encoder = assistant.engine, assistant.encoder
-        cut = [example.cut(engine.context) for example in examples]
+    def predict(llm: LLM, _: object) -> Outputs:
+        engine, encoder = llm.engine, llm.encoder
+        cut = [example.cut(engine.max_seq_len) for example in examples]
         samples = continuations(engine.model, encoder, examples[:SAMPLES])
         parts = enumerate(zip_longest(cut, engine.score(cut), samples))
         return {i: Output([logprobs], sample, {"bytes": _bytes(e, encoder)}) for i, (e, logprobs, sample) in parts}

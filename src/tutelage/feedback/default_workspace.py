@@ -8,7 +8,7 @@ from filelock import FileLock
 from tutelage.console import say
 from tutelage.errors import UserError
 from tutelage.feedback.identity import stamp
-from tutelage.feedback.switches import Switches
+from tutelage.feedback.promotions import Promotions
 from tutelage.feedback.workspace import Workspace, relocate
 from tutelage.formats.files import check_version, read_json, write_json
 from tutelage.formats.hub import Source
@@ -56,7 +56,7 @@ def _is_free(folder: Path, source: Source) -> bool:
     if (folder / _OWNER).exists():
         return False
     workspace, name = Workspace(folder), Path(source.name).name
-    switches = Switches(workspace)
+    switches = Promotions(workspace)
     if promotions := [switch for switch in switches.standing() if Path(switch.old).name == name]:
         return any(
             source.name == relocate(switch.old, switch.root or "", folder)

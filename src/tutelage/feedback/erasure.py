@@ -8,9 +8,9 @@ from threading import Lock
 
 from tutelage.feedback.entries import Entries, Entry
 from tutelage.feedback.export import lines_of
-from tutelage.feedback.switches import Switches
+from tutelage.feedback.promotions import Promotions
 from tutelage.feedback.workspace import Workspace, relocate, workspace_of
-from tutelage.formats.files import read_json, replacing
+from tutelage.formats.files import atomic_write, read_json
 from tutelage.formats.private import forget_rows
 
 _REWRITING = Lock()  # or two deletions could each write back the other's rows
@@ -50,7 +50,7 @@ def recorded_runs(workspace: Workspace) -> set[Path]:
 
 def _unrecorded_runs(workspace: Workspace, served: Path) -> Iterator[Path]:
     """Version 1 recorded no runs. They are looked for beside the models, by the workspace that run.json names."""
-    switches = Switches(workspace)
+    switches = Promotions(workspace)
     known = [(switch.new, switch.root) for switch in (*switches.standing(), *switches.after(0)) if switch.root]
     roots = {str(workspace.folder), *(root for _, root in known)}
     models = [Path(relocate(new, root, workspace.folder)) for new, root in known]
@@ -68,5 +68,5 @@ def _erase_from_exports(workspace: Workspace, gone: Entry) -> None:
         for path in paths:
             found = path.read_bytes().splitlines(keepends=True)
             if len(kept := [line for line in found if line.rstrip() not in lines]) < len(found):
-                with replacing(path) as partial:
+                with atomic_write(path) as partial:
                     partial.write_bytes(b"".join(kept))

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from tutelage.console import count, say
-from tutelage.data.feedback import is_words
+from tutelage.data.preferences import is_text_answer
 from tutelage.data.rows import Row
 from tutelage.errors import UserError
 from tutelage.feedback.entries import Entries, Entry
-from tutelage.feedback.lessons import corrected, example, is_trainable, pair, thumb
+from tutelage.feedback.training_rows import corrected, example, is_trainable, pair, thumb
 from tutelage.feedback.workspace import Workspace
 from tutelage.formats.files import check_free, write_text
 from tutelage.options import ExportFeedbackOptions
@@ -18,7 +18,11 @@ from tutelage.options import ExportFeedbackOptions
 
 def _for_sft(entry: Entry) -> Iterator[Row]:
     liked = entry.answer if entry.rating == "up" else None
-    if (answer := corrected(entry) or liked) and is_trainable(answer) and (is_words(answer) or "tool_calls" in answer):
+    if (
+        (answer := corrected(entry) or liked)
+        and is_trainable(answer)
+        and (is_text_answer(answer) or "tool_calls" in answer)
+    ):
         yield example(entry, answer)
 
 

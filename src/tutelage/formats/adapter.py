@@ -14,7 +14,7 @@ from tutelage.formats.files import read_json
 from tutelage.formats.hf_layout import NOT_TEXT, bare, embedding_name
 from tutelage.formats.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
 from tutelage.formats.tensors import open_tensors
-from tutelage.model.family import Family
+from tutelage.models.family import Family
 
 # A checkpoint's tensors by their bare names. Each is read when it is called.
 Weights = dict[str, Callable[[], Tensor]]

@@ -29,7 +29,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """A temporary path to write, which takes the place of `path` once it is safely on the disk."""
     partial = _partial(path)
     with writing(path):
@@ -58,7 +58,7 @@ def matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
 
 
 def remove_partial(folder: Path, patterns: Iterable[str]) -> None:
-    """Delete what a killed process left while `replacing` these files."""
+    """Delete what a killed process left while `atomic_write` these files."""
     for path in matching(folder, [str(_partial(Path(pattern))) for pattern in patterns]):
         remove(path)
 
@@ -75,7 +75,7 @@ def remove_all(folder: Path, patterns: Sequence[str]) -> None:
 
 def link(source: Path, target: Path) -> None:
     """Give a file a second name, or copy it where the file system cannot."""
-    with replacing(target) as partial:
+    with atomic_write(target) as partial:
         try:
             partial.hardlink_to(source)
         except OSError:
@@ -87,7 +87,7 @@ def _partial(path: Path) -> Path:
 
 
 @contextmanager
-def holding(path: Path, lock: Path, *, keep: bool = True) -> Iterator[None]:
+def locked(path: Path, lock: Path, *, keep: bool = True) -> Iterator[None]:
     """Keeps other runs from writing a path. The system frees the lock when its process dies."""
     with writing(lock):
         try:
@@ -118,7 +118,7 @@ def check_free(path: Path, overwrite: bool) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as partial:
+    with atomic_write(path) as partial:
         partial.write_bytes(text.encode())
 
 

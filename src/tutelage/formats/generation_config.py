@@ -15,7 +15,7 @@ _DECODING |= {"presence_penalty", "frequency_penalty"}
 
 
 def load_sampling(source: Source) -> dict[str, Any]:
-    """The fields of `Sampling` that a model's folder sets."""
+    """The fields of `SamplingParams` that a model's folder sets."""
     config = _read(source)
     settings = {name: config[name] for name in _APPLIED if isinstance(config.get(name), int | float)}
     return settings | {"temperature": 0.0} if config.get("do_sample") is False else settings

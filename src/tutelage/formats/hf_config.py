@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tutelage.config import DeltaConfig, ModelConfig, YarnScaling
+from tutelage.config import GatedDeltaNetConfig, ModelConfig, YarnScaling
 from tutelage.errors import UserError
-from tutelage.model.config_reader import FULL, LINEAR, REQUIRED, SLIDING, Keys
-from tutelage.model.family import Family, Json, families
+from tutelage.models.config_reader import FULL, LINEAR, REQUIRED, SLIDING, Keys
+from tutelage.models.family import Family, Json, families
 
 
 def text_family(raw: Json) -> Family | None:
@@ -40,9 +40,11 @@ def parse_config(raw: Json) -> ModelConfig:
     config = family.parse(keys)
     keys.refuse_rest()
     # Users turn YaRN on and leave max_position_embeddings as it was.
-    yarns = [rope.scaling for rope in config.rotaries if isinstance(rope.scaling, YarnScaling)]
+    yarns = [rope.scaling for rope in config.ropes if isinstance(rope.scaling, YarnScaling)]
     return replace(
-        config, scalar=scalar, context=max([config.context, *(int(x.factor * x.original_max_seq_len) for x in yarns)])
+        config,
+        scalar=scalar,
+        max_seq_len=max([config.max_seq_len, *(int(x.factor * x.original_max_seq_len) for x in yarns)]),
     )
 
 
@@ -53,7 +55,10 @@ def with_layers(raw: Json, kept: Sequence[int]) -> Json:
         raise UserError("its layers depend on their places, so none can be left out")
     layers = [whole.layers[index] for index in kept]
     changed = raw | {family.num_layers_key: len(kept)} | family.layer_keys(layers)
-    kinds = [LINEAR if isinstance(x.mixer, DeltaConfig) else SLIDING if x.mixer.window else FULL for x in whole.layers]
+    kinds = [
+        LINEAR if isinstance(x.mixer, GatedDeltaNetConfig) else SLIDING if x.mixer.window else FULL
+        for x in whole.layers
+    ]
     if raw.get("layer_types") or len(set(kinds)) > 1:
         changed["layer_types"] = [kinds[index] for index in kept]
     for key in {"first_k_dense_replace", "max_window_layers"} & raw.keys():  # the index from which layers differ

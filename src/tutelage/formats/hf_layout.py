@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from tutelage.model.family import GATE_UP_DOWN, Family, Names
-from tutelage.model.transformer import Transformer
+from tutelage.models.family import GATE_UP_DOWN, Family, Names
+from tutelage.models.transformer import Transformer
 
 NOT_TEXT = re.compile(r"(model\.)?(visual|vision_\w+|audio_\w+|embed_vision|embed_audio|multi_modal_projector|mtp)\..*")
 

@@ -24,9 +24,9 @@ from tutelage.formats.hub import ADAPTER_WEIGHTS, Source
 from tutelage.formats.quantized import WEIGHTS, load_quantized, stored_bits
 from tutelage.formats.tensors import open_tensors, write_one_by_one
 from tutelage.hardware import return_free_memory
-from tutelage.model.family import Family
-from tutelage.model.projection import Convert, Dense, Projection, projections
-from tutelage.model.transformer import Transformer
+from tutelage.models.family import Family
+from tutelage.models.linear import Convert, DenseLinear, Linear, named_linears
+from tutelage.models.transformer import Transformer
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 SHARD_BYTES = 4 * 2**30
@@ -131,7 +131,7 @@ def load_model(source: Source, convert: Convert | None = None, *, mapped: bool =
         if config.tied and "lm_head.weight" in stored:  # believe the weights over the config
             config = replace(config, tied=torch.equal(read("lm_head.weight"), read(embedding_name(family))))
         model = Transformer(config)
-        for _, matrix in projections(model):  # free these at once, or each read would fault in fresh pages
+        for _, matrix in named_linears(model):  # free these at once, or each read would fault in fresh pages
             matrix.dense().data = torch.empty(()).expand(matrix.outputs, matrix.inputs)
         places = layout(family, model, source.layers)
         wanted, unused = {bare(name) for place in places for name in place.tensors.values()}, family.unused(config)
@@ -145,7 +145,7 @@ def load_model(source: Source, convert: Convert | None = None, *, mapped: bool =
                 if not _fill(parameters, tensor.float() + place.offset if place.offset else tensor, mapped):
                     raise UserError(f"the shape or type of {name} does not fit config.json")
             for ours in place.ours:
-                if convert and isinstance(module := model.get_submodule(ours), Projection):
+                if convert and isinstance(module := model.get_submodule(ours), Linear):
                     model.set_submodule(ours, convert(ours, module))
     return model.eval()
 
@@ -169,8 +169,8 @@ def _open_weights(source: Source, stack: ExitStack, mapped: bool) -> Weights:
 
 
 def _dequantized(model: Transformer, convert: Convert | None) -> Transformer:
-    for name, projection in projections(model):
-        dense = Dense(projection.dense(), projection.offset)
+    for name, projection in named_linears(model):
+        dense = DenseLinear(projection.dense(), projection.effective_bias)
         model.set_submodule(name, convert(name, dense) if convert else dense)
     return model
 
@@ -230,7 +230,7 @@ class _Stored(NamedTuple):
 
 
 def _stored(model: Transformer, place: Place) -> Iterator[_Stored]:
-    matrices = [module for name in place.ours if isinstance(module := model.get_submodule(name), Projection)]
+    matrices = [module for name in place.ours if isinstance(module := model.get_submodule(name), Linear)]
     if not matrices:
         for key, name in place.tensors.items():
             tensor = getattr(model.get_submodule(place.ours[0]), key)
@@ -244,5 +244,5 @@ def _stored(model: Transformer, place: Place) -> Iterator[_Stored]:
 
     shape = sum(matrix.outputs for matrix in matrices), matrices[0].inputs
     yield _Stored(f"{place.name}.weight", shape[::-1] if place.transposed else shape, weight)
-    if biases := [matrix.offset for matrix in matrices if matrix.offset is not None]:
+    if biases := [matrix.effective_bias for matrix in matrices if matrix.effective_bias is not None]:
         yield _Stored(f"{place.name}.bias", shape[:1], partial(torch.cat, biases))

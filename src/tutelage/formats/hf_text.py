@@ -10,7 +10,7 @@ from tutelage.errors import UserError
 from tutelage.formats.files import read_json, write_json, write_text
 from tutelage.formats.generation_config import save_generation_config
 from tutelage.formats.hub import Source
-from tutelage.model.family import families
+from tutelage.models.family import families
 from tutelage.options import TrainOptions
 from tutelage.text.chat import ChatEncoder
 from tutelage.text.tokenizer import Tokenizer

@@ -13,10 +13,10 @@ from tutelage.formats.hf_layout import layout
 from tutelage.formats.hf_model import load_family, tower_family
 from tutelage.formats.hub import Source
 from tutelage.formats.tensors import open_tensors, write_tensors
-from tutelage.lora import SCALE, LoRA, TunedRows
-from tutelage.model.family import Family
-from tutelage.model.projection import Projection
-from tutelage.model.transformer import Transformer
+from tutelage.models.family import Family
+from tutelage.models.linear import Linear
+from tutelage.models.lora import SCALE, LoRA, TunedRows
+from tutelage.models.transformer import Transformer
 
 
 def save_adapter(folder: Path, model: Transformer, base: Source, facts: dict[str, Any]) -> None:
@@ -69,7 +69,7 @@ def read_updates(folder: Path, model: Transformer, family: Family) -> dict[str, 
             for place in layout(family, model):
                 if name := names.get(f"base_model.model.{place.name}.lora_A.weight"):
                     a, b = file.get_tensor(name), file.get_tensor(name.replace("lora_A", "lora_B"))
-                    outputs = [cast(Projection, model.get_submodule(ours)).outputs for ours in place.ours]
+                    outputs = [cast(Linear, model.get_submodule(ours)).outputs for ours in place.ours]
                     parts = len(outputs)
                     for i, ours in enumerate(place.ours if sum(outputs) == len(b) else ()):
                         updates[ours] = a.chunk(parts)[i], b.split(outputs)[i].chunk(parts, dim=1)[i].contiguous()

@@ -5,11 +5,11 @@ import math
 import torch
 
 from tutelage import ops
-from tutelage.config import Growth, Waves
+from tutelage.config import QueryScaling, RopeConfig
 from tutelage.formats.hf_config import parse_config
-from tutelage.model.family import Json, families
-from tutelage.model.positions import frequencies
-from tutelage.model.transformer import Transformer
+from tutelage.models.family import Json, families
+from tutelage.models.rope import frequencies
+from tutelage.models.transformer import Transformer
 from tutelage.packing import GROUP
 
 INIT_STD = 0.02
@@ -36,6 +36,6 @@ def new_model(preset: str, raw: Json, seed: int) -> Transformer:
             weight.zero_()
     # Sinusoids (Vaswani et al., 2017, section 3.5), scaled down because GPT-2's format cannot scale the embedding up.
     if model.learned and preset == "classic":
-        places, waves = torch.arange(model.config.context), frequencies(Waves(model.config.width))
-        model.learned.weight.copy_(ops.sincos(places, waves, 4 * INIT_STD, Growth()))
+        places, waves = torch.arange(model.config.max_seq_len), frequencies(RopeConfig(model.config.hidden_size))
+        model.learned.weight.copy_(ops.sincos(places, waves, 4 * INIT_STD, QueryScaling()))
     return model

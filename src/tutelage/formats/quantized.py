@@ -11,10 +11,10 @@ from tutelage.errors import UserError
 from tutelage.formats.files import check_version, read_json, write_json
 from tutelage.formats.hub import Source
 from tutelage.formats.tensors import open_tensors, write_tensors
-from tutelage.model.projection import projections
-from tutelage.model.transformer import Transformer
-from tutelage.packing import GROUP, LANES, Packed
-from tutelage.quant.rounding import Quantized
+from tutelage.models.linear import named_linears
+from tutelage.models.quant.rounding import Quantized
+from tutelage.models.transformer import Transformer
+from tutelage.packing import GROUP, LANES, QuantizedWeight
 
 FORMAT_VERSION = 1
 WEIGHTS = "model.quantized.safetensors"  # under the usual name, other programs would take it for a model of theirs
@@ -43,15 +43,15 @@ def load_quantized(source: Source, config: ModelConfig) -> Transformer:
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     model = Transformer(replace(config, tied="unembedding.values" not in tensors))
     try:
-        for name, empty in projections(model):
+        for name, empty in named_linears(model):
             if (stored := tensors.get(f"{name}.values")) is not None:
                 # The kernels check no bounds, so the shapes are ours, and loading checks the file against them.
                 shape = -(-empty.outputs // LANES), -(-empty.inputs // GROUP)
                 values = torch.empty(*shape, 4 if stored.shape[2:3] == (4,) else 8, LANES, 4, dtype=torch.int8)
-                packed = Packed(
+                packed = QuantizedWeight(
                     values, values.new_empty(*shape, LANES, dtype=torch.float16), empty.outputs, empty.inputs
                 )
-                model.set_submodule(name, Quantized(packed, empty.offset))
+                model.set_submodule(name, Quantized(packed, empty.effective_bias))
         if any(
             name in tensors and tensors[name].element_size() != own.element_size()
             for name, own in model.named_buffers()

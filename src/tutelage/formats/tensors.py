@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tutelage.errors import UserError
-from tutelage.formats.files import replacing
+from tutelage.formats.files import atomic_write
 
 CACHE_LINE = 64
 _TYPES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.int8: "I8"}
@@ -39,7 +39,7 @@ def write_one_by_one(
         header[name] = {"dtype": _TYPES[dtype], "shape": list(shape), "data_offsets": offsets}
     text = json.dumps(header).encode()
     text += b" " * (-(8 + len(text)) % CACHE_LINE)
-    with replacing(path) as partial, partial.open("wb") as file:
+    with atomic_write(path) as partial, partial.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for (_, dtype), tensor in zip(outline.values(), tensors, strict=True):
             for part in tensor.detach().flatten().split(2**24):  # a table of embeddings may have gigabytes

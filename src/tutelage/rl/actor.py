@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tutelage.distributed.placement import Placement
 from tutelage.engine.engine import Engine
-from tutelage.engine.sampling import Sampling
-from tutelage.model.projection import Dense
-from tutelage.model.transformer import Transformer
-from tutelage.parallel.placement import Placement
-from tutelage.quant.rounding import ServingCopy, quantize_vocabulary, rounded
+from tutelage.engine.sampling import SamplingParams
+from tutelage.models.linear import DenseLinear
+from tutelage.models.quant.rounding import ServingCopy, quantize_linear, quantize_vocabulary
+from tutelage.models.transformer import Transformer
 from tutelage.rl.rollouts import Prompt, Rollout, roll_out
 from tutelage.text.chat import ChatEncoder
 
@@ -22,16 +22,16 @@ class Actor:
     def at(self, step: int) -> Transformer:
         """The weights after this many steps. If ranks hold them in parts, all must ask, and the copy is not kept."""
         if self._placement.is_sharded and self._int8:
-            return quantize_vocabulary(self._placement.gathered(rounded))
+            return quantize_vocabulary(self._placement.gathered(quantize_linear))
         if self._placement.is_sharded:
-            return self._placement.gathered(lambda matrix: Dense(matrix.dense(), matrix.offset))
+            return self._placement.gathered(lambda matrix: DenseLinear(matrix.dense(), matrix.effective_bias))
         if self._copy and self._step != step:
             self._copy.refresh()
             self._step = step
         return self._copy.model if self._copy else self._model.eval()
 
     def answer(
-        self, step: int, encoder: ChatEncoder, prompts: Sequence[Prompt], limit: int, sampling: Sampling
+        self, step: int, encoder: ChatEncoder, prompts: Sequence[Prompt], limit: int, sampling: SamplingParams
     ) -> list[Rollout]:
         """Each replica takes a run of the prompts. The engine is new, so no key outlives the weights that made it."""
         replica, replicas = self._placement.replica, self._placement.replicas

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 
 from tutelage.batch import Batch, Item
-from tutelage.engine.sampling import Sampling
-from tutelage.model.transformer import Transformer
+from tutelage.distributed.placement import Placement
+from tutelage.engine.sampling import SamplingParams
+from tutelage.models.transformer import Transformer
 from tutelage.options import RlOptions
-from tutelage.parallel.placement import Placement
 from tutelage.rl.actor import Actor
 from tutelage.rl.losses import kl_penalty, policy_loss
 from tutelage.rl.rewards import Rewards
 from tutelage.rl.rollouts import Prompt, Rollout, score
 from tutelage.train.logprobs import target_logprobs
-from tutelage.train.student import Student
+from tutelage.train.trainable_model import TrainableModel
 from tutelage.train.trainer import Trainer, measure
 
 Group = list[Rollout]  # the answers to one prompt
@@ -32,7 +32,7 @@ GROUP_TOKENS = 768  # of answers that share one computation of their prompt: mor
 class Policy:
     """`reference` is the starting model. Under LoRA the two share their weights, as do reward models made from it."""
 
-    def __init__(self, student: Student, rewards: Rewards, options: RlOptions, kl_in_loss: float = 0.0) -> None:
+    def __init__(self, student: TrainableModel, rewards: Rewards, options: RlOptions, kl_in_loss: float = 0.0) -> None:
         assert options.steps and options.lr
         self.options, self.encoder, self.rewards, self._kl_in_loss = options, student.encoder, rewards, kl_in_loss
         base = student.base()
@@ -50,7 +50,7 @@ class Policy:
         """Sample and score. A reward function need not repeat itself, so all ranks take the leader's scores."""
         options = self.options
         assert options.max_tokens
-        sampling = Sampling(options.temperature, seed=hash((options.seed, seed)))
+        sampling = SamplingParams(options.temperature, seed=hash((options.seed, seed)))
         rollouts = self._actor.answer(self.trainer.step, self.encoder, prompts, options.max_tokens, sampling)
         return score(rollouts, self.rewards, self.encoder, lambda own: self.trainer.placement.collect(own)[0])
 

@@ -8,17 +8,17 @@ from tutelage.backends import choose_device
 from tutelage.batch import Example
 from tutelage.data.examples import scored_tokens
 from tutelage.data.rows import Row
+from tutelage.distributed.placement import Placement
 from tutelage.errors import ContextOverflow
 from tutelage.formats.hf_model import check_head, load_family, load_model, raw_config
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import Model, Source, locate
 from tutelage.formats.peft import read_updates
-from tutelage.lora import LoRA
-from tutelage.model.packed import target_scores
-from tutelage.model.projection import Convert, Projection
-from tutelage.model.transformer import Transformer
+from tutelage.models.linear import Convert, Linear
+from tutelage.models.lora import LoRA
+from tutelage.models.packed import target_scores
+from tutelage.models.transformer import Transformer
 from tutelage.options import Device
-from tutelage.parallel.placement import Placement
 from tutelage.text.messages import Message, parse_messages
 from tutelage.train.trainer import measure
 
@@ -55,7 +55,7 @@ class RewardModel:
         return self.score_tokens(texts)
 
     def score_tokens(self, texts: Sequence[list[int]]) -> list[float]:
-        context = self.model.config.context
+        context = self.model.config.max_seq_len
         if (longest := max(map(len, texts), default=0)) > context:
             raise ContextOverflow(
                 f"{self.name} reads {context:,} tokens, but a prompt and its answer take {longest:,}."
@@ -68,14 +68,14 @@ def _sharing(base: Transformer, source: Source) -> Convert:
     modules, updates = dict(base.named_modules()), read_updates(source.folder / "adapter", base, load_family(source))
 
     @torch.no_grad()
-    def convert(name: str, stored: Projection) -> Projection:
+    def convert(name: str, stored: Linear) -> Linear:
         shared = modules.get(name)
-        if not isinstance(shared, Projection) or (shared.outputs, shared.inputs) != (stored.outputs, stored.inputs):
+        if not isinstance(shared, Linear) or (shared.outputs, shared.inputs) != (stored.outputs, stored.inputs):
             return stored
         if name in updates:
             shared = LoRA(shared, 1, torch.Generator())
             shared.a.data, shared.b.data = updates[name]
-        pairs = (shared.dense(), stored.dense()), (shared.offset, stored.offset)
+        pairs = (shared.dense(), stored.dense()), (shared.effective_bias, stored.effective_bias)
         same = all(
             a is b if a is None or b is None else torch.allclose(a.float(), b.float(), 1e-6, 1e-6) for a, b in pairs
         )

@@ -11,16 +11,16 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from tutelage.data.names import listed
+from tutelage.data.names import format_names
 from tutelage.data.nested import as_reference, lookup, reference_column
 from tutelage.data.records import json_as_written
 from tutelage.data.rows import Row
 from tutelage.errors import RewardError, UserError
 from tutelage.formats.hf_model import check_head
 from tutelage.formats.hub import Source, locate
-from tutelage.model.transformer import Transformer
-from tutelage.rl.checks import final_answer, is_json, same_number, same_text
+from tutelage.models.transformer import Transformer
 from tutelage.rl.reward_model import RewardModel
+from tutelage.rl.verifiers import final_answer, is_json, same_number, same_text
 
 Check = Callable[[str, Row], float]
 
@@ -71,7 +71,7 @@ class Rewards:
         for (weight, _), scorer in zip(self.sources, self.models, strict=True):
             gap = "" if continued or scorer.encoder.template else "\n\n"
             texts = [scorer.encoder.whole(row.messages, gap + answer, row.tools) for row, answer in pairs]
-            context = scorer.model.config.context  # a longer text loses its start, and keeps the answer
+            context = scorer.model.config.max_seq_len  # a longer text loses its start, and keeps the answer
             scores = scorer.score_tokens([tokens[-context:] for tokens in texts])
             if not math.isfinite(sum(scores)):
                 raise RewardError(f"{scorer.name} gives scores that are not finite. Train or download it again.")
@@ -109,7 +109,8 @@ def _built_in(spec: re.Match[str], rows: list[Row]) -> Check:
         if not expected(row).strip() or (kind == "number" and final_answer(expected(row)) is None):
             raise UserError(
                 f"{row.place} has no {'answer' if kind == 'exact' else 'final number'} for --reward {spec[0]}. "
-                f"Its columns are: {listed(row.record)}. Name one with --reward {kind}:COLUMN, or {kind}:COLUMN.KEY."
+                f"Its columns are: {format_names(row.record)}. "
+                f"Name one with --reward {kind}:COLUMN, or {kind}:COLUMN.KEY."
             )
     if kind == "exact":
         return lambda answer, row: same_text(answer, expected(row))

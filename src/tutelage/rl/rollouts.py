@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tutelage.batch import Example
 from tutelage.data.rows import Row
 from tutelage.engine.engine import Engine, Request
-from tutelage.engine.sampling import Sampler, Sampling
+from tutelage.engine.sampling import Sampler, SamplingParams
 from tutelage.errors import UserError
 from tutelage.rl.rewards import Rewards
 from tutelage.text.chat import ChatEncoder
@@ -17,7 +17,7 @@ Prompt = tuple[Row, Example]  # a row, and the tokens that its answers continue
 
 
 def choose_max_tokens(wanted: int | None, encoder: ChatEncoder, context: int) -> int:
-    return wanted or min(encoder.with_room_to_think(128) if encoder.template else 32, context // 2)
+    return wanted or min(encoder.with_thinking_budget(128) if encoder.template else 32, context // 2)
 
 
 @dataclass
@@ -36,7 +36,12 @@ class Rollout:
 
 
 def roll_out(
-    engine: Engine, encoder: ChatEncoder, prompts: Sequence[Prompt], max_tokens: int, sampling: Sampling, first: int = 0
+    engine: Engine,
+    encoder: ChatEncoder,
+    prompts: Sequence[Prompt],
+    max_tokens: int,
+    sampling: SamplingParams,
+    first: int = 0,
 ) -> list[Rollout]:
     """An answer to each prompt, each from its own random stream. The model's own sampling settings play no part."""
     samplers = [Sampler(sampling, first + stream) for stream in range(len(prompts))]

@@ -16,31 +16,31 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
-from tutelage.engine.assistant import Assistant
 from tutelage.engine.engine import SLOTS
+from tutelage.engine.llm import LLM
 from tutelage.errors import UserError
 from tutelage.options import ServeOptions
-from tutelage.server.body import Generation, read_body
+from tutelage.server.body import GenerationRequest, read_body
 from tutelage.server.chat import Chat, ChatRequest
 from tutelage.server.completions import Completion, CompletionRequest
 from tutelage.server.delivery import Delivery
 from tutelage.server.errors import ApiError
 from tutelage.server.exchange import Exchange, Json
-from tutelage.server.guard import Guard, Keys, Stamp
+from tutelage.server.guard import AccessMiddleware, HeadersMiddleware, Keys
 from tutelage.server.metrics import Metrics
-from tutelage.server.models import Models
+from tutelage.server.models import ServedModels
 from tutelage.server.ratings import feedback_routes
-from tutelage.server.recent import Recent
+from tutelage.server.recent import ConversationCache
 from tutelage.server.response_request import ResponseRequest
 from tutelage.server.responses import Response as ResponseExchange
-from tutelage.server.worker import Worker
+from tutelage.server.worker import EngineWorker
 
 _MEDIA = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 
 
-def create_app(models: Models, options: ServeOptions) -> ASGIApp:
-    metrics, recent = Metrics(models), Recent(options.recent_mb * 2**20)
-    worker, keys = Worker(SLOTS + options.max_queue, metrics), Keys(options)
+def create_app(models: ServedModels, options: ServeOptions) -> ASGIApp:
+    metrics, recent = Metrics(models), ConversationCache(options.recent_mb * 2**20)
+    worker, keys = EngineWorker(SLOTS + options.max_queue, metrics), Keys(options)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -62,10 +62,10 @@ def create_app(models: Models, options: ServeOptions) -> ASGIApp:
         return Response(metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
     origins = [origin.rstrip("/").lower() for origin in options.cors]
-    guarded: ASGIApp = Guard(app, keys, origins)
+    guarded: ASGIApp = AccessMiddleware(app, keys, origins)
     if origins:
         guarded = CORSMiddleware(guarded, origins, ["*"], ["*"], expose_headers=["retry-after", "x-request-id"])
-    return Stamp(guarded, metrics.responded)
+    return HeadersMiddleware(guarded, metrics.responded)
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
@@ -83,11 +83,11 @@ async def _error_response(request: Request, error: Exception) -> Response:
     return ApiError(500, str(error) if isinstance(error, UserError) else "The server's log has the cause.").response()
 
 
-def _generation_routes(models: Models, worker: Worker, recent: Recent) -> APIRouter:
+def _generation_routes(models: ServedModels, worker: EngineWorker, recent: ConversationCache) -> APIRouter:
     router, created = APIRouter(), int(time.time())
 
-    def card(assistant: Assistant) -> Json:
-        return {"id": assistant.name, "object": "model", "created": created, "owned_by": "tutelage"}
+    def card(llm: LLM) -> Json:
+        return {"id": llm.name, "object": "model", "created": created, "owned_by": "tutelage"}
 
     @router.get("/models")
     async def list_models() -> Json:
@@ -97,7 +97,7 @@ def _generation_routes(models: Models, worker: Worker, recent: Recent) -> APIRou
     async def get_model(name: str) -> Json:
         return card(models.named(name))
 
-    async def generate(http: Request, kind: type[Generation], make: Callable[[Assistant, Any], Exchange]) -> Response:
+    async def generate(http: Request, kind: type[GenerationRequest], make: Callable[[LLM, Any], Exchange]) -> Response:
         def prepare() -> Exchange:
             request = kind.parse(body)
             return make(models.named(request.model), request)

@@ -8,9 +8,9 @@ from fastapi import Request
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.requests import ClientDisconnect
 
-from tutelage.engine.assistant import Assistant
-from tutelage.engine.sampling import Sampling
-from tutelage.server.errors import ApiError, naming
+from tutelage.engine.llm import LLM
+from tutelage.engine.sampling import SamplingParams
+from tutelage.server.errors import ApiError, as_bad_request
 from tutelage.text.messages import check_json
 
 MAX_BODY = 4 * 2**20  # about a million tokens
@@ -66,7 +66,7 @@ class Body(BaseModel):
             if name in given and given.pop(name) not in off:
                 raise ApiError(400, f"This server does not support {name}.", name, "unsupported_parameter")
         for name, value in given.items():
-            with naming(name):
+            with as_bad_request(name):
                 check_json({name: value}, name)
         try:
             return cls.model_validate(given)
@@ -78,7 +78,7 @@ class Body(BaseModel):
             raise ApiError(400, f"{param}{inner}: {reason}.", param) from None
 
 
-class Generation(Body):
+class GenerationRequest(Body):
     """The fields that chat completions, completions and responses share. None stands for the model's default."""
 
     aliases = {"repeat_penalty": "repetition_penalty"}
@@ -98,8 +98,8 @@ class Generation(Body):
     stream: bool = False
     stream_options: dict[str, bool | None] = {}
 
-    def sampling(self, assistant: Assistant) -> Sampling:
-        if not all(0 <= token < assistant.engine.vocab_size for token in self.logit_bias):
-            raise ApiError(400, f"logit_bias: token ids run from 0 to {assistant.engine.vocab_size - 1}.", "logit_bias")
-        settings = {field.name: getattr(self, field.name) for field in fields(Sampling)}
-        return assistant.sampling(**settings | {"seed": None if self.seed == -1 else self.seed})  # as in vLLM
+    def sampling(self, llm: LLM) -> SamplingParams:
+        if not all(0 <= token < llm.engine.vocab_size for token in self.logit_bias):
+            raise ApiError(400, f"logit_bias: token ids run from 0 to {llm.engine.vocab_size - 1}.", "logit_bias")
+        settings = {field.name: getattr(self, field.name) for field in fields(SamplingParams)}
+        return llm.sampling(**settings | {"seed": None if self.seed == -1 else self.seed})  # as in vLLM

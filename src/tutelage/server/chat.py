@@ -5,10 +5,10 @@ from typing import Any
 
 from pydantic import Field
 
-from tutelage.engine.assistant import Assistant
-from tutelage.engine.reply import Piece, Reply
+from tutelage.engine.llm import LLM
+from tutelage.engine.reply import Delta, Reply
 from tutelage.server.body import BOOKKEEPING, OTHER_SAMPLERS, TokenLimit
-from tutelage.server.errors import ApiError, naming
+from tutelage.server.errors import ApiError, as_bad_request
 from tutelage.server.exchange import Exchange, Json, event
 from tutelage.server.recent import Conversation
 from tutelage.server.turns import TurnRequest
@@ -45,19 +45,17 @@ class ChatRequest(TurnRequest):
 class Chat(Exchange):
     chunk_kind = "chat.completion.chunk"
 
-    def __init__(self, assistant: Assistant, request: ChatRequest) -> None:
+    def __init__(self, llm: LLM, request: ChatRequest) -> None:
         if request.top_logprobs and not request.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
         self._request, self._tools = request, request.offered()
-        with naming("messages"):
+        with as_bad_request("messages"):
             self._messages = parse_messages(request.messages)
         limit = request.max_completion_tokens or request.max_tokens
         self._top = request.top_logprobs if request.logprobs else None
         params = "messages", "response_format"
-        replies = request.replies(
-            assistant, self._messages, params, request.response_format, limit, self._top, request.n
-        )
-        super().__init__("chatcmpl-", assistant, request, replies)
+        replies = request.replies(llm, self._messages, params, request.response_format, limit, self._top, request.n)
+        super().__init__("chatcmpl-", llm, request, replies)
 
     def whole(self) -> Json:
         choices = [
@@ -76,7 +74,7 @@ class Chat(Exchange):
         delta = {"role": "assistant", "content": None if self._tools else ""}
         return "".join(self._event(index, delta) for index in range(len(self.replies)))
 
-    def chunk(self, index: int, piece: Piece) -> str:
+    def chunk(self, index: int, piece: Delta) -> str:
         reply, logprobs = self.replies[index], self._logprobs([piece])
         delta: Json = {"content": piece.text} if piece.text else {}
         if piece.finish and self._tools and not (reply.text or reply.calls):
@@ -88,13 +86,13 @@ class Chat(Exchange):
         return text + (self._event(index, {}, finish=_finish_reason(reply)) if piece.finish else "")
 
     def conversation(self) -> Conversation:
-        return self._request.conversation(self.assistant.name, self._messages, self.replies)
+        return self._request.conversation(self.llm.name, self._messages, self.replies)
 
     def _event(self, index: int, delta: Json, logprobs: Json | None = None, finish: str | None = None) -> str:
         choice = {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish}
         return event(self.chunk_head | {"choices": [choice]})
 
-    def _logprobs(self, pieces: Iterable[Piece]) -> Json | None:
+    def _logprobs(self, pieces: Iterable[Delta]) -> Json | None:
         if self._top is None:
             return None
         return {"content": self.logprobs(piece.output for piece in pieces if not piece.thinking), "refusal": None}

@@ -6,22 +6,22 @@ from typing import Any, NamedTuple
 
 from pydantic import Field
 
-from tutelage.engine.assistant import Assistant
 from tutelage.engine.engine import Output
-from tutelage.engine.reply import Piece, Reply
+from tutelage.engine.llm import LLM
+from tutelage.engine.reply import Delta, Reply
 from tutelage.engine.sampling import Sampler
 from tutelage.errors import UserError
-from tutelage.server.body import BOOKKEEPING, OTHER_SAMPLERS, Generation
-from tutelage.server.errors import ApiError, naming
+from tutelage.server.body import BOOKKEEPING, OTHER_SAMPLERS, GenerationRequest
+from tutelage.server.errors import ApiError, as_bad_request
 from tutelage.server.exchange import Exchange, Json, event
 
 MAX_CHOICES = 256  # prompts times n
 
 
-class CompletionRequest(Generation):
+class CompletionRequest(GenerationRequest):
     ignored = BOOKKEEPING
     unsupported = OTHER_SAMPLERS | {"suffix": [""]}
-    aliases = Generation.aliases | {"n_predict": "max_tokens", "num_predict": "max_tokens"}
+    aliases = GenerationRequest.aliases | {"n_predict": "max_tokens", "num_predict": "max_tokens"}
 
     prompt: Any
     max_tokens: int = Field(16, ge=-2)  # a negative one is no limit
@@ -58,26 +58,26 @@ class _TextOffsets:
 class Completion(Exchange):
     chunk_kind = "text_completion"
 
-    def __init__(self, assistant: Assistant, request: CompletionRequest) -> None:
+    def __init__(self, llm: LLM, request: CompletionRequest) -> None:
         if request.best_of > 1 and (request.stream or request.best_of < request.n):
             raise ApiError(400, "best_of must be at least n, and cannot be streamed.", "best_of")
         self._request, self._best_of = request, max(request.n, request.best_of)
-        sampling, limit = request.sampling(assistant), request.max_tokens or 1  # for 0, the one token is not shown
+        sampling, limit = request.sampling(llm), request.max_tokens or 1  # for 0, the one token is not shown
         top = request.logprobs if self._best_of == request.n else request.logprobs or 0
         score_from = 1 if request.echo and request.logprobs is not None else None
-        with naming("prompt"):
+        with as_bad_request("prompt"):
             given = _listed(request.prompt)
             if len(given) * self._best_of > MAX_CHOICES:
                 raise UserError(f"A request may have {MAX_CHOICES} choices over all its prompts.")
-            self._prompts = [_encoded(assistant, prompt) for prompt in given]
+            self._prompts = [_encoded(llm, prompt) for prompt in given]
             replies = [
-                assistant.continuation(prompt.tokens, Sampler(sampling, choice), limit, request.stop, top, score_from)
+                llm.continuation(prompt.tokens, Sampler(sampling, choice), limit, request.stop, top, score_from)
                 for prompt in self._prompts
                 for choice in range(self._best_of)
             ]
         starts = [0 if request.echo else len(prompt.text) for prompt in self._prompts]
         self._offsets = [_TextOffsets(start) for start in starts for _ in range(self._best_of)]
-        super().__init__("cmpl-", assistant, request, replies)
+        super().__init__("cmpl-", llm, request, replies)
 
     def whole(self) -> Json:
         kept = []
@@ -89,13 +89,13 @@ class Completion(Exchange):
         choices = [self._choice(index, list(self.replies[index].pieces)) | {"index": i} for i, index in enumerate(kept)]
         return self.head(self.chunk_kind) | {"choices": choices, "usage": self.usage()}
 
-    def chunk(self, index: int, piece: Piece) -> str:
+    def chunk(self, index: int, piece: Delta) -> str:
         return event(self.chunk_head | {"choices": [self._choice(index, [piece])]})
 
     def completion_tokens(self) -> int:
         return super().completion_tokens() if self._request.max_tokens else 0
 
-    def _choice(self, index: int, pieces: list[Piece]) -> Json:
+    def _choice(self, index: int, pieces: list[Delta]) -> Json:
         request, prompt, offsets = self._request, self._prompts[index // self._best_of], self._offsets[index]
         text, tokens = "", []
         if request.echo and not offsets.started:
@@ -130,12 +130,12 @@ def _listed(prompt: object) -> list[object]:
     return prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else [prompt]
 
 
-def _encoded(assistant: Assistant, prompt: object) -> _Prompt:
-    size = assistant.engine.vocab_size
+def _encoded(llm: LLM, prompt: object) -> _Prompt:
+    size = llm.engine.vocab_size
     if isinstance(prompt, str):
-        assistant.check_size(prompt)
-        start, tokens = assistant.encoder.raw(prompt)
+        llm.check_size(prompt)
+        start, tokens = llm.encoder.raw(prompt)
         return _Prompt(prompt, start + tokens, len(start))
     if isinstance(prompt, list) and prompt and all(type(token) is int and 0 <= token < size for token in prompt):
-        return _Prompt(assistant.encoder.tokenizer.decode(prompt), prompt, 0)
+        return _Prompt(llm.encoder.tokenizer.decode(prompt), prompt, 0)
     raise UserError(f"A prompt is text, or a list of token ids from 0 to {size - 1}.")

@@ -8,8 +8,8 @@ from starlette.types import Receive, Scope, Send
 
 from tutelage.server.errors import ApiError
 from tutelage.server.exchange import Exchange
-from tutelage.server.recent import Recent
-from tutelage.server.worker import Ticket, Worker
+from tutelage.server.recent import ConversationCache
+from tutelage.server.worker import EngineWorker, Ticket
 
 SEND_TIMEOUT = 60  # seconds before a client that has stopped reading is dropped
 _STREAM_HEADERS = [
@@ -20,7 +20,7 @@ _STREAM_HEADERS = [
 
 
 class Delivery(Response):
-    def __init__(self, exchange: Exchange, worker: Worker, recent: Recent) -> None:
+    def __init__(self, exchange: Exchange, worker: EngineWorker, recent: ConversationCache) -> None:
         super().__init__()
         self._ticket, self._exchange, self._worker, self._recent = Ticket(exchange), exchange, worker, recent
 

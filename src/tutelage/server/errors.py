@@ -24,7 +24,7 @@ class ApiError(Exception):
 
 
 @contextmanager
-def naming(param: str) -> Iterator[None]:
+def as_bad_request(param: str) -> Iterator[None]:
     """Turns a UserError raised in the block into a 400 whose `param` is this request field."""
     try:
         yield

@@ -7,10 +7,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
-from tutelage.engine.assistant import Assistant
 from tutelage.engine.engine import Output
-from tutelage.engine.reply import Piece, Reply
-from tutelage.server.body import Generation
+from tutelage.engine.llm import LLM
+from tutelage.engine.reply import Delta, Reply
+from tutelage.server.body import GenerationRequest
 from tutelage.server.errors import ApiError
 from tutelage.server.recent import Conversation
 
@@ -26,16 +26,16 @@ def event(value: Json, name: str | None = None) -> str:
 class Exchange(ABC):
     """A stream is `opening`, a `chunk` for each piece, and `closing`. Without streaming, `whole` is called."""
 
-    def __init__(self, prefix: str, assistant: Assistant, request: Generation, replies: list[Reply]) -> None:
+    def __init__(self, prefix: str, llm: LLM, request: GenerationRequest, replies: list[Reply]) -> None:
         self.id, self.created = prefix + uuid.uuid4().hex, int(time.time())
-        self.assistant, self.replies, self.stream = assistant, replies, request.stream
+        self.llm, self.replies, self.stream = llm, replies, request.stream
         self._with_usage = request.stream_options.get("include_usage")
 
     @abstractmethod
     def whole(self) -> Json: ...
 
     @abstractmethod
-    def chunk(self, index: int, piece: Piece) -> str: ...
+    def chunk(self, index: int, piece: Delta) -> str: ...
 
     def opening(self) -> str:
         return ""
@@ -52,7 +52,7 @@ class Exchange(ABC):
         return None
 
     def head(self, kind: str) -> Json:
-        return {"id": self.id, "object": kind, "created": self.created, "model": self.assistant.name}
+        return {"id": self.id, "object": kind, "created": self.created, "model": self.llm.name}
 
     chunk_kind = ""
 
@@ -69,8 +69,8 @@ class Exchange(ABC):
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(request.reused for request in firsts)},
-        } | ({"completion_tokens_details": thought} if self.assistant.encoder.thought_format else {})
+            "prompt_tokens_details": {"cached_tokens": sum(request.cached_tokens for request in firsts)},
+        } | ({"completion_tokens_details": thought} if self.llm.encoder.thought_format else {})
 
     def completion_tokens(self) -> int:
         return sum(reply.tokens for reply in self.replies)
@@ -84,7 +84,7 @@ class Exchange(ABC):
         ]
 
     def token(self, token: int, logprob: float) -> Json:
-        raw = self.assistant.encoder.tokenizer.bytes_of(token)
+        raw = self.llm.encoder.tokenizer.bytes_of(token)
         return {
             "token": raw.decode(errors="backslashreplace"),
             "logprob": max(MIN_LOGPROB, logprob),

@@ -50,7 +50,7 @@ def _bears(headers: Headers, key: str) -> bool:
     return bool(key) and hmac.compare_digest(sent.encode("latin-1"), os.fsencode(key))
 
 
-class Guard:
+class AccessMiddleware:
     def __init__(self, app: ASGIApp, keys: Keys, cors: Sequence[str]) -> None:
         self._app, self._keys, self._cors = app, keys, cors
 
@@ -72,7 +72,7 @@ class Guard:
         return None
 
 
-class Stamp:
+class HeadersMiddleware:
     """Adds a request id and the security headers to every response, and reports its status."""
 
     def __init__(self, app: ASGIApp, report: Callable[[int], None]) -> None:

@@ -11,7 +11,7 @@ from tutelage.errors import UserError
 from tutelage.options import ServeOptions
 from tutelage.server.app import create_app
 from tutelage.server.guard import Keys, is_loopback
-from tutelage.server.models import Models
+from tutelage.server.models import ServedModels
 
 GRACE_SECONDS = 30  # for answers in progress, after Ctrl-C or SIGTERM
 
@@ -19,7 +19,7 @@ GRACE_SECONDS = 30  # for answers in progress, after Ctrl-C or SIGTERM
 def serve(model: str | Path, options: ServeOptions) -> None:
     """Serve until Ctrl-C. The port is taken first, so that a busy one is known before the model loads."""
     with _listen(options) as listener:
-        models = Models(model, options)
+        models = ServedModels(model, options)
         host = f"[{options.host}]" if listener.family == socket.AF_INET6 else options.host
         url = f"http://{host}:{listener.getsockname()[1]}"
         say(

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
 from tutelage.engine.scheduler import Scheduler
-from tutelage.server.models import Models
+from tutelage.server.models import ServedModels
 
 RATE_SECONDS = 10
 _BUCKETS = 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60
@@ -24,7 +24,7 @@ _SCHEDULER_GAUGES: dict[str, tuple[str, Callable[[Scheduler], int]]] = {
 
 
 class Metrics:
-    def __init__(self, models: Models) -> None:
+    def __init__(self, models: ServedModels) -> None:
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 
@@ -32,7 +32,7 @@ class Metrics:
             Gauge(f"tutelage_{name}", meaning, registry=registry).set_function(read)
 
         def over_models(read: Callable[[Scheduler], int]) -> Callable[[], float]:
-            return lambda: sum(read(assistant.engine.scheduler) for assistant in models.all())
+            return lambda: sum(read(llm.engine.scheduler) for llm in models.all())
 
         for name, (meaning, read) in _SCHEDULER_GAUGES.items():
             gauge(name, meaning, over_models(read))

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from tutelage.console import say
-from tutelage.engine.assistant import Assistant
+from tutelage.engine.llm import LLM
 from tutelage.errors import UserError
 from tutelage.feedback.default_workspace import default_workspace
-from tutelage.feedback.switches import Switch, Switches
+from tutelage.feedback.promotions import Promotions, Switch
 from tutelage.feedback.workspace import Workspace
 from tutelage.formats.hub import locate
 from tutelage.hardware import return_free_memory, trim_heap
@@ -18,15 +18,15 @@ from tutelage.options import ServeOptions
 POLL_SECONDS = 0.25
 
 
-class Models:
+class ServedModels:
     """A request keeps the model that it started with, so a replaced model lives until its last answer ends."""
 
     def __init__(self, model: str | Path, options: ServeOptions) -> None:
         source, self._options = locate(model), options
         self.workspace = Workspace(options.workspace) if options.workspace else default_workspace(source)
-        self._switches = Switches(self.workspace)
+        self._switches = Promotions(self.workspace)
         self._seen = max((switch.id for switch in self._switches.after(0)), default=0)
-        self.rival: Assistant | None = None
+        self.rival: LLM | None = None
         if (name := self._switches.in_place_of(source)) != source.name:
             say(f"{name} was promoted in place of {source.name}.")
         self.current = self._load(name)
@@ -35,10 +35,10 @@ class Models:
             self._with_unique_name(self.current)
         trim_heap()
 
-    def all(self) -> list[Assistant]:
+    def all(self) -> list[LLM]:
         return [self.current, self.rival] if self.rival else [self.current]
 
-    def named(self, name: str) -> Assistant:
+    def named(self, name: str) -> LLM:
         """Any name but the rival's reaches the current model, so that a program need not be edited to use it."""
         return self.rival if self.rival and name == self.rival.name else self.current
 
@@ -49,15 +49,15 @@ class Models:
     def __exit__(self, *_: object) -> None:
         self._closing.set()
 
-    def _load(self, model: str, **changes: Any) -> Assistant:
-        assistant = Assistant(model, replace(self._options, **changes))
-        assistant.chat("Hi", max_tokens=1)  # compiles the kernels, or loads them, before anyone waits on it
-        return assistant
+    def _load(self, model: str, **changes: Any) -> LLM:
+        llm = LLM(model, replace(self._options, **changes))
+        llm.chat("Hi", max_tokens=1)  # compiles the kernels, or loads them, before anyone waits on it
+        return llm
 
-    def _with_unique_name(self, assistant: Assistant) -> Assistant:
-        if self.rival and self.rival.name == assistant.name:
-            assistant.name += "-current"
-        return assistant
+    def _with_unique_name(self, llm: LLM) -> LLM:
+        if self.rival and self.rival.name == llm.name:
+            llm.name += "-current"
+        return llm
 
     def _watch(self) -> None:
         last_error = None

@@ -12,11 +12,11 @@ from tutelage.errors import UserError
 from tutelage.feedback.entries import Entries, Entry
 from tutelage.feedback.erasure import erase_copies
 from tutelage.server.body import Body, read_body
-from tutelage.server.errors import ApiError, naming
+from tutelage.server.errors import ApiError, as_bad_request
 from tutelage.server.exchange import Json
 from tutelage.server.guard import Keys
-from tutelage.server.models import Models
-from tutelage.server.recent import Recent
+from tutelage.server.models import ServedModels
+from tutelage.server.recent import ConversationCache
 from tutelage.text.messages import parse_messages, parse_tools
 
 _MAX_ID = 2**63 - 1
@@ -25,7 +25,7 @@ _Id = Annotated[int, Path(ge=0, le=_MAX_ID)]
 _Token = Annotated[str | None, Header(alias="X-Feedback-Token", min_length=16)]
 
 
-def feedback_routes(models: Models, recent: Recent, keys: Keys) -> APIRouter:
+def feedback_routes(models: ServedModels, recent: ConversationCache, keys: Keys) -> APIRouter:
     router, entries = APIRouter(), Entries(models.workspace)
 
     def owner(http: Request, token: str | None) -> str | None:
@@ -111,7 +111,7 @@ class FeedbackRequest(Body):
     rejected_choice: int = Field(0, ge=0, lt=128)
     user: Any = None
 
-    def entry(self, recent: Recent, entries: Entries, model: str) -> Entry:
+    def entry(self, recent: ConversationCache, entries: Entries, model: str) -> Entry:
         """`model` is the one in service."""
         if self.messages is not None:
             entry = self._from_messages(model)
@@ -127,7 +127,7 @@ class FeedbackRequest(Body):
                 raise ApiError(400, "The two answers are not to the same conversation.", "rejected_id")
             entry.rejected = loser.answer
         elif self.rejected is not None:
-            with naming("rejected"):
+            with as_bad_request("rejected"):
                 given = {"content": self.rejected} if isinstance(self.rejected, str) else self.rejected
                 [entry.rejected] = parse_messages([given | {"role": "assistant"}])
 
@@ -140,9 +140,9 @@ class FeedbackRequest(Body):
         return entry
 
     def _from_messages(self, model: str) -> Entry:
-        with naming("tools"):
+        with as_bad_request("tools"):
             tools = parse_tools(self.tools)
-        with naming("messages"):
+        with as_bad_request("messages"):
             messages = parse_messages(self.messages)
             answer = messages.pop() if messages[-1]["role"] == "assistant" else None
             if not any(message["role"] == "user" for message in messages):
@@ -150,7 +150,7 @@ class FeedbackRequest(Body):
         return Entry(self.model or model, messages, tools, answer, self.completion_id, self.choice)
 
 
-def _from_id(completion_id: str, choice: int, param: str, recent: Recent, entries: Entries) -> Entry:
+def _from_id(completion_id: str, choice: int, param: str, recent: ConversationCache, entries: Entries) -> Entry:
     if kept := recent.get(completion_id):
         if choice >= len(kept.answers):
             raise ApiError(400, f"That completion has no choice {choice}.", "choice")

@@ -32,7 +32,7 @@ class Conversation:
         return cls(model, messages, tools, parse_messages(answers))
 
 
-class Recent:
+class ConversationCache:
     """An LRU cache. Conversations are held as JSON, so that their size is known."""
 
     def __init__(self, limit: int) -> None:

@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from tutelage.engine.assistant import Assistant
+from tutelage.engine.llm import LLM
 from tutelage.errors import UserError
 from tutelage.server.body import BOOKKEEPING, OTHER_SAMPLERS, TokenLimit
 from tutelage.server.errors import ApiError
-from tutelage.server.recent import Recent
+from tutelage.server.recent import ConversationCache
 from tutelage.server.turns import TurnRequest
 from tutelage.text.messages import Message, Tool, parse_messages
 
@@ -45,7 +45,7 @@ class ResponseRequest(TurnRequest):
     def effort(self) -> str | None:
         return self.reasoning.effort
 
-    def messages(self, recent: Recent) -> list[Message]:
+    def messages(self, recent: ConversationCache) -> list[Message]:
         """The input as chat messages: reasoning and function_call items are merged into the assistant's message."""
         turns: list[Any] = []
         thought = ""
@@ -72,12 +72,12 @@ class ResponseRequest(TurnRequest):
             thought = ""
         return parse_messages(turns) if turns else []
 
-    def fitted(self, assistant: Assistant, messages: list[Message], tools: list[Tool] | None) -> list[Message]:
+    def fitted(self, llm: LLM, messages: list[Message], tools: list[Tool] | None) -> list[Message]:
         """With truncation `auto`, drop the oldest user turns and their answers until the rest fits."""
-        if self.truncation == "disabled" or assistant.engine.slides:
+        if self.truncation == "disabled" or llm.engine.shifts_context:
             return messages
         rounds = [index for index, message in enumerate(messages) if message["role"] == "user"] or [0]
-        room = assistant.engine.context - (max(0, self.max_output_tokens or 0) or assistant.engine.context // 8)
+        room = llm.engine.max_seq_len - (max(0, self.max_output_tokens or 0) or llm.engine.max_seq_len // 8)
 
         def starting_at(index: int) -> list[Message]:
             return messages[: rounds[0]] + messages[index:]
@@ -86,12 +86,12 @@ class ResponseRequest(TurnRequest):
             text = encoder.prompt_text(starting_at(at), tools)
             return not encoder.tokenizer.far_exceeds(text, room) and len(encoder.tokenizer.ids(text)) <= room
 
-        encoder = self.encoder(assistant)
+        encoder = self.encoder(llm)
         first = bisect_left(rounds, True, key=fits)
         return starting_at(rounds[min(first, len(rounds) - 1)])
 
 
-def _resolved(items: list[Any], recent: Recent) -> Iterator[Any]:
+def _resolved(items: list[Any], recent: ConversationCache) -> Iterator[Any]:
     """The items, with each `item_reference` replaced by the output item that it names."""
     seen = set()
     for item in items:
@@ -105,7 +105,7 @@ def _resolved(items: list[Any], recent: Recent) -> Iterator[Any]:
                 yield item
 
 
-def _stored_item(item_id: str, recent: Recent) -> Any:
+def _stored_item(item_id: str, recent: ConversationCache) -> Any:
     """An item's id contains its response's 122 random bits, so only the caller who was given it can name it."""
     kept = recent.get("resp_" + item_id.partition("_")[2].partition("_")[0])
     for item in kept.response["output"] if kept and kept.response else []:

@@ -4,34 +4,34 @@ import itertools
 from dataclasses import replace
 from typing import Any
 
-from tutelage.engine.assistant import Assistant
-from tutelage.engine.reply import Piece
+from tutelage.engine.llm import LLM
+from tutelage.engine.reply import Delta
 from tutelage.errors import UserError
-from tutelage.server.errors import ApiError, naming
+from tutelage.server.errors import ApiError, as_bad_request
 from tutelage.server.exchange import Exchange, Json, event
-from tutelage.server.recent import Conversation, Recent
+from tutelage.server.recent import Conversation, ConversationCache
 from tutelage.server.response_request import ResponseRequest
 
 
 class Response(Exchange):
-    def __init__(self, assistant: Assistant, request: ResponseRequest, recent: Recent) -> None:
+    def __init__(self, llm: LLM, request: ResponseRequest, recent: ConversationCache) -> None:
         self._request, self._tools, self._history = request, request.offered(), []
         if request.previous_response_id is not None:
             earlier = recent.response(request.previous_response_id, "previous_response_id")
             instructed = bool(earlier.response and earlier.response["instructions"])  # which are not inherited
             self._history = [*earlier.messages[instructed:], *earlier.answers]
-        with naming("input"):
+        with as_bad_request("input"):
             system = [{"role": "system", "content": request.instructions}] if request.instructions else []
             if not (messages := system + self._history + request.messages(recent)):
                 raise UserError("input is empty.")
-            self._messages = request.fitted(assistant, messages, self._tools)
+            self._messages = request.fitted(llm, messages, self._tools)
         top = (
             request.top_logprobs if request.top_logprobs or "message.output_text.logprobs" in request.include else None
         )
         params, limit = ("input", "text.format"), request.max_output_tokens
-        replies = request.replies(assistant, self._messages, params, request.text.get("format"), limit, top)
-        super().__init__("resp_", assistant, request, replies)
-        self._sampling = request.sampling(assistant)
+        replies = request.replies(llm, self._messages, params, request.text.get("format"), limit, top)
+        super().__init__("resp_", llm, request, replies)
+        self._sampling = request.sampling(llm)
         self._reply, self._sequence_numbers = replies[0], itertools.count()
         self._opened = 0  # items announced so far; the last is still being written
         self._logprobs: list[Json] = []
@@ -56,7 +56,7 @@ class Response(Exchange):
     def opening(self) -> str:
         return "".join(self._event(kind, response=self._in_progress()) for kind in ("created", "in_progress"))
 
-    def chunk(self, index: int, piece: Piece) -> str:
+    def chunk(self, index: int, piece: Delta) -> str:
         text, logprobs = "", self._logprobs_of(piece)
         if piece.thought:
             text += "" if self._opened else self._open_item()
@@ -86,7 +86,7 @@ class Response(Exchange):
     def conversation(self) -> Conversation | None:
         if not self._request.store:
             return None
-        kept = self._request.conversation(self.assistant.name, self._messages, self.replies)
+        kept = self._request.conversation(self.llm.name, self._messages, self.replies)
         return replace(kept, response=self.whole())
 
     @property
@@ -114,7 +114,7 @@ class Response(Exchange):
             "id": self.id,
             "object": "response",
             "created_at": self.created,
-            "model": self.assistant.name,
+            "model": self.llm.name,
             "status": "in_progress",
             "text": {"format": {"type": "text"}} | self._request.text,
             "reasoning": {"effort": self._request.effort, "summary": None},
@@ -148,7 +148,7 @@ class Response(Exchange):
         text, logprobs = (self._reply.text, self._logprobs) if done else ("", [])
         return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
 
-    def _logprobs_of(self, piece: Piece) -> list[Json]:
+    def _logprobs_of(self, piece: Delta) -> list[Json]:
         return [] if self._reply.request.top_logprobs is None or piece.thinking else self.logprobs([piece.output])
 
     def _open_item(self) -> str:

@@ -6,13 +6,13 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, StrictBool
 
-from tutelage.engine.assistant import Assistant
-from tutelage.engine.grammar import Constraint, Shape
+from tutelage.engine.grammar import Constraint, OutputSpec
+from tutelage.engine.llm import LLM
 from tutelage.engine.reply import Reply
 from tutelage.engine.sampling import Sampler
 from tutelage.errors import UserError
-from tutelage.server.body import Generation
-from tutelage.server.errors import ApiError, naming
+from tutelage.server.body import GenerationRequest
+from tutelage.server.errors import ApiError, as_bad_request
 from tutelage.server.recent import Conversation
 from tutelage.text.chat import ChatEncoder
 from tutelage.text.messages import Message, Tool, parse_tools
@@ -27,7 +27,7 @@ class TemplateSettings(BaseModel):
     enable_thinking: StrictBool | None = None
 
 
-class TurnRequest(Generation):
+class TurnRequest(GenerationRequest):
     """Chat completions nest a tool's or a format's fields under its type, and responses do not. Both forms are read."""
 
     tools: list[Any] = []
@@ -41,16 +41,16 @@ class TurnRequest(Generation):
     def effort(self) -> str | None:
         raise NotImplementedError
 
-    def encoder(self, assistant: Assistant) -> ChatEncoder:
+    def encoder(self, llm: LLM) -> ChatEncoder:
         """Templates only turn thinking on or off, so any reasoning effort above minimal turns it on."""
         thinking = self.chat_template_kwargs.enable_thinking
         if thinking is None and self.effort is not None:
             thinking = self.effort not in ("none", "minimal")
-        return assistant.encoder.with_thinking(thinking)
+        return llm.encoder.with_thinking(thinking)
 
     def offered(self) -> list[Tool] | None:
         """The tools for the prompt. With tool_choice none they are left out, or the model would write calls as text."""
-        with naming("tools"):
+        with as_bad_request("tools"):
             tools = parse_tools(self.tools) or []
             names = [tool["function"]["name"] for tool in tools]
             if len(set(names)) < len(names) or len(names) > MAX_TOOLS:
@@ -61,7 +61,7 @@ class TurnRequest(Generation):
 
     def replies(
         self,
-        assistant: Assistant,
+        llm: LLM,
         messages: list[Message],
         params: tuple[str, str],
         answer_format: Any,
@@ -70,30 +70,28 @@ class TurnRequest(Generation):
         n: int = 1,
     ) -> list[Reply]:
         """`params` are the names of the messages field and the format field, for error messages."""
-        encoder, tools, continued = self.encoder(assistant), self.offered(), self.continue_final_message
+        encoder, tools, continued = self.encoder(llm), self.offered(), self.continue_final_message
         if not (continued or self.add_generation_prompt):
             raise ApiError(400, "add_generation_prompt: false needs continue_final_message.", "add_generation_prompt")
-        with naming(params[0]):
-            assistant.check_size(text := encoder.prompt_text(messages, tools, continue_final_message=continued))
+        with as_bad_request(params[0]):
+            llm.check_size(text := encoder.prompt_text(messages, tools, continue_final_message=continued))
             prompt = encoder.tokenizer.ids(text)
             thought = None if continued else encoder.thought_after(messages, prompt)
-        with naming("tool_choice"):
+        with as_bad_request("tool_choice"):
             shape = replace(self._calls(), thought=thought)
-        with naming(params[1]):
+        with as_bad_request(params[1]):
             if (schema := _schema(answer_format)) is not None and continued:
                 raise UserError(
                     "A JSON format applies to a whole answer. Leave out continue_final_message or the format."
                 )
-            constraint = _compiled(assistant, Shape(schema, thought=thought))
+            constraint = _compiled(llm, OutputSpec(schema, thought=thought))
         if shape.tools:
-            with naming("tools"):
-                constraint = _compiled(assistant, replace(shape, schema=schema))
-        sampling, shape = self.sampling(assistant), replace(shape, schema=schema)
+            with as_bad_request("tools"):
+                constraint = _compiled(llm, replace(shape, schema=schema))
+        sampling, shape = self.sampling(llm), replace(shape, schema=schema)
         samplers = (Sampler(sampling, choice, constraint and constraint.copy()) for choice in range(n))
-        with naming(params[0]):
-            return [
-                assistant.reply(prompt, each, limit, self.stop, top_logprobs, shape, continued) for each in samplers
-            ]
+        with as_bad_request(params[0]):
+            return [llm.reply(prompt, each, limit, self.stop, top_logprobs, shape, continued) for each in samplers]
 
     def conversation(self, model: str, messages: list[Message], replies: list[Reply]) -> Conversation:
         """The finished conversation. A message that was continued is the start of each answer."""
@@ -105,7 +103,7 @@ class TurnRequest(Generation):
         answers = [begun | answer | {"content": start["content"] + answer["content"]} for answer in kept.answers]
         return replace(kept, messages=before, answers=answers)
 
-    def _calls(self) -> Shape:
+    def _calls(self) -> OutputSpec:
         functions = {tool["function"]["name"]: tool["function"] for tool in self.offered() or []}
         choice, names, parallel = self.tool_choice, list(functions), self.parallel_tool_calls
         if isinstance(choice, str):
@@ -120,11 +118,11 @@ class TurnRequest(Generation):
             raise UserError("tool_choice asks for a call, but there are no tools.")
         schemas = {name: functions[name].get("parameters", {"properties": {}}) for name in names}
         lenient = frozenset(name for name in names if not (must_call or functions[name].get("strict")))
-        return Shape(None, schemas, must_call, parallel, lenient)
+        return OutputSpec(None, schemas, must_call, parallel, lenient)
 
 
-def _compiled(assistant: Assistant, shape: Shape) -> Constraint | None:
-    return assistant.grammars.compile(shape) if shape.tools or shape.schema is not None else None
+def _compiled(llm: LLM, shape: OutputSpec) -> Constraint | None:
+    return llm.grammars.compile(shape) if shape.tools or shape.schema is not None else None
 
 
 def _fields(typed: dict[str, Any]) -> dict[str, Any]:

@@ -28,7 +28,7 @@ class Ticket:
     error: ApiError | None = None
 
 
-class Worker:
+class EngineWorker:
     """Only the engine thread starts, steps and cancels replies. The event loop calls the public methods."""
 
     def __init__(self, capacity: int, metrics: Metrics) -> None:
@@ -83,7 +83,7 @@ class Worker:
             try:
                 for reply in ticket.exchange.replies if start else []:
                     self._active[reply] = ticket
-                    ticket.exchange.assistant.start(reply)
+                    ticket.exchange.llm.start(reply)
             except Exception as failure:
                 self._fail(ticket, failure)
             if not start:
@@ -91,11 +91,11 @@ class Worker:
         return bool(command)
 
     def _step(self) -> None:
-        for assistant in {ticket.exchange.assistant for ticket in self._active.values()}:
+        for llm in {ticket.exchange.llm for ticket in self._active.values()}:
             try:
-                replies = assistant.step()
+                replies = llm.step()
             except Exception as failure:
-                for ticket in {ticket for ticket in self._active.values() if ticket.exchange.assistant is assistant}:
+                for ticket in {ticket for ticket in self._active.values() if ticket.exchange.llm is llm}:
                     self._fail(ticket, failure)
                 continue
             self._metrics.wrote(len(replies))
@@ -116,7 +116,7 @@ class Worker:
     def _cancel(self, ticket: Ticket) -> None:
         for reply in ticket.exchange.replies:
             self._active.pop(reply, None)
-            ticket.exchange.assistant.cancel(reply)
+            ticket.exchange.llm.cancel(reply)
 
     def _fail(self, ticket: Ticket, failure: Exception) -> None:
         if not isinstance(failure, UserError):

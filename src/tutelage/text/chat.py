@@ -75,7 +75,7 @@ class ChatEncoder:
         """Whether the model thinks before it answers, unless it is told otherwise."""
         return self._renderer.thinks([])
 
-    def with_room_to_think(self, tokens: int) -> int:
+    def with_thinking_budget(self, tokens: int) -> int:
         """Raises a default token limit so that it covers the thought as well as the answer."""
         return tokens + THOUGHT_TOKENS * self.thinks
 
@@ -113,7 +113,7 @@ class ChatEncoder:
         return sorted(written - set(self.tokenizer.encode("", with_start=True).ids))
 
     @property
-    def knows_to_stop(self) -> bool:
+    def has_turn_end_token(self) -> bool:
         """Whether the model's files name the end of a turn as a stop. If not, the model has never chatted."""
         return self.tokenizer.added[self._renderer.turn_end or self._eos] in self._declared_stops
 

@@ -60,9 +60,9 @@ def parse_tools(raw: object) -> list[Tool] | None:
     return [_tool(item) for item in tools]
 
 
-def role_of(speaker: str) -> str | None:
+def role_of(client: str) -> str | None:
     """The role that a name such as "Customer:" or "Function Call" stands for."""
-    return _ROLES.get(_alias(speaker))
+    return _ROLES.get(_alias(client))
 
 
 def as_text(value: object, what: str) -> str:
@@ -109,22 +109,22 @@ def kind_of(value: object) -> str:
     return "null" if value is None else next((name for kind, name in _KINDS.items() if isinstance(value, kind)), "")
 
 
-def _alias(speaker: str) -> str:
-    if speaker in _ROLES:
-        return speaker
-    return "_".join(unicodedata.normalize("NFKC", speaker).lower().strip().rstrip(".:").split())
+def _alias(client: str) -> str:
+    if client in _ROLES:
+        return client
+    return "_".join(unicodedata.normalize("NFKC", client).lower().strip().rstrip(".:").split())
 
 
 def _message(raw: object, strict: bool) -> Message:
     if not isinstance(raw, dict):
         raise UserError(f"must be an object with a role and content, not {kind_of(raw)}")
     given = {str(key).strip().lower(): value for key, value in raw.items() if value is not None}
-    speaker = as_text(given.get("role", given.get("from")), "role")
-    if not (role := role_of(speaker)):
-        raise UserError(f"unknown role {reprlib.repr(speaker)}; use system, user, assistant or tool")
+    client = as_text(given.get("role", given.get("from")), "role")
+    if not (role := role_of(client)):
+        raise UserError(f"unknown role {reprlib.repr(client)}; use system, user, assistant or tool")
     content = given.get("content", given.get("value", given.get("text")))
     calls = given.get("tool_calls") or given.get("function_call")
-    if _alias(speaker) in _CALLING_ROLES:
+    if _alias(client) in _CALLING_ROLES:
         content, calls = None, content
     if calls and role != "assistant":
         raise UserError(f"a {role} message cannot have tool_calls")

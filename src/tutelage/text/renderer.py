@@ -13,7 +13,7 @@ from tutelage.text.arguments import samples
 from tutelage.text.messages import Message, Tool
 from tutelage.text.probes import PROBE, QUESTION, find_thoughts, find_tools, left_empty, rendered, shows_all
 from tutelage.text.roles import fit_roles, merge_system_prompts
-from tutelage.text.template import Template, Tuned
+from tutelage.text.template import Template, TunedTemplate
 from tutelage.text.thoughts import THINK_TAGS, separated, with_thought
 from tutelage.text.tokenizer import Tokenizer, any_of, is_spacing
 from tutelage.text.tools import (
@@ -40,7 +40,7 @@ class Renderer:
     """Messages and tools must go through `prepare` before any other method, except `thinks`."""
 
     def __init__(self, tokenizer: Tokenizer, source: str, declared_stops: Iterable[int]) -> None:
-        self._tokenizer, self.tuned = tokenizer, Tuned.of(source)
+        self._tokenizer, self.tuned = tokenizer, TunedTemplate.of(source)
         named = {key: value for key, value in tokenizer.settings.items() if key.endswith("_token")}
         if isinstance(extra := tokenizer.settings.get("extra_special_tokens"), dict):
             named = extra | named

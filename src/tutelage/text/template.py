@@ -50,7 +50,7 @@ _TUNED = re.compile(
 
 
 @dataclass(frozen=True)
-class Tuned:
+class TunedTemplate:
     """A published template, and the defaults that tuning adds to its Jinja source, so that other programs apply them.
 
     `system` goes first in any conversation that brings no system message. `thinking` is the default of
@@ -65,7 +65,7 @@ class Tuned:
     system_as_user: bool = False
 
     @classmethod
-    def of(cls, source: str) -> "Tuned":
+    def of(cls, source: str) -> "TunedTemplate":
         found = _TUNED.fullmatch(source)
         assert found
         system, thinking, switch = (json.loads(text or "null") for text in found.group(1, 3, 5))

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from torch import Tensor
 
+from tutelage.distributed import state as moving
+from tutelage.distributed import world
 from tutelage.formats.files import check_version, remove
 from tutelage.formats.tensors import open_tensors, write_one_by_one
-from tutelage.parallel import state as moving
-from tutelage.parallel import world
 
 FORMAT_VERSION = 1
 PATTERN = f"step-{'[0-9]' * 8}.safetensors"
@@ -27,8 +27,8 @@ class Checkpoints:
         return sorted(self.folder.glob(PATTERN))
 
     def save(self, step: int, state: dict[str, Tensor], keep: int) -> None:
-        outline, tensors = moving.whole(state)
-        if not world.leads():
+        outline, tensors = moving.gather_state(state)
+        if not world.is_main_process():
             deque(tensors, maxlen=0)
             return
         write_one_by_one(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tutelage.backends.kernels import matmul
-from tutelage.model.projection import Exit
+from tutelage.models.linear import LMHead
 from tutelage.train.logprobs import most_logits
 
 MIN_ROWS = 64  # with fewer, reading the head's matrix costs more than multiplying by it
@@ -23,12 +23,12 @@ class Divergence:
     `reverse` takes KL(student || teacher), which is mode-seeking.
     """
 
-    teacher_head: Exit  # with no rows of padding
+    teacher_head: LMHead  # with no rows of padding
     temperature: float = 1.0
     hard: float = 0.0
     reverse: bool = False
 
-    def __call__(self, hidden: Tensor, head: Exit, teacher_hidden: Tensor, targets: Tensor) -> Tensor:
+    def __call__(self, hidden: Tensor, head: LMHead, teacher_hidden: Tensor, targets: Tensor) -> Tensor:
         """The sum over the targets."""
         matrix = head.matrix[: len(self.teacher_head.matrix)]
         # Gemma 3's text models have no row for the tokenizer's last token, which stands for an image.
@@ -76,9 +76,9 @@ class _Chunked(torch.autograd.Function):
         grad_head = torch.zeros_like(head) if needs_grad and ctx.needs_input_grad[1] else None
         size = max(MIN_ROWS, most_logits(hidden) // len(head))
         for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
-            logits = Exit(head, cap).logits(hidden[rows])
+            logits = LMHead(head, cap).logits(hidden[rows])
             part, grad_logits = loss.of_logits(logits, teacher_hidden[rows], targets[rows])
-            total, grad_logits = total + part, Exit(head, cap).before_cap(grad_logits, logits)
+            total, grad_logits = total + part, LMHead(head, cap).before_cap(grad_logits, logits)
             if grad_hidden is not None:
                 grad_hidden[rows] = matmul(grad_logits, head)
             if grad_head is not None:

@@ -5,8 +5,8 @@ from typing import Any
 
 from tutelage.batch import Item, members
 from tutelage.console import say
+from tutelage.distributed.placement import Objective, Placement
 from tutelage.options import TrainOptions
-from tutelage.parallel.placement import Objective, Placement
 from tutelage.train.adam import Adam
 from tutelage.train.folder import RunFolder
 from tutelage.train.plan import Schedule, describe

@@ -10,13 +10,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from tutelage.distributed import world
 from tutelage.errors import Changed, UserError
 from tutelage.formats import files, private
 from tutelage.formats.files import STAGING
 from tutelage.formats.hf_model import check_weights
 from tutelage.formats.hub import Source
 from tutelage.options import FitOptions, FolderOptions, flag
-from tutelage.parallel import world
 from tutelage.train import checkpoints
 
 Record = dict[str, Any]
@@ -47,7 +47,7 @@ class RunFolder:
         self.private = private.private_folder(self.out)
         self.record: Record = {}
         self._staging, self._check_replaceable = self.out / STAGING, check_replaceable
-        if world.leads():
+        if world.is_main_process():
             if model:
                 self._check_not_read(model)
             self._check_options(options)
@@ -69,7 +69,7 @@ class RunFolder:
         record = {"made_by": "tutelage", "format_version": FORMAT_VERSION, "stage": stage, "finished": False}
         record |= inputs | {"run_id": uuid.uuid4().hex, "models": {source.name: source.identity() for source in models}}
         record |= {"options": json.loads(json.dumps(vars(options), default=_name))}
-        with files.holding(self.out, self.out / LOCK):
+        with files.locked(self.out, self.out / LOCK):
             self._check_options(options)
             if not _read_record(self._staging):  # only what a kill left
                 files.remove(self._staging)
@@ -81,7 +81,7 @@ class RunFolder:
 
     def update(self, **facts: Any) -> None:
         self.record |= facts
-        if world.leads():
+        if world.is_main_process():
             files.write_json(self.path / "run.json", self.record)
 
     def publish(self) -> None:

@@ -10,9 +10,9 @@ from torch import Tensor
 from tutelage.backends import BACKENDS
 from tutelage.backends.kernels import matmul
 from tutelage.batch import Batch
-from tutelage.model.packed import hidden_at_targets
-from tutelage.model.projection import Exit
-from tutelage.model.transformer import Transformer
+from tutelage.models.linear import LMHead
+from tutelage.models.packed import hidden_at_targets
+from tutelage.models.transformer import Transformer
 
 CHUNK_LOGITS = 2**22  # logits that exist at once
 LOWEST = -(2.0**15)  # below any logit, and exact in every type
@@ -21,7 +21,7 @@ LOWEST = -(2.0**15)  # below any logit, and exact in every type
 def target_logprobs(model: Transformer, batch: Batch, temperature: float = 1.0) -> Tensor:
     """log p(target | what precedes it): [N]."""
     hidden = hidden_at_targets(model, batch) / temperature  # the head has no bias, so this divides the logits
-    head, cap = model.exit(hidden.dtype)
+    head, cap = model.lm_head(hidden.dtype)
     return _ChunkedLogprobs.apply(hidden, head, cap and cap / temperature, batch.targets)
 
 
@@ -43,7 +43,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, head: Tensor, cap: float | None, targets: Tensor) -> Tensor:
         peak = hidden.new_full((len(hidden), 1), LOWEST, dtype=torch.float32)
         total, weighted_rows = torch.zeros_like(peak), torch.zeros_like(hidden, dtype=torch.float32)
-        for _, block, logits, weights in _blocks(hidden, Exit(head, cap), targets):
+        for _, block, logits, weights in _blocks(hidden, LMHead(head, cap), targets):
             higher = peak.maximum(weights.amax(1, keepdim=True))
             weights, rescale, peak = weights.sub_(higher.to(weights.dtype)).exp_(), (peak - higher).exp(), higher
             total.mul_(rescale).add_(weights.sum(1, keepdim=True, dtype=torch.float32))
@@ -63,19 +63,19 @@ class _ChunkedLogprobs(torch.autograd.Function):
         to_others, to_target, grad_head = -grad[:, None] * to_others, grad[:, None] * to_target, None
         if ctx.needs_input_grad[1]:
             grad_head, scaled = torch.zeros_like(head), (hidden * to_others).to(head.dtype)
-            for tokens, block, logits, weights in _blocks(hidden, Exit(head, ctx.cap), targets):
+            for tokens, block, logits, weights in _blocks(hidden, LMHead(head, ctx.cap), targets):
                 weights = weights.sub_(peak.to(weights.dtype)).exp_()
                 matmul(block.before_cap(weights, logits).T, scaled, onto=grad_head[tokens])
             grad_head.index_add_(0, targets, (hidden * to_target).to(head.dtype))
         return to_target * head[targets] + to_others * weighted_rows, grad_head, None, None
 
 
-def _blocks(hidden: Tensor, head: Exit, targets: Tensor) -> Iterator[tuple[slice, Exit, Tensor, Tensor]]:
+def _blocks(hidden: Tensor, head: LMHead, targets: Tensor) -> Iterator[tuple[slice, LMHead, Tensor, Tensor]]:
     """For each block: its tokens, its part of the head, its logits [N, B], and those with the targets masked."""
     size = 1 << max(6, (most_logits(hidden) // len(hidden)).bit_length() - 1)
     rows = torch.arange(len(hidden), device=hidden.device)
     for start in range(0, len(head.matrix), size):
-        block = Exit(head.matrix[start : start + size], head.cap)
+        block = LMHead(head.matrix[start : start + size], head.cap)
         logits = block.logits(hidden)
         others = logits.clone() if head.cap else logits.float() if logits.dtype == torch.float16 else logits
         at = (targets - start).clamp(0, len(block.matrix) - 1)

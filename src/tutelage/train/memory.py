@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from tutelage.backends import BACKENDS
-from tutelage.config import DeltaConfig, FeedForwardConfig, LatentConfig, LayerConfig, ModelConfig
+from tutelage.config import GatedDeltaNetConfig, LayerConfig, MLAConfig, MLPConfig, ModelConfig
+from tutelage.distributed import world
 from tutelage.errors import UserError
 from tutelage.hardware import DTYPES
-from tutelage.model.projection import projections
-from tutelage.model.transformer import Transformer
+from tutelage.models.linear import named_linears
+from tutelage.models.transformer import Transformer
 from tutelage.options import DistillOptions, PretrainOptions, TrainOptions
-from tutelage.parallel import world
 from tutelage.train.divergence import MIN_ROWS
 from tutelage.train.logprobs import CHUNK_LOGITS
 
@@ -25,7 +25,7 @@ _QUANTIZED_BYTES = {"int8": 1 + 2 / 32, "int4": 0.5 + 2 / 32}
 
 
 @dataclass(frozen=True)
-class Plan:
+class MemoryPlan:
     tokens: int  # in a micro-batch, unless one row needs more
     saver: str
     bytes: float
@@ -39,15 +39,15 @@ class Plan:
         )
 
 
-def plan_memory(config: ModelConfig, options: TrainOptions, longest: int, others: float = 0) -> Plan:
+def plan_memory(config: ModelConfig, options: TrainOptions, longest: int, others: float = 0) -> MemoryPlan:
     """The fastest plan that fits. `longest` is the largest item's tokens, and `others` is other models' bytes."""
     backend = BACKENDS[options.device]
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if backend.uses_host_memory else 1
-    limit = min(world.gathered(1e9 * options.memory if options.memory else backend.memory() / neighbours))
+    limit = min(world.all_gather(1e9 * options.memory if options.memory else backend.memory() / neighbours))
 
-    def best(options: TrainOptions, longest: int) -> Plan:
+    def best(options: TrainOptions, longest: int) -> MemoryPlan:
         plans = [
-            Plan(*candidate, others + estimate(config, options, max(candidate[0], longest), candidate[1]), limit)
+            MemoryPlan(*candidate, others + estimate(config, options, max(candidate[0], longest), candidate[1]), limit)
             for candidate in _candidates(config, options)
         ]
         return next((plan for plan in plans if plan.bytes <= limit), min(plans, key=lambda plan: plan.bytes))
@@ -102,7 +102,7 @@ def _remedies(options: TrainOptions, longest: int) -> Iterator[tuple[str, TrainO
 def estimate(config: ModelConfig, options: TrainOptions, tokens: int, saver: str) -> float:
     """Bytes on the device at the peak of a step."""
     backend, size = BACKENDS[options.device], DTYPES[options.precision].itemsize
-    (matrices, rest, lora_weights), cut = counts(config), options.tp * options.pp
+    (matrices, rest, lora_weights), cut = parameter_counts(config), options.tp * options.pp
     state, gradients, own = (1 / (options.dp or 1) if options.zero >= stage else 1 for stage in (1, 2, 3))
     # A trained weight has a gradient and two moments, and on a CPU the best step's copy too.
     each = 4 * (own + gradients + state * (2 + (backend.uses_host_memory and options.eval_rows != 0)))
@@ -117,11 +117,11 @@ def estimate(config: ModelConfig, options: TrainOptions, tokens: int, saver: str
         weights = (
             matrices * _QUANTIZED_BYTES.get(options.quant, size) * own + lora_weights * (options.lora_rank or 0) * each
         ) / cut + rest * size
-    layers = [_activation_bytes(layer, config.width, size, options) for layer in config.layers]
+    layers = [_activation_bytes(layer, config.hidden_size, size, options) for layer in config.layers]
     kept = {
         "none": sum(sum(pair) for pair in layers),
         "compress": sum(1.07 * (narrow / size + wide / 4) for narrow, wide in layers),
-        "checkpoint": 4 * config.width * len(layers),
+        "checkpoint": 4 * config.hidden_size * len(layers),
     }[saver]
     logits = 3 * size * CHUNK_LOGITS * backend.chunk_factor
     if isinstance(options, DistillOptions):  # which needs whole rows of them, from two models and in fp32
@@ -130,11 +130,11 @@ def estimate(config: ModelConfig, options: TrainOptions, tokens: int, saver: str
 
 
 @cache
-def counts(config: ModelConfig) -> tuple[int, int, int]:
+def parameter_counts(config: ModelConfig) -> tuple[int, int, int]:
     """Parameter counts: of the layers' matrices, of everything else, and of LoRA at rank 1."""
     with torch.device("meta"):
         model = Transformer(config)
-    shapes = [(matrix.outputs, matrix.inputs) for _, matrix in projections(model.layers)]
+    shapes = [(matrix.outputs, matrix.inputs) for _, matrix in named_linears(model.layers)]
     matrices = sum(rows * columns for rows, columns in shapes)
     return matrices, sum(weight.numel() for weight in model.parameters()) - matrices, sum(map(sum, shapes))
 
@@ -142,16 +142,18 @@ def counts(config: ModelConfig) -> tuple[int, int, int]:
 def _activation_bytes(layer: LayerConfig, width: int, size: int, options: TrainOptions) -> tuple[float, float]:
     """The bytes of activations that a layer saves for each token: in the compute type, and in fp32."""
     mixer, mlp = layer.mixer, layer.mlp
-    if isinstance(mixer, DeltaConfig):  # it saves about as much as attention of this size
+    if isinstance(mixer, GatedDeltaNetConfig):  # it saves about as much as attention of this size
         queries = keys = 2 * mixer.heads * (mixer.key_dim + mixer.value_dim)
-    elif isinstance(mixer, LatentConfig):
-        queries = keys = mixer.heads * max(mixer.key_dim + mixer.rotary.width, mixer.value_dim)
+    elif isinstance(mixer, MLAConfig):
+        queries = keys = mixer.heads * max(mixer.key_dim + mixer.rope.dim, mixer.value_dim)
     else:
         queries, keys = mixer.heads * mixer.head_dim, mixer.kv_heads * mixer.head_dim
-    if isinstance(mlp, FeedForwardConfig):
-        hidden = (2 + mlp.gated) * mlp.width
+    if isinstance(mlp, MLPConfig):
+        hidden = (2 + mlp.gated) * mlp.intermediate_size
     else:
-        hidden = mlp.active * (3 * mlp.expert.width + 2 * width) + 3 * (mlp.shared.width if mlp.shared else 0)
+        hidden = mlp.active * (3 * mlp.expert.intermediate_size + 2 * width) + 3 * (
+            mlp.shared.intermediate_size if mlp.shared else 0
+        )
     attention = 2 * (queries + keys)
     narrow = size * (4 * width + queries + hidden)
-    return (narrow, 4 * attention) if isinstance(mixer, DeltaConfig) else (narrow + size * attention, 0)
+    return (narrow, 4 * attention) if isinstance(mixer, GatedDeltaNetConfig) else (narrow + size * attention, 0)

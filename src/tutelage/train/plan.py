@@ -5,19 +5,15 @@ import random
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import TypeVar
 
 from tutelage.backends import choose_device, choose_precision
 from tutelage.config import ModelConfig
 from tutelage.console import count, say
 from tutelage.data.rows import Row
 from tutelage.data.split import hold_out, sample, without_prompts_of
+from tutelage.distributed import world
 from tutelage.errors import UserError
 from tutelage.options import PretrainOptions, TrainOptions
-from tutelage.parallel import world
-
-Options = TypeVar("Options", bound=TrainOptions)
-T = TypeVar("T")
 
 MAX_HELD_OUT = 200
 ROWS_TO_SEE = 2000  # a small set is repeated until about this many rows have been trained on
@@ -49,7 +45,7 @@ def choose_rows(rows: list[Row], eval_rows: list[Row] | None, options: TrainOpti
     return train, held
 
 
-def resolve(stage: str, options: Options, config: ModelConfig, examples: int) -> Options:
+def resolve[Options: TrainOptions](stage: str, options: Options, config: ModelConfig, examples: int) -> Options:
     """The options with each default decided."""
     device = choose_device(options.device, to_train=world.size() == 1)
     _check_parallel(stage, options, config)
@@ -57,7 +53,7 @@ def resolve(stage: str, options: Options, config: ModelConfig, examples: int) ->
         1, min(MAX_EPOCHS.get(stage, 1), round(ROWS_TO_SEE * (4 if stage == "pretrain" else 1) / examples))
     )
     # Adam moves every weight by about the rate, so the effect on a layer's output grows with its width.
-    lr = RATES[stage] / (10 if options.full else 1) * min(1, 1024 / config.width)
+    lr = RATES[stage] / (10 if options.full else 1) * min(1, 1024 / config.hidden_size)
     return replace(
         options,
         device=device,
@@ -77,10 +73,10 @@ def _check_parallel(stage: str, options: TrainOptions, config: ModelConfig) -> N
         )
     if options.pp > len(config.layers):
         raise UserError(f"--pp {options.pp} is more than the model's {count(len(config.layers), 'layer')}.")
-    if options.tp * options.pp > 1 and (config.per_layer_width or config.lenders):
+    if options.tp * options.pp > 1 and (config.per_layer_size or config.kv_source_layers):
         raise UserError("--tp and --pp cannot cut layers that share keys or have their own embeddings. Use --zero 3.")
     if options.tp > 1:
-        from tutelage.parallel.tensor import check_divisible
+        from tutelage.distributed.tensor import check_divisible
 
         check_divisible(config, options.tp)
 
@@ -106,12 +102,12 @@ class Schedule:
     def indices(self, step: int) -> list[int]:
         return [_shuffled(self._examples, f"{self._seed} {self.epoch(step)}")[place] for place in self.places(step)]
 
-    def full_batch(self, items: Sequence[T], step: int) -> list[T]:
+    def full_batch[T](self, items: Sequence[T], step: int) -> list[T]:
         """A batch that runs on into the next epoch. RL takes statistics over a step, which a short one would spoil."""
         places = (divmod(place, self._examples) for place in range((step - 1) * self._size, step * self._size))
         return [items[_shuffled(self._examples, f"{self._seed} {epoch}")[index]] for epoch, index in places]
 
-    def take(self, items: Sequence[T], step: int) -> list[T]:
+    def take[T](self, items: Sequence[T], step: int) -> list[T]:
         return [items[index] for index in self.indices(step)]
 
     def evaluates(self, step: int) -> bool:

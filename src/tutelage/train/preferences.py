@@ -8,11 +8,11 @@ from torch import Tensor
 
 from tutelage.batch import Batch, Example, Item, members
 from tutelage.console import progress
-from tutelage.lora import LoRA
-from tutelage.model.projection import swap
-from tutelage.model.transformer import Transformer
-from tutelage.parallel import world
-from tutelage.parallel.placement import Placement
+from tutelage.distributed import world
+from tutelage.distributed.placement import Placement
+from tutelage.models.linear import swap
+from tutelage.models.lora import LoRA
+from tutelage.models.transformer import Transformer
 from tutelage.train.logprobs import target_logprobs
 from tutelage.train.plan import Schedule
 from tutelage.train.trainer import measure

@@ -13,11 +13,11 @@ from typing import Any, Protocol, Self
 from torch import Tensor
 
 from tutelage.console import progress, say
+from tutelage.distributed import world
 from tutelage.errors import UserError
 from tutelage.formats.files import add_to_log, read_log, write_log
 from tutelage.formats.private import STEP_SAMPLES, split_metrics
 from tutelage.options import TrainOptions
-from tutelage.parallel import world
 from tutelage.train.folder import EVENTS_SUFFIX, RunFolder
 from tutelage.train.trainer import Trainer
 
@@ -58,12 +58,12 @@ class Run:
             self._whole.restore(key, tensor)
         if trainer.step:
             say(f"Resuming after step {trainer.step}.")
-        history = read_metrics(path)[: trainer.step] if world.leads() else []  # later steps are taken again
-        if world.leads():
+        history = read_metrics(path)[: trainer.step] if world.is_main_process() else []  # later steps are taken again
+        if world.is_main_process():
             write_log(path / METRICS, history)
             samples = self._folder.private / STEP_SAMPLES
             write_log(samples, [line for line in read_log(samples) if line["step"] <= trainer.step])
-        self.stopped: str | None = world.gathered(history[-1].get("stopped") if history else None)[0]
+        self.stopped: str | None = world.all_gather(history[-1].get("stopped") if history else None)[0]
         self._saved_at = time.perf_counter()
         self._began = self._saved_at - (history[-1]["seconds"] if history else 0)
         self._tokens = sum(line["tokens"] for line in history)
@@ -72,7 +72,7 @@ class Run:
             self._show = stack.enter_context(progress("Training", trainer.steps, trainer.step))
             self._signals = stack.enter_context(_deferred_signals())
             self._board = None
-            if self._options.tensorboard and world.leads():
+            if self._options.tensorboard and world.is_main_process():
                 from torch.utils.tensorboard import SummaryWriter
 
                 board = SummaryWriter(path / "tensorboard", purge_step=trainer.step + 1, filename_suffix=EVENTS_SUFFIX)
@@ -96,7 +96,7 @@ class Run:
         """
         step, now = self._trainer.step, time.perf_counter()
         self._tokens, self.stopped = self._tokens + tokens, stopped
-        if world.leads():
+        if world.is_main_process():
             line, texts = split_metrics({"step": step, **metrics, "tokens": tokens, "seconds": now - self._began})
             if texts:
                 add_to_log(self._folder.private / STEP_SAMPLES, texts)
@@ -113,7 +113,7 @@ class Run:
 
         every = self._options.save_every
         due = step % every == 0 if every else now - self._saved_at > SAVE_SECONDS
-        due, stop = map(any, zip(*world.gathered((due, bool(self._signals))), strict=True))
+        due, stop = map(any, zip(*world.all_gather((due, bool(self._signals))), strict=True))
         if self.finished or due or stop:
             self.save()
             if stop:

@@ -10,9 +10,9 @@ import numpy as np
 
 from tutelage.batch import Example
 from tutelage.console import progress
-from tutelage.data.corpus import Corpus, Piece
+from tutelage.data.corpus import Chunk, Corpus
 from tutelage.errors import UserError
-from tutelage.formats.files import check_version, read_json, replacing, write_json
+from tutelage.formats.files import atomic_write, check_version, read_json, write_json
 from tutelage.text.chat import ChatEncoder
 
 FORMAT_VERSION = 1
@@ -49,7 +49,7 @@ class Shards:
         dtype, total = np.uint16 if encoder.tokenizer.size <= 2**16 else np.uint32, 0
         stream = _tokens(corpus, encoder)
         while len(shard := np.fromiter(islice(stream, SHARD_TOKENS), dtype)):
-            with replacing(self._path(total // SHARD_TOKENS)) as partial, partial.open("wb") as file:
+            with atomic_write(self._path(total // SHARD_TOKENS)) as partial, partial.open("wb") as file:
                 np.save(file, shard)
             total += len(shard)
         return total
@@ -65,7 +65,7 @@ def _tokens(corpus: Corpus, encoder: ChatEncoder) -> Iterator[int]:
             show(min(done, corpus.size) // 1000, "")
 
 
-def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+def _batches(pieces: Iterable[Chunk]) -> Iterator[list[Chunk]]:
     batch, size = [], 0
     for piece in pieces:
         batch.append(piece)
@@ -75,7 +75,7 @@ def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     yield batch
 
 
-class Rows:
+class PackedRows:
     """Rows overlap by a token, so that each token is predicted once. They run on from one document into the next."""
 
     def __init__(self, shards: Shards, length: int, seed: int) -> None:

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from tutelage.batch import Batch, Example
 from tutelage.console import progress
+from tutelage.distributed.placement import Placement
 from tutelage.formats.hf_model import load_model
 from tutelage.formats.hub import Source
 from tutelage.formats.tensors import open_tensors, write_tensors
-from tutelage.model.packed import hidden_at_targets
-from tutelage.model.projection import Exit
-from tutelage.model.transformer import Transformer
-from tutelage.parallel.placement import Placement
+from tutelage.models.linear import LMHead
+from tutelage.models.packed import hidden_at_targets
+from tutelage.models.transformer import Transformer
 from tutelage.text.chat import ChatEncoder
 from tutelage.train.divergence import Divergence
 
@@ -34,8 +34,8 @@ class Teacher:
         model = load_model(source).requires_grad_(False)
         model.compute_in(dtype)
         self._model: Transformer | None = model.to(device)
-        matrix, cap = model.exit(dtype)
-        self.head = Exit(matrix[:tokens], cap)
+        matrix, cap = model.lm_head(dtype)
+        self.head = LMHead(matrix[:tokens], cap)
         self._shards: list[Path] = []
 
     @torch.no_grad()
@@ -73,4 +73,4 @@ class Teacher:
 
     def objective(self, model: Transformer, batch: Batch, loss: Divergence) -> tuple[Tensor, int]:
         hidden = hidden_at_targets(model, batch)
-        return loss(hidden, model.exit(hidden.dtype), self.hidden(batch), batch.targets), len(batch.targets)
+        return loss(hidden, model.lm_head(hidden.dtype), self.hidden(batch), batch.targets), len(batch.targets)

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from tutelage.batch import Batch, Item, members
+from tutelage.distributed import state as moving
+from tutelage.distributed import world
+from tutelage.distributed.placement import Objective, Placement
 from tutelage.errors import UserError
 from tutelage.hardware import reuse_freed_memory
-from tutelage.model.transformer import Transformer
-from tutelage.parallel import state as moving
-from tutelage.parallel import world
-from tutelage.parallel.placement import Objective, Placement
+from tutelage.models.transformer import Transformer
 from tutelage.train.adam import Adam
 
 Optimizer = Callable[[dict[str, Tensor]], Adam]
@@ -64,7 +64,7 @@ class Trainer:
         self._gradients: dict[str, Any] = {name: weight.grad for name, weight in self.weights.items()}
         self.optimizer = optimizer(self.weights)
         tensors = {"best": self.weights, "weights": self.weights, **self.optimizer.state}
-        on_ranks = world.gathered({kind: list(names) for kind, names in tensors.items()})
+        on_ranks = world.all_gather({kind: list(names) for kind, names in tensors.items()})
         self._names = {kind: {name for rank in on_ranks for name in rank[kind]} for kind in tensors}
         self._names["counters"] = set(self._COUNTERS)
         reuse_freed_memory()
@@ -154,8 +154,10 @@ class Trainer:
         for name, best in self.best.items():
             self.weights[name].copy_(best)
         self.placement.updated(self.weights)
-        outline, tensors = moving.whole({name: self.placement.as_dtensor(name, w) for name, w in self.weights.items()})
-        return {name: tensor for name, tensor in zip(outline, tensors, strict=True) if world.leads()}
+        outline, tensors = moving.gather_state(
+            {name: self.placement.as_dtensor(name, w) for name, w in self.weights.items()}
+        )
+        return {name: tensor for name, tensor in zip(outline, tensors, strict=True) if world.is_main_process()}
 
     _COUNTERS = "step", "skipped", "best_step", "best_loss", "evaluations_since_best", "loss_scale", "steps_at_scale"
 

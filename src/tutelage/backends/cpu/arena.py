@@ -32,7 +32,7 @@ def _new_chunk(size: int) -> mmap.mmap:
 
 
 @contextmanager
-def expecting(size: int) -> Iterator[None]:
+def reserve(size: int) -> Iterator[None]:
     """Reserve about `size` bytes for a model. Page faults cost more than the writes, so a thread takes them ahead."""
 
     def populate(chunk: mmap.mmap) -> None:

@@ -18,7 +18,7 @@ from tutelage.batch import Batch
 from tutelage.config import Activation, ModelConfig
 from tutelage.ops import LONG_ROPE
 from tutelage.options import Precision
-from tutelage.packing import GROUP, LANES, Packed
+from tutelage.packing import GROUP, LANES, QuantizedWeight
 
 # Torch gives fp32 matmuls to MKL, which leaves AVX-512 unused on AMD's processors. oneDNN is twice as fast there.
 USE_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -78,7 +78,7 @@ class CpuBackend(Backend):
             fused.matmul(left, right, onto=total, scale=scale)
         return onto
 
-    def linear(self, x: Tensor, weight: Tensor | Packed, bias: Tensor | None) -> Tensor:
+    def linear(self, x: Tensor, weight: Tensor | QuantizedWeight, bias: Tensor | None) -> Tensor:
         if not isinstance(weight, Tensor):
             return super().linear(x, weight, bias)
         if fused.supports_matmul(x, weight.T):

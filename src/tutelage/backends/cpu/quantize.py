@@ -34,7 +34,7 @@ def _group(address: int, itemsize: int) -> tuple[Vector, Vector]:
 
 @entry(nogil=True, error_model="numpy")
 def quantize_into(weight: int, itemsize: int, peak: int, values: np.ndarray, scales: np.ndarray) -> None:
-    """`weight` is the address of float32 or bfloat16, in whole blocks and groups. It fills a `Packed`'s arrays."""
+    """`weight` is the address of float32 or bfloat16, in whole blocks and groups. It fills a `QuantizedWeight`."""
     blocks, groups, bits = values.shape[:3]
     top, scratch = 2 ** (bits - 1) - 1, np.empty((1 + LANES, LANES), np.float32)
     highest, lowest, stride = splat(top), splat(-max(top, abs(peak))), itemsize * groups * GROUP

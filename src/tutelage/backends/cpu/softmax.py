@@ -8,17 +8,17 @@ from tutelage.backends.cpu.jit import entry
 from tutelage.backends.cpu.simd import exp, floats_at, largest, load, maximum, splat, total
 from tutelage.packing import LANES
 
-RUN = 256
+BLOCK = 256
 
 
 @entry(error_model="numpy")
 def _sweep(logits: np.ndarray, peak: float, scale: float) -> tuple[np.ndarray, np.ndarray]:
-    count, x = -(-len(logits) // RUN), floats_at(logits.ctypes.data)
+    count, x = -(-len(logits) // BLOCK), floats_at(logits.ctypes.data)
     totals, peaks = np.empty(count), np.empty(count, np.float32)
     for run in range(count):
-        stop = min(len(logits), (run + 1) * RUN)
+        stop = min(len(logits), (run + 1) * BLOCK)
         sums, highest = splat(0), splat(-np.inf)
-        for i in range(run * RUN, stop - stop % LANES, LANES):
+        for i in range(run * BLOCK, stop - stop % LANES, LANES):
             sums, highest = sums + exp((load(x, i) - splat(peak)) * splat(scale)), maximum(highest, load(x, i))
         totals[run], peaks[run] = total(sums), largest(highest)
         for i in range(stop - stop % LANES, stop):
@@ -27,6 +27,6 @@ def _sweep(logits: np.ndarray, peak: float, scale: float) -> tuple[np.ndarray, n
     return totals, peaks
 
 
-def by_runs(logits: np.ndarray, peak: float, scale: float = 1.0) -> tuple[np.ndarray, np.ndarray]:
+def blockwise_softmax(logits: np.ndarray, peak: float, scale: float = 1.0) -> tuple[np.ndarray, np.ndarray]:
     """For each block of RUN tokens: the sum of exp(scale * (logit - peak)), and the highest logit."""
     return _sweep(np.ascontiguousarray(logits, np.float32), peak, scale)

@@ -12,7 +12,7 @@ from tutelage.backends.torch.backend import Backend
 from tutelage.batch import Batch
 from tutelage.config import ModelConfig
 from tutelage.options import Precision
-from tutelage.packing import Packed
+from tutelage.packing import QuantizedWeight
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None  # it comes with torch for CUDA, on Linux
 MAX_FUSED_ROWS = 256  # with more rows, it is faster to dequantize the weight first
@@ -55,7 +55,7 @@ class CudaBackend(Backend):
             return FlashAttention(config, batch)
         return super().packed_attention(config, batch, dtype)
 
-    def quantized_matmul(self, x: Tensor, weight: Packed) -> Tensor:
+    def quantized_matmul(self, x: Tensor, weight: QuantizedWeight) -> Tensor:
         if not (HAS_TRITON and 0 < len(x) <= MAX_FUSED_ROWS):
             return super().quantized_matmul(x, weight)
         from tutelage.backends.cuda.matmul import quantized_matmul

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tutelage.packing import Packed
+from tutelage.packing import QuantizedWeight
 
 ROWS, OUTPUTS, WORDS = 16, 32, 32  # a tile. A word is 32 bits: one byte each of 4 neighbouring inputs
 
@@ -45,7 +45,7 @@ def _matmul(
     tl.store(out + row * outputs + output, sums.to(out.dtype.element_ty), (row < rows) & (output < outputs))
 
 
-def quantized_matmul(x: Tensor, weight: Packed) -> Tensor:
+def quantized_matmul(x: Tensor, weight: QuantizedWeight) -> Tensor:
     """x [T, inputs] -> [T, outputs]."""
     out = x.new_empty(len(x), weight.outputs)
     grid = triton.cdiv(weight.outputs, OUTPUTS), triton.cdiv(len(x), ROWS)

@@ -17,7 +17,7 @@ from tutelage.packing import PAGE
 
 if TYPE_CHECKING:
     from tutelage.engine.scheduler import Scheduler, Span
-    from tutelage.model.transformer import Transformer
+    from tutelage.models.transformer import Transformer
 
 
 class GraphRunner(TorchRunner):
@@ -71,7 +71,7 @@ class GraphRunner(TorchRunner):
 
         def attend(layer: int, q: Tensor, k: Tensor | None, v: Tensor | None, scale: float) -> Tensor:
             mixer = self._mixers[layer]
-            kind, window = self._scheduler.cache.in_window_pool(mixer), mixer.window or self._model.config.context
+            kind, window = self._scheduler.cache.in_window_pool(mixer), mixer.window or self._model.config.max_seq_len
             keys, values = self._store(layer, places[kind], k, v)
             return paged_attention(q, keys, values, self._tables[kind], positions, slots, scale, window)
 

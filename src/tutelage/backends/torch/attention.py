@@ -22,7 +22,7 @@ class Uncached(ABC):
     def __init__(self, config: ModelConfig, batch: Batch) -> None:
         self.windows = [layer.mixer.window for layer in config.layers]
         self.recurrence = ChunkedRecurrence(batch.segments, batch.tokens.device)
-        self._config, self._lenders = config, config.lenders
+        self._config, self._lenders = config, config.kv_source_layers
         self._shared_kv: dict[int | None, tuple[Tensor, Tensor]] = {}
 
     def __call__(self, layer: int, q: Tensor, k: Tensor | None, v: Tensor | None, scale: float) -> Tensor:

@@ -6,20 +6,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tutelage.packing import Packed, unpack
+from tutelage.packing import QuantizedWeight, dequantize
 
 
 class QuantizedLinear(torch.autograd.Function):
     """Dequantizes the weight again in the backward pass, so that no float copy of it is saved."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Packed, backend: Any) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: QuantizedWeight, backend: Any) -> Tensor:
         ctx.weight, ctx.backend = weight, backend
         return backend.quantized_matmul(x, weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.backend.matmul(grad, unpack(ctx.weight, grad.dtype)), None, None
+        return ctx.backend.matmul(grad, dequantize(ctx.weight, grad.dtype)), None, None
 
 
 class RmsNorm(torch.autograd.Function):

@@ -18,7 +18,7 @@ from tutelage.batch import Batch
 from tutelage.config import Activation, ModelConfig
 from tutelage.hardware import host_memory
 from tutelage.options import Device, Precision
-from tutelage.packing import Packed, unpack
+from tutelage.packing import QuantizedWeight, dequantize
 
 
 class Backend(ABC):
@@ -61,7 +61,7 @@ class Backend(ABC):
 
     def usual_micro_batch(self, config: ModelConfig) -> int:
         """Tokens. A tiny model takes up to 8 times as many, since its time is mostly overhead."""
-        return self.micro_batch_tokens * min(8, max(1, 2**13 // (config.width * len(config.layers))))
+        return self.micro_batch_tokens * min(8, max(1, 2**13 // (config.hidden_size * len(config.layers))))
 
     def runner(self, quantized: bool) -> type[Runner]:
         return TorchRunner
@@ -80,11 +80,11 @@ class Backend(ABC):
 
     matmul = staticmethod(ops.matmul)
 
-    def quantized_matmul(self, x: Tensor, weight: Packed) -> Tensor:
+    def quantized_matmul(self, x: Tensor, weight: QuantizedWeight) -> Tensor:
         """x @ weight^T, with no gradient."""
-        return self.matmul(x, unpack(weight, x.dtype).T)
+        return self.matmul(x, dequantize(weight, x.dtype).T)
 
-    def linear(self, x: Tensor, weight: Tensor | Packed, bias: Tensor | None) -> Tensor:
+    def linear(self, x: Tensor, weight: Tensor | QuantizedWeight, bias: Tensor | None) -> Tensor:
         if isinstance(weight, Tensor):
             return F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
         y = autograd.QuantizedLinear.apply(x, weight, self)

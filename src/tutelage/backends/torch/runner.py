@@ -12,13 +12,13 @@ from torch import Tensor
 from tutelage.backends.attention import Cached
 from tutelage.backends.torch.recurrence import ChunkedRecurrence, StateCache
 from tutelage.batch import Segment
-from tutelage.config import DeltaConfig
+from tutelage.config import GatedDeltaNetConfig
 from tutelage.ops import LONG_ROPE, attention, causal_mask
 from tutelage.packing import PAGE
 
 if TYPE_CHECKING:
     from tutelage.engine.scheduler import Scheduler, Span
-    from tutelage.model.transformer import Transformer
+    from tutelage.models.transformer import Transformer
 
 
 class TorchRunner:
@@ -28,13 +28,13 @@ class TorchRunner:
     def __init__(self, model: Transformer, scheduler: Scheduler) -> None:
         self._model, self._scheduler = model, scheduler
         with torch.no_grad():
-            self.head = model.exit(model.norm.dtype)
+            self.head = model.lm_head(model.norm.dtype)
         self._mixers = [layer.mixer for layer in model.config.layers]
         self.pages: dict[int, tuple[Tensor, Tensor]] = {}
         self._state_caches: dict[int, StateCache] = {}
         for layer, mixer in enumerate(self._mixers):
-            if isinstance(mixer, DeltaConfig):
-                shapes = (mixer.taps - 1, sum(mixer.widths)), (mixer.heads, mixer.key_dim, mixer.value_dim)
+            if isinstance(mixer, GatedDeltaNetConfig):
+                shapes = (mixer.conv_kernel_size - 1, sum(mixer.widths)), (mixer.heads, mixer.key_dim, mixer.value_dim)
                 states = (torch.empty(scheduler.cache.states, *shape, device=model.device) for shape in shapes)
                 self._state_caches[layer] = StateCache(*states)
             elif mixer.source is None:
@@ -51,7 +51,9 @@ class TorchRunner:
         device, sizes = self._model.device, [span.stop - span.start for span in spans]
         new = [torch.arange(span.start, span.stop, device=device) for span in spans]
         views = {}  # for each window: where the step's tokens go, and each span's keys and mask
-        for mixer in {mixer.window: mixer for mixer in self._mixers if not isinstance(mixer, DeltaConfig)}.values():
+        for mixer in {
+            mixer.window: mixer for mixer in self._mixers if not isinstance(mixer, GatedDeltaNetConfig)
+        }.values():
             table, places, masks = self._scheduler.pages_of(mixer)[1], [], []
             for span, own in zip(spans, new, strict=True):
                 seen = torch.arange(max(0, span.start + 1 - (mixer.window or span.stop)), span.stop, device=device)

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from tutelage.evals.intervals import grouped_share, ordered_share
+from tutelage.evals.intervals import auc, clustered_proportion
 from tutelage.evals.metrics.pair_accuracy import pair_wins
 from tutelage.evals.results import Metric, Results, Score, over_chance
 
@@ -16,13 +16,13 @@ def _log_ratios(results: Results, i: int) -> list[float]:
 def thumbs(results: Results) -> Score | None:
     """Every answer with a thumb up is paired with every one with a thumb down."""
     up, down = ([_log_ratios(results, i)[0] for i in results.new if results.rows[i].label is b] for b in (True, False))
-    return over_chance(ordered_share(up, down)) if up and down else None
+    return over_chance(auc(up, down)) if up and down else None
 
 
 def agreement(results: Results) -> Score | None:
     if not (ranked := [i for i in results.new if results.rows[i].ranked]):
         return thumbs(results)
-    return over_chance(grouped_share(pair_wins(results.subset(ranked), partial(_log_ratios, results))))
+    return over_chance(clustered_proportion(pair_wins(results.subset(ranked), partial(_log_ratios, results))))
 
 
 METRICS = [

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from itertools import combinations
 
-from tutelage.evals.intervals import grouped_share, ratio, wins
+from tutelage.evals.intervals import clustered_proportion, ratio, wins
 from tutelage.evals.results import Metric, Results, Score
 
 
@@ -15,7 +15,7 @@ def pair_wins(results: Results, scores: Callable[[int], list[float]]) -> list[li
 def pair_accuracy(results: Results) -> Score:
     new, old = pair_wins(results, lambda i: results.new[i].scores), pair_wins(results, lambda i: results.old[i].scores)
     change = ratio([sum(a) - sum(b) for a, b in zip(new, old, strict=True)], list(map(len, new)))
-    return Score(grouped_share(new), grouped_share(old), change)
+    return Score(clustered_proportion(new), clustered_proportion(old), change)
 
 
 METRICS = [Metric("accuracy", "Accuracy", ".1%", ("reward_model",), pair_accuracy, priority=1)]

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tutelage.config import FactorScaling, LongScaling, MixtureConfig, ModelConfig, Scaling, YarnScaling
+from tutelage.config import FactorScaling, LongRopeScaling, ModelConfig, MoEConfig, Scaling, YarnScaling
 from tutelage.errors import UserError
-from tutelage.model.family import GgufSpec
+from tutelage.models.family import GgufSpec
 
 
 def check_expressible(spec: GgufSpec, config: ModelConfig) -> None:
@@ -18,12 +18,12 @@ def _lacking(spec: GgufSpec, config: ModelConfig) -> Iterator[tuple[str, object]
     """Features that llama.cpp lacks here, each with whether the model has it."""
     yield "a reward model's head", config.scalar
     for layer in config.layers:
-        mixer, mlp = layer.mixer, layer.mlp.expert if isinstance(layer.mlp, MixtureConfig) else layer.mlp
-        slides, scaling = "sliding_window" in spec.supports, mixer.rotary.scaling if mixer.rotary else None
+        mixer, mlp = layer.mixer, layer.mlp.expert if isinstance(layer.mlp, MoEConfig) else layer.mlp
+        slides, scaling = "sliding_window" in spec.supports, mixer.rope.scaling if mixer.rope else None
         biased = getattr(mixer, "qkv_bias", False) or getattr(mixer, "bias", False)
         query_scaling = "query_scaling" in spec.supports and isinstance(scaling, YarnScaling)
         yield f"the activation {mlp.activation}", mlp.activation != spec.activation
-        yield "a sliding attention window", not slides and (mixer.window or config.context) < config.context
+        yield "a sliding attention window", not slides and (mixer.window or config.max_seq_len) < config.max_seq_len
         yield (
             "this scaling of rotary positions",
             scaling and (not _can_scale(spec, scaling) or (slides and mixer.window)),
@@ -39,7 +39,7 @@ def _can_scale(spec: GgufSpec, scaling: Scaling) -> bool:
         usual = math.isclose(scaling.amplitude, 1 + 0.1 * math.log(scaling.factor))
         kind = "yarn" if usual else "yarn_unscaled" if scaling.amplitude == 1 else None
         return kind in spec.rope_scalings and scaling == replace(scaling, beta_slow=1, beta_fast=32, truncate=True)
-    if isinstance(scaling, LongScaling):
+    if isinstance(scaling, LongRopeScaling):
         return "longrope" in spec.rope_scalings
     linear = isinstance(scaling, FactorScaling) and len(set(scaling.factors)) == 1
     return "factors" in spec.rope_scalings or (linear and "linear" in spec.rope_scalings)

@@ -3,28 +3,28 @@
 from gguf import ExpertGatingFuncType, GGUFWriter, RopeScalingType
 
 from tutelage.config import (
-    DeltaConfig,
     FactorScaling,
-    LatentConfig,
-    LongScaling,
-    MixtureConfig,
+    GatedDeltaNetConfig,
+    LongRopeScaling,
+    MLAConfig,
     ModelConfig,
-    Waves,
+    MoEConfig,
+    RopeConfig,
     YarnScaling,
 )
-from tutelage.model.family import GgufSpec
+from tutelage.models.family import GgufSpec
 
 
 def describe(writer: GGUFWriter, spec: GgufSpec, config: ModelConfig) -> None:
-    dense = [layer.mlp.width for layer in config.layers if not isinstance(layer.mlp, MixtureConfig)]
+    dense = [layer.mlp.intermediate_size for layer in config.layers if not isinstance(layer.mlp, MoEConfig)]
     writer.add_vocab_size(config.vocab_size)
-    writer.add_context_length(config.context)
-    writer.add_embedding_length(config.width)
+    writer.add_context_length(config.max_seq_len)
+    writer.add_embedding_length(config.hidden_size)
     writer.add_block_count(len(config.layers))
     writer.add_feed_forward_length(_each(dense or [0]))
     (writer.add_layer_norm_eps if config.norm == "layer" else writer.add_layer_norm_rms_eps)(config.norm_eps)
-    if isinstance(mla := config.layers[0].mixer, LatentConfig):
-        _rope(writer, spec, mla.rotary)
+    if isinstance(mla := config.layers[0].mixer, MLAConfig):
+        _rope(writer, spec, mla.rope)
         _mla(writer, mla)
         writer.add_leading_dense_block_count(len(dense))
     else:
@@ -49,24 +49,24 @@ def _attention(writer: GGUFWriter, spec: GgufSpec, config: ModelConfig) -> None:
     writer.add_head_count_kv(_each([mixer.kv_heads for mixer in mixers]))
     writer.add_key_length(full.head_dim)
     writer.add_value_length(full.head_dim)
-    if full.rotary:
-        _rope(writer, spec, full.rotary)
+    if full.rope:
+        _rope(writer, spec, full.rope)
     if full.query_rope:
         writer.add_attn_temperature_scale(full.query_rope.growth.rate)
-    if "sliding_window" in spec.supports and swa.rotary:
-        writer.add_sliding_window(swa.window or config.context)
+    if "sliding_window" in spec.supports and swa.rope:
+        writer.add_sliding_window(swa.window or config.max_seq_len)
         writer.add_sliding_window_pattern([bool(mixer.window) for mixer in mixers])
         writer.add_key_length_swa(swa.head_dim)
         writer.add_value_length_swa(swa.head_dim)
-        writer.add_rope_dimension_count_swa(swa.rotary.width)
-        writer.add_rope_freq_base_swa(swa.rotary.theta)
+        writer.add_rope_dimension_count_swa(swa.rope.dim)
+        writer.add_rope_freq_base_swa(swa.rope.theta)
 
 
-def _mla(writer: GGUFWriter, mixer: LatentConfig) -> None:
+def _mla(writer: GGUFWriter, mixer: MLAConfig) -> None:
     """The unabsorbed form, which keeps kv_b_proj in one piece, and so keeps its quantized values."""
     writer.add_head_count(mixer.heads)
     writer.add_head_count_kv(mixer.heads)
-    writer.add_key_length(mixer.key_dim + mixer.rotary.width)
+    writer.add_key_length(mixer.key_dim + mixer.rope.dim)
     writer.add_value_length(mixer.value_dim)
     writer.add_q_lora_rank(mixer.q_lora_rank or 0)
     writer.add_kv_lora_rank(mixer.rank)
@@ -74,17 +74,21 @@ def _mla(writer: GGUFWriter, mixer: LatentConfig) -> None:
 
 def _recurrent(writer: GGUFWriter, config: ModelConfig) -> None:
     mixers = [layer.mixer for layer in config.layers]
-    delta = next((mixer for mixer in mixers if isinstance(mixer, DeltaConfig)), DeltaConfig(1, 1, 1, 1, 2))
-    writer.add_array(f"{writer.arch}.attention.recurrent_layers", [isinstance(mixer, DeltaConfig) for mixer in mixers])
-    writer.add_ssm_conv_kernel(delta.taps)
+    delta = next(
+        (mixer for mixer in mixers if isinstance(mixer, GatedDeltaNetConfig)), GatedDeltaNetConfig(1, 1, 1, 1, 2)
+    )
+    writer.add_array(
+        f"{writer.arch}.attention.recurrent_layers", [isinstance(mixer, GatedDeltaNetConfig) for mixer in mixers]
+    )
+    writer.add_ssm_conv_kernel(delta.conv_kernel_size)
     writer.add_ssm_state_size(delta.key_dim)
     writer.add_ssm_group_count(delta.key_heads)
     writer.add_ssm_time_step_rank(delta.heads)
     writer.add_ssm_inner_size(delta.heads * delta.value_dim)
 
 
-def _rope(writer: GGUFWriter, spec: GgufSpec, rotary: Waves) -> None:
-    writer.add_rope_dimension_count(rotary.width)
+def _rope(writer: GGUFWriter, spec: GgufSpec, rotary: RopeConfig) -> None:
+    writer.add_rope_dimension_count(rotary.dim)
     writer.add_rope_freq_base(rotary.theta)
     match rotary.scaling:
         case YarnScaling() as yarn:
@@ -93,7 +97,7 @@ def _rope(writer: GGUFWriter, spec: GgufSpec, rotary: Waves) -> None:
             writer.add_rope_scaling_orig_ctx_len(yarn.original_max_seq_len)
             if yarn.amplitude == 1:
                 writer.add_rope_scaling_yarn_log_mul(1)
-        case LongScaling() as long:
+        case LongRopeScaling() as long:
             writer.add_rope_scaling_orig_ctx_len(long.original_max_seq_len)
             writer.add_rope_scaling_attn_factors(long.amplitude)
         case FactorScaling(factors) if "factors" not in spec.rope_scalings:
@@ -101,12 +105,12 @@ def _rope(writer: GGUFWriter, spec: GgufSpec, rotary: Waves) -> None:
             writer.add_rope_scaling_factor(factors[0])
 
 
-def _moe(writer: GGUFWriter, config: MixtureConfig) -> None:
+def _moe(writer: GGUFWriter, config: MoEConfig) -> None:
     writer.add_expert_count(config.experts)
     writer.add_expert_used_count(config.active)
-    writer.add_expert_feed_forward_length(config.expert.width)
+    writer.add_expert_feed_forward_length(config.expert.intermediate_size)
     if config.shared:
-        writer.add_expert_shared_count(config.shared.width // config.expert.width)
+        writer.add_expert_shared_count(config.shared.intermediate_size // config.expert.intermediate_size)
         writer.add_expert_group_count(config.groups)
         writer.add_expert_group_used_count(config.active_groups)
         writer.add_expert_weights_norm(config.normalised)

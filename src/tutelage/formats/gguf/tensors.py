@@ -9,14 +9,14 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor, nn
 
-from tutelage.config import FactorScaling, LatentConfig, Llama3Scaling, LongScaling, ModelConfig
-from tutelage.model.delta import GatedDeltaNet
-from tutelage.model.family import GATE_UP_DOWN, GgufSpec
-from tutelage.model.positions import frequencies
-from tutelage.model.projection import Projection
-from tutelage.model.transformer import Transformer
+from tutelage.config import FactorScaling, Llama3Scaling, LongRopeScaling, MLAConfig, ModelConfig
+from tutelage.models.family import GATE_UP_DOWN, GgufSpec
+from tutelage.models.gated_deltanet import GatedDeltaNet
+from tutelage.models.linear import Linear
+from tutelage.models.quant.rounding import Quantized
+from tutelage.models.rope import frequencies
+from tutelage.models.transformer import Transformer
 from tutelage.packing import GROUP, integers_and_scales
-from tutelage.quant.rounding import Quantized
 
 Stored = tuple[str, np.ndarray, Type]
 
@@ -37,9 +37,9 @@ def tensors(spec: GgufSpec, model: Transformer) -> Iterator[Stored]:
     for ours, theirs in _OUTER.items():
         if ours in modules:
             yield from _stacked(theirs, [modules[ours]])
-    for rotary in model.rotaries:
+    for rotary in model.ropes:
         factors = (frequencies(replace(rotary, scaling=None)) / frequencies(rotary)).clamp(max=1e30)
-        if isinstance(rotary.scaling, LongScaling):
+        if isinstance(rotary.scaling, LongRopeScaling):
             yield from map(_floats, ("rope_factors_short.weight", "rope_factors_long.weight"), factors)
         elif isinstance(rotary.scaling, Llama3Scaling | FactorScaling) and "factors" in spec.rope_scalings:
             yield _floats("rope_freqs.weight", factors[0])
@@ -96,13 +96,13 @@ def _recurrent(prefix: str, mixer: GatedDeltaNet) -> Iterator[Stored]:
 def _order(spec: GgufSpec, name: str, modules: dict[str, Any]) -> Tensor | slice:
     """The order of a Q or K matrix's rows. Our RoPE pairs a head's two halves, and llama.cpp's may pair neighbours."""
     config = modules["mixer"].config
-    if isinstance(config, LatentConfig) and not config.interleaved and name in ("mixer.q", "mixer.kv_down"):
-        head = config.rotary.width + (config.key_dim if name == "mixer.q" else config.rank)
-    elif spec.interleaved_rope and config.rotary and name in ("mixer.q", "mixer.k"):
+    if isinstance(config, MLAConfig) and not config.interleaved and name in ("mixer.q", "mixer.kv_down"):
+        head = config.rope.dim + (config.key_dim if name == "mixer.q" else config.rank)
+    elif spec.interleaved_rope and config.rope and name in ("mixer.q", "mixer.k"):
         head = config.head_dim
     else:
         return slice(None)
-    rows, rope_dim = torch.arange(modules[name].outputs).view(-1, head), config.rotary.width
+    rows, rope_dim = torch.arange(modules[name].outputs).view(-1, head), config.rope.dim
     rows[:, -rope_dim:] = rows[:, -rope_dim:].unflatten(1, (2, -1)).mT.flatten(1).clone()
     return rows.flatten()
 
@@ -118,7 +118,7 @@ def _stacked(name: str, modules: list[Any], order: Tensor | slice = slice(None))
 def _rows(module: nn.Module) -> tuple[Tensor, Type]:
     """A matrix as GGUF stores it. One whose rows are not whole blocks of 32 is dequantized."""
     if not isinstance(module, Quantized) or module.inputs % GROUP:
-        weight = module.dense() if isinstance(module, Projection) else module.get_parameter("weight")
+        weight = module.dense() if isinstance(module, Linear) else module.get_parameter("weight")
         return weight.detach().float(), Type.F32
     integers, scales = integers_and_scales(module.packed)
     if module.packed.bits == 4:  # a byte holds values i and i + 16, each plus 8

@@ -8,7 +8,7 @@ from gguf import GGUFWriter, Keys, TokenType
 
 from tutelage.errors import UserError
 from tutelage.text.chat import ChatEncoder
-from tutelage.text.template import Tuned
+from tutelage.text.template import TunedTemplate
 from tutelage.text.tokenizer import is_spacing
 
 _ENDINGS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -95,7 +95,7 @@ def _add_roles(writer: GGUFWriter, encoder: ChatEncoder) -> None:
     for add, token in zip((writer.add_eot_token_id, writer.add_eom_token_id), others, strict=False):
         add(token)
     if encoder.template:  # llama.cpp's server always gives `enable_thinking` a value, which a mere default yields to
-        writer.add_chat_template(Tuned.of(encoder.template).source(firm=True))
+        writer.add_chat_template(TunedTemplate.of(encoder.template).source(firm=True))
 
 
 def _rule(definition: dict[str, Any]) -> str:

@@ -6,13 +6,13 @@ from gguf import GGML_QUANT_VERSION, GGMLQuantizationType, GGUFWriter, LlamaFile
 
 from tutelage.config import ModelConfig
 from tutelage.console import count, say
-from tutelage.formats.files import replacing
+from tutelage.formats.files import atomic_write
 from tutelage.formats.gguf.limits import check_expressible
 from tutelage.formats.gguf.shape import describe
 from tutelage.formats.gguf.tensors import tensors
 from tutelage.formats.gguf.vocabulary import add_vocabulary
-from tutelage.model.family import GgufSpec
-from tutelage.model.transformer import Transformer
+from tutelage.models.family import GgufSpec
+from tutelage.models.transformer import Transformer
 from tutelage.text.chat import ChatEncoder
 
 _FILE_TYPES = {"none": LlamaFileType.ALL_F32, "int8": LlamaFileType.MOSTLY_Q8_0, "int4": LlamaFileType.MOSTLY_Q4_0}
@@ -39,7 +39,7 @@ class Gguf:
             unquantized += array.ndim > 1 and kind == GGMLQuantizationType.F32 and not name.endswith(_ALWAYS_FLOATS)
         if unquantized and quant != "none":
             say(f"Stored as floats, because their rows are not whole blocks of 32: {count(unquantized, 'tensor')}.")
-        with replacing(path) as partial:
+        with atomic_write(path) as partial:
             try:
                 writer.write_header_to_file(partial)
                 writer.write_kv_data_to_file()

@@ -61,12 +61,12 @@ INSTRUCTION = np.dtype(
         ("values", "i8"),  # float16 [pages, kv_heads, PAGE, width in whole groups]; absent if they are the keys
         ("table", "i8"),  # int32 [slots, table_width]: each sequence's pages; or [slots]: the index of its state
         ("kv_heads", "i8"),
-        ("window", "i8"),  # also a `Growth`'s period, a convolution's kernel size and a slice's start
+        ("window", "i8"),  # also a `QueryScaling`'s period, a convolution's kernel size and a slice's start
         ("state", "i8"),  # float32 [states, ...]
         ("v", "i8"),  # Gated DeltaNet's v, beta and log_decay; x is its q, and y its k
         ("beta", "i8"),
         ("log_decay", "i8"),
-        ("softmax", "i8"),  # from here to `normalised`: the fields of a `MixtureConfig`
+        ("softmax", "i8"),  # from here to `normalised`: the fields of a `MoEConfig`
         ("active", "i8"),
         ("groups", "i8"),
         ("active_groups", "i8"),

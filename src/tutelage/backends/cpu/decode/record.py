@@ -16,9 +16,9 @@ from torch import Tensor
 
 from tutelage.backends.cpu.decode.dot import RECORD
 from tutelage.backends.cpu.decode.instruction import INSTRUCTION, Kind
-from tutelage.config import Activation, Growth, MixtureConfig
+from tutelage.config import Activation, MoEConfig, QueryScaling
 from tutelage.hardware import lazy_zeros
-from tutelage.packing import GROUP, LANES, Packed, round_up
+from tutelage.packing import GROUP, LANES, QuantizedWeight, round_up
 
 
 @dataclass(frozen=True)
@@ -80,13 +80,13 @@ class Value:
         inputs = {"y": k, "v": v, "beta": beta, "log_decay": log_decay, "state": state, "table": table}
         return self._by_head(Kind.GATED_DELTA_RULE, v.heads, v.width, kv_heads=v.heads, y_width=v.width, **inputs)
 
-    def embedding(self, table: Tensor | Packed) -> "Value":
+    def embedding(self, table: Tensor | QuantizedWeight) -> "Value":
         if isinstance(table, Tensor):
             return self._map(Kind.EMBEDDING, table.shape[1], weight=table.float(), width=table.shape[1])
         assert table.bits == 8
         return self._map(Kind.EMBEDDING_INT8, table.inputs, weight=table.values, scales=table.scales)
 
-    def linear(self, weight: Packed, bias: Tensor | None) -> "Value":
+    def linear(self, weight: QuantizedWeight, bias: Tensor | None) -> "Value":
         records, follows = self.recorder.quantized(self, weight.bits)
         return records._map(
             Kind.LINEAR_INT8 if weight.bits == 8 else Kind.LINEAR_INT4,
@@ -102,7 +102,7 @@ class Value:
     def norm(self, weight: Tensor, bias: Tensor | None, eps: float, _: torch.dtype) -> "Value":
         return self._map(Kind.NORM, weight=weight.float(), bias=None if bias is None else bias.float(), number=eps)
 
-    def sincos(self, frequencies: Tensor, amplitude: float, growth: Growth) -> "Value":
+    def sincos(self, frequencies: Tensor, amplitude: float, growth: QueryScaling) -> "Value":
         width, height = 2 * frequencies.shape[1], {"number": amplitude, "rate": growth.rate, "window": growth.period}
         return self._map(Kind.SINCOS, width, weight=frequencies, width=width, **height)
 
@@ -132,7 +132,7 @@ class Value:
             Kind.PER_HEAD_LINEAR, self.heads, weight.shape[1], weight=weight.float(), y_width=weight.shape[1]
         )
 
-    def route(self, weight: Tensor, bias: Tensor, config: MixtureConfig) -> "Value":
+    def route(self, weight: Tensor, bias: Tensor, config: MoEConfig) -> "Value":
         settings = {
             name: getattr(config, name) for name in ("active", "groups", "active_groups", "normalised", "softmax")
         }
@@ -146,7 +146,7 @@ class Value:
         return replace(self, width=self.stride)
 
     def grouped_linear(self, routing: "Value", projections: Sequence[Any]) -> "Value":
-        weights: list[Packed] = [projection.packed for projection in projections]
+        weights: list[QuantizedWeight] = [projection.packed for projection in projections]
         bits, outputs, active = weights[0].bits, weights[0].outputs, self.recorder.active[routing.number]
         self.recorder.memory += [tensor for weight in weights for tensor in weight[:2]]
         return self.recorder.quantized(self, bits)[0]._by_head(

@@ -20,7 +20,7 @@ from tutelage.packing import GROUP, PAGE, round_up
 
 if TYPE_CHECKING:
     from tutelage.engine.scheduler import Scheduler, Span
-    from tutelage.model.transformer import Transformer
+    from tutelage.models.transformer import Transformer
 
 
 class ReplayRunner:
@@ -38,7 +38,7 @@ class ReplayRunner:
         body, head = Recorder(scheduler.step_tokens), Recorder(HEAD_ROWS)
         tokens, self._tokens = body.input(1, torch.int32)
         rope_positions, self._rope_positions = body.input(1, torch.int32)
-        hidden, self._hidden = head.input(model.config.width, torch.float32)
+        hidden, self._hidden = head.input(model.config.hidden_size, torch.float32)
         self._body = body.finish(model(tokens, rope_positions, Cached(self._attend, self)))
         self._head = head.finish(cast(Any, model.logits(hidden)))
 
@@ -60,7 +60,7 @@ class ReplayRunner:
             own = {"keys": keys, "values": values if v else None}
             self._caches[layer] = own | {"table": torch.from_numpy(table), "kv_heads": heads}
         cache = self._caches[layer if mixer.source is None else mixer.source]
-        return q.attend(k, v, scale, mixer.window or self._config.context, **cache)
+        return q.attend(k, v, scale, mixer.window or self._config.max_seq_len, **cache)
 
     def _state(self, size: int) -> tuple[Tensor, Tensor]:
         self.states.append(lazy_zeros(self._scheduler.cache.states * size, torch.float32).view(-1, size))

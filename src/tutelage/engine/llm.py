@@ -1,0 +1,266 @@
+"""A loaded model that chats: the encoder, the engine and the stream decoder together."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+from tutelage.backends import BACKENDS, choose_device
+from tutelage.config import GatedDeltaNetConfig
+from tutelage.console import say
+from tutelage.engine.engine import Engine, Request
+from tutelage.engine.grammar import Grammars, OutputSpec
+from tutelage.engine.loading import choose_quant, load_for_serving
+from tutelage.engine.prepacked import prepack
+from tutelage.engine.reply import Delta, Reply
+from tutelage.engine.sampling import Sampler, SamplingParams
+from tutelage.errors import ContextOverflow, UserError
+from tutelage.formats.generation_config import load_sampling
+from tutelage.formats.hf_model import check_head, load_config
+from tutelage.formats.hf_text import load_encoder
+from tutelage.formats.hub import Model, Source, locate
+from tutelage.formats.quantized import stored_bits
+from tutelage.models.quant.rounding import BITS
+from tutelage.models.transformer import Transformer
+from tutelage.options import LoadOptions, Thinking, is_on
+from tutelage.text.calls import CallReader
+from tutelage.text.chat import ChatEncoder
+from tutelage.text.messages import Message, parse_messages
+from tutelage.text.stream import StreamDecoder
+
+Conversation = str | list[Message]  # a string is one user turn
+
+NO_LIMIT = -1, -2  # as llama.cpp and Ollama spell it
+
+
+class LLM:
+    """`chat`, `message`, `stream` and `chat_many` take `max_tokens`, `stop`, `thinking`, `continue_final_message`, and
+    the fields of `SamplingParams`, whose defaults are the model's own.
+
+    Any number of threads and unfinished streams may use it at once: each step advances every reply.
+    """
+
+    def __init__(self, model: Model, options: LoadOptions) -> None:
+        source = locate(model)
+        check_head(source, scalar=False)
+        self.name, self.source = source.short_name, source
+        self.encoder: ChatEncoder = load_encoder(source).with_thinking(is_on(options.thinking))
+        if options.thinking == "on" and not self.encoder.thought_format:
+            say(f"{self.name} has no way to think in its chat template, so it answers directly.")
+        self.device = choose_device(options.device)
+        if options.quant in BITS and not BACKENDS[self.device].serves_quantized:
+            if options.device != "auto":
+                raise UserError(
+                    f"--quant {options.quant} runs on the CPU, or with Triton. Leave out --quant or --device."
+                )
+            self.device = "cpu"
+        precision = "fp32" if options.quant == "none" else BACKENDS[self.device].serving_precision()
+        draft = self._draft(locate(options.draft), options.quant, precision) if options.draft else None
+        weights, self.quant = self._weights(source, options.quant, precision)
+        self.engine = Engine(
+            weights, options.cache_mb * 2**20, window=options.window, speculate=options.speculation == "on", draft=draft
+        )
+        self._defaults = load_sampling(source)
+        self._live: dict[Request, Reply] = {}
+        self._lock = threading.RLock()
+
+    def _weights(self, source: Source, wanted: str, precision: str) -> tuple[Transformer, str]:
+        """With how they are kept."""
+        backend = BACKENDS[self.device]
+        exact = wanted == "auto" and not (backend.prefers_int8 or (stored_bits(source) and backend.serves_quantized))
+        quant = "none" if exact else choose_quant(source, wanted)
+        weights = load_for_serving(source, quant, precision, calibrated=quant == "int4").to(self.device)
+        if quant == "none":
+            prepack(weights)
+        return weights, precision if exact and precision != "fp32" else quant
+
+    def _draft(self, source: Source, quant: str, precision: str) -> Transformer:
+        check_head(source, scalar=False)
+        for each in self.source, source:
+            if any(isinstance(layer.mixer, GatedDeltaNetConfig) for layer in load_config(each).layers):
+                raise UserError(f"{each.name} has recurrent layers, which cannot undo a guess. Leave out --draft.")
+        own = self.encoder.tokenizer.vocabulary()
+        shared = own.items() & load_encoder(source).tokenizer.vocabulary().items()
+        if len(shared) < 0.9 * len(own):  # either may have had markers added
+            raise UserError(f"--draft {source.name} has another tokenizer than {self.name}. Take one of its family.")
+        return self._weights(source, "auto" if stored_bits(source) else quant, precision)[0]
+
+    @property
+    def description(self) -> str:
+        """What was chosen for this model and machine."""
+        weights = "fp32" if self.quant == "none" else self.quant
+        style = "" if self.encoder.template else "; a base model, so chats are given to it as plain transcripts"
+        style += f"; thinking {'on' if self.encoder.thinks else 'off'}" if self.encoder.thought_format else ""
+        view = "window" if self.engine.shifts_context else "context"
+        return f"{weights} on {self.device}, a {view} of {self.engine.max_seq_len:,} tokens{style}"
+
+    def sampling(self, repeat_penalty: float | None = None, **settings: Any) -> SamplingParams:
+        """These settings, and the model's defaults for those left out or None. llama.cpp's spelling is taken too."""
+        layers: tuple[dict[str, Any], ...] = self._defaults, {"repetition_penalty": repeat_penalty}, settings
+        return SamplingParams(**{name: value for layer in layers for name, value in layer.items() if value is not None})
+
+    def chat(self, conversation: Conversation, **settings: Any) -> str:
+        """The answer to a conversation."""
+        return "".join(self.stream(conversation, **settings))
+
+    def message(self, conversation: Conversation, **settings: Any) -> Message:
+        """The answer as an assistant message, with any thought in `reasoning_content`."""
+        reply = self._reply_to(conversation, **settings)
+        list(self.answers([reply]))
+        return reply.message()
+
+    def stream(
+        self, conversation: Conversation, on_thought: Callable[[str], object] | None = None, **settings: Any
+    ) -> Iterator[str]:
+        """The answer, in pieces as it is written. Those of a thought before it go to `on_thought`."""
+
+        def texts(reply: Reply) -> Iterator[str]:
+            for piece in self._pieces([reply]):
+                if piece.thought and on_thought:
+                    on_thought(piece.thought)
+                if piece.text:
+                    yield piece.text
+
+        return texts(self._reply_to(conversation, **settings))
+
+    def chat_many(self, conversations: Sequence[Conversation], **settings: Any) -> list[str]:
+        """Many answers, computed together, which is several times faster than one by one."""
+        return list(self.answers([self._reply_to(conversation, **settings) for conversation in conversations]))
+
+    def complete(self, text: str, max_tokens: int = 64, **sampling: Any) -> str:
+        """The continuation of a plain text, with no template around it."""
+        prompt = self.encoder.without_template().opening(parse_messages([{"role": "user", "content": text}]))
+        return next(self.answers([self.continuation(prompt, Sampler(self.sampling(**sampling)), max_tokens)]))
+
+    def _reply_to(
+        self,
+        conversation: Conversation,
+        max_tokens: int | None = None,
+        stop: str | Sequence[str] = (),
+        thinking: Thinking | bool | None = None,
+        continue_final_message: bool = False,
+        **sampling: Any,
+    ) -> Reply:
+        messages = [{"role": "user", "content": conversation}] if isinstance(conversation, str) else conversation
+        encoder = self.encoder.with_thinking(is_on(thinking))
+        prompt = encoder.prompt(parse_messages(messages), continue_final_message=continue_final_message)
+        return self.reply(
+            prompt, Sampler(self.sampling(**sampling)), max_tokens, stop, continued=continue_final_message
+        )
+
+    def reply(
+        self,
+        prompt: list[int],
+        sampler: Sampler,
+        max_tokens: int | None = None,
+        stop: str | Sequence[str] = (),
+        top_logprobs: int | None = None,
+        shape: OutputSpec | None = None,
+        continued: bool = False,
+    ) -> Reply:
+        """A chat's next turn, validated but not yet started. The sampler's constraint must be compiled from `shape`.
+
+        A `continued` prompt already holds the start of the turn.
+        """
+        encoder, request = self.encoder, self._request(prompt, sampler, max_tokens, top_logprobs)
+        stops = [] if shape and shape.schema is not None else [*_listed(stop), *encoder.stop_strings]
+        if not (shape and shape.tools):
+            return Reply(request, encoder.decoder(prompt, stops, continued=continued))
+        reader = CallReader(encoder.call_format, shape.tools, [] if shape.must_call else stops)
+        return Reply(request, encoder.decoder(prompt, shown=encoder.call_markers, continued=continued), reader)
+
+    def continuation(
+        self,
+        prompt: list[int],
+        sampler: Sampler,
+        max_tokens: int,
+        stop: str | Sequence[str] = (),
+        top_logprobs: int | None = None,
+        score_from: int | None = None,
+    ) -> Reply:
+        """Like `reply`, for a prompt of plain text."""
+        request = self._request(prompt, sampler, max_tokens, top_logprobs, score_from)
+        return Reply(request, StreamDecoder(self.encoder.tokenizer, _listed(stop)))
+
+    def check_size(self, text: str) -> None:
+        """Refuse a vast prompt before it is tokenized, which takes hundreds of bytes for each character."""
+        if not self.engine.shifts_context and self.encoder.tokenizer.far_exceeds(text, self.engine.max_seq_len):
+            raise ContextOverflow(
+                f"The model's context is {self.engine.max_seq_len:,} tokens, but the prompt takes over twice that. "
+                "Shorten it."
+            )
+
+    def _request(
+        self, prompt: list[int], sampler: Sampler, limit: int | None, top: int | None, score_from: int | None = None
+    ) -> Request:
+        """With no `limit`, an answer may fill the context. Under a sliding window it may be one full context long."""
+        engine, limit = self.engine, None if limit in NO_LIMIT else limit
+        if limit is not None and limit < 1:
+            raise UserError(f"max_tokens must be at least 1, or -1 for no limit, not {limit}.")
+        room = engine.model.config.max_seq_len if engine.shifts_context else max(1, engine.max_seq_len - len(prompt))
+        request = Request(prompt, sampler, limit or room, self.encoder.stop_ids, top, score_from)
+        if not engine.fits(request):
+            raise ContextOverflow(
+                f"The model's context is {engine.max_seq_len:,} tokens, but the prompt takes {len(prompt):,} and the "
+                f"answer needs {limit or 1:,}. Shorten the prompt or lower the limit on the answer."
+            )
+        sampler.observe(prompt)
+        return request
+
+    @cached_property
+    def grammars(self) -> Grammars:
+        return Grammars(self.encoder, self.engine.vocab_size)
+
+    def start(self, reply: Reply) -> None:
+        with self._lock:
+            self.engine.add(reply.request)
+            self._live[reply.request] = reply
+
+    def cancel(self, reply: Reply) -> None:
+        with self._lock:
+            self.engine.abort(reply.request)
+            self._live.pop(reply.request, None)
+
+    def step(self) -> list[Reply]:
+        """Run one engine step. A reply is returned once for each piece that it gained."""
+        with self._lock:
+            replies = []
+            for output in self.engine.step() if self.engine.busy else []:
+                if not (reply := self._live.get(output.request)):  # a stop string came earlier in this step
+                    continue
+                reply.take(output)
+                replies += [reply] * bool(reply.tokens)  # not for a prompt's token that was only scored
+                if reply.finish:
+                    self.cancel(reply)
+            return replies
+
+    def answers(self, replies: list[Reply]) -> Iterator[str]:
+        """Each reply's whole text, in order."""
+        text = ""
+        for piece in self._pieces(replies):
+            text += piece.text
+            if piece.finish:
+                yield text
+                text = ""
+
+    def _pieces(self, replies: list[Reply]) -> Iterator[Delta]:
+        """Start all the replies, and yield the pieces of one after another. Closing the generator cancels them."""
+        try:
+            for reply in replies:
+                self.start(reply)
+            for reply in replies:
+                piece = None
+                while not (piece and piece.finish):
+                    while not reply.pieces:
+                        self.step()
+                    piece = reply.pieces.popleft()
+                    if reply.request.failure:
+                        raise reply.request.failure
+                    yield piece
+        finally:
+            for reply in replies:
+                self.cancel(reply)
+
+
+def _listed(stop: str | Sequence[str]) -> Sequence[str]:
+    return [stop] if isinstance(stop, str) else stop

@@ -1,0 +1,1 @@
+"""Training methods: a loss and a loop each."""

@@ -1,0 +1,174 @@
+"""Distillation: a student learns a teacher's next-token distributions (Hinton et al., 2015), or else its answers.
+
+Off-policy, the tokens are the data's or the teacher's. On-policy (Agarwal et al., 2024), they are the student's own.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from torch import Tensor
+
+from tutelage.batch import Example
+from tutelage.console import count, say
+from tutelage.data.examples import Encoded, encode_rows
+from tutelage.data.reader import read
+from tutelage.data.rows import Row, cut_off
+from tutelage.distributed import world
+from tutelage.distributed.launch import on_ranks
+from tutelage.distributed.placement import Objective, Placement
+from tutelage.engine.clients import Client, EndpointClient, LocalClient, is_endpoint
+from tutelage.engine.llm import LLM
+from tutelage.engine.sampling import SamplingParams
+from tutelage.errors import UserError
+from tutelage.evals.answers import evaluate_answers
+from tutelage.evals.report import EvalReport
+from tutelage.evals.teacher_kl import evaluate_teacher_kl
+from tutelage.formats.hf_model import check_head, load_config
+from tutelage.formats.hf_text import load_encoder
+from tutelage.formats.hub import Source, locate
+from tutelage.hardware import DTYPES
+from tutelage.methods.job import Data, Job, Result, read_rows
+from tutelage.methods.journal import answer_all
+from tutelage.options import DistillOptions, EvalOptions, LoadOptions
+from tutelage.rl.actor import Actor
+from tutelage.train.divergence import Divergence
+from tutelage.train.fit import fit
+from tutelage.train.logprobs import negative_log_likelihood
+from tutelage.train.memory import parameter_counts
+from tutelage.train.plan import Schedule
+from tutelage.train.teacher import Teacher, same_tokens
+from tutelage.train.trainable_model import TrainableModel
+
+TEMPERATURE = 2.0
+_NO_LOGITS = "needs a teacher on this machine that has the student's tokenizer"
+
+
+@on_ranks
+def distill(data: Data, options: DistillOptions) -> Result:
+    local = None if is_endpoint(options.teacher) else locate(options.teacher)
+    if local:
+        check_head(local, scalar=False)
+    prompts_only = options.teacher_writes or read(data, **options.reading).rows[0].kind == "prompt"
+    start = _layers_of(local, options.student_layers) if options.student_layers else None
+    options = replace(
+        options,
+        full=options.full or bool(start and not options.lora_rank),
+        teacher=local.name if local else options.teacher,
+    )
+    job = Job("distill", read_rows("answer" if prompts_only else "sft", data, options), options, start)
+    encoder = job.original.for_training(any(row.messages for row in job.train_rows), options.system)
+    logit_teacher = local if local and same_tokens(encoder, load_encoder(local)) else None
+    if not logit_teacher and (options.on_policy or not prompts_only):
+        cure = "Leave it out" if options.on_policy else "Add --teacher-writes to learn from its answers instead"
+        raise UserError(f"{'--on-policy' if options.on_policy else 'Learning from given text'} {_NO_LOGITS}. {cure}.")
+    if logit_teacher:
+        job.max_length = min(job.max_length, load_config(logit_teacher).max_seq_len)
+    else:
+        say(f"The student learns the teacher's answers alone: learning its distributions {_NO_LOGITS}.")
+    usual = encoder.with_thinking_budget(128 if options.on_policy else 512)
+    limit = min(options.max_tokens or min(usual, job.max_length // 2), job.max_length - 1)
+    job.encode(encoder, partial(encode_rows, room=1))
+    resident = 2 * sum(parameter_counts(load_config(logit_teacher))[:2]) if logit_teacher and options.on_policy else 0
+    student = job.plan(len(job.train.examples), limit * (prompts_only or options.on_policy), resident, max_tokens=limit)
+
+    def train() -> None:
+        if prompts_only:
+            job.train, job.held = world.from_leader(partial(_with_teachers_answers, job, local))
+        student.save(job.folder.path, _train(job, student, logit_teacher))
+
+    def evaluate(model: Path, rows: list[Row], comparison: EvalOptions) -> EvalReport:
+        if not logit_teacher:
+            return evaluate_answers(model, rows, comparison)
+        return evaluate_teacher_kl(
+            model, rows, replace(comparison, teacher=logit_teacher.name, max_length=job.max_length)
+        )
+
+    return job.run(train, evaluate, [local] if local else [])
+
+
+def _layers_of(teacher: Source | None, wanted: int) -> Source:
+    """Evenly spaced layers, the first and the last among them."""
+    if teacher is None or wanted >= (depth := len(load_config(teacher).layers)):
+        raise UserError("--student-layers needs a teacher on this machine that has more layers than that.")
+    return replace(teacher, layers=tuple(round(i * (depth - 1) / max(1, wanted - 1)) for i in range(wanted)))
+
+
+def _with_teachers_answers(job: Job[DistillOptions], local: Source | None) -> tuple[Encoded, Encoded]:
+    """The rows to train on and to hold out. On-policy, only the second need answers."""
+    options, held = job.options, job.held.distinct_rows()
+    assert options.max_tokens
+    client: Client
+    if local:
+        teacher = LLM(local, LoadOptions(device=options.device))
+        teacher.encoder = teacher.encoder.with_thinking(job.encoder.thinks)  # it thinks if the student is to
+        client = LocalClient(teacher)
+    else:
+        client = EndpointClient(options.teacher, options.teacher_model, "--teacher-model")
+    prompts = held + ([] if options.on_policy else job.train.distinct_rows())
+    system = [{"role": "system", "content": options.system}] if options.system else []
+    asked = [
+        row if row.messages[0]["role"] == "system" else replace(row, messages=system + row.messages) for row in prompts
+    ]
+    answers = answer_all(
+        client, asked, job.folder.private / "teacher/answers.jsonl", options.max_tokens, 0, options.seed
+    )
+
+    rows: list[list[Row]] = [[], []]
+    for number, (row, answer) in enumerate(zip(prompts, answers, strict=True)):
+        if answer.text.strip() or answer.calls:
+            turn = answer.message()
+            context = [message | {"weight": 0} for message in row.messages]
+            rows[number >= len(held)].append(replace(row, messages=[*context, turn], unfinished=cut_off(turn)))
+    if silent := len(prompts) - sum(map(len, rows)):
+        say(f"Left out: {count(silent, 'prompt')} that the teacher did not answer.")
+    if not (rows[1] or options.on_policy):
+        raise UserError("The teacher answered none of the prompts.")
+    unseen, train = (encode_rows(own, job.encoder, job.max_length) for own in rows)
+    return job.train if options.on_policy else train.announce("training"), unseen
+
+
+def _train(job: Job[DistillOptions], student: TrainableModel, logit_teacher: Source | None) -> dict[str, Tensor]:
+    options, examples, held = job.options, job.train.examples, job.held.examples
+    objective: Objective = negative_log_likelihood
+    if logit_teacher:
+        teacher = Teacher(logit_teacher, job.encoder.tokenizer.size, options.device, DTYPES[options.precision])
+        if options.on_policy:
+            loss = Divergence(teacher.head, options.temperature or 1.0, reverse=True)
+        else:
+            loss = Divergence(teacher.head, options.temperature or TEMPERATURE, options.hard_weight)
+            cached = world.prepared(
+                cache := job.folder.private / "teacher", partial(teacher.precompute, held + examples, cache)
+            )
+            held, examples = cached[: len(held)], cached[len(held) :]
+        objective = partial(teacher.objective, loss=loss)
+    model, schedule = student.trainable(), Schedule(len(examples), len(held), options)
+    take = _on_policy_samples(job, model, schedule) if options.on_policy else partial(schedule.take, examples)
+    return fit(model, objective, take, lambda: held, schedule, job.folder, options).result()
+
+
+def _on_policy_samples(
+    job: Job[DistillOptions], placement: Placement, schedule: Schedule
+) -> Callable[[int], list[Example]]:
+    """The student answers each row's prompt, or goes on from the first quarter of its text."""
+    options, actor = job.options, Actor(placement, int8=placement.model.backend.prefers_int8 or job.options.zero == 3)
+    assert options.max_tokens
+    limit = options.max_tokens
+
+    def opening(row: Row, example: Example) -> Example:
+        tokens = (
+            job.encoder.prompt(row.prompt, row.tools)
+            if row.messages
+            else example.tokens[: 1 + len(example.tokens) // 4]
+        )
+        return Example(tokens[: max(1, job.max_length - limit)], [])
+
+    def take(step: int) -> list[Example]:
+        prompts = [
+            (job.train.rows[i], opening(job.train.rows[i], job.train.examples[i])) for i in schedule.indices(step)
+        ]
+        sampling = SamplingParams(seed=hash((options.seed, step)))
+        return [rollout.example for rollout in actor.answer(step - 1, job.encoder, prompts, limit, sampling)]
+
+    return take

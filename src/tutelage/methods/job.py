@@ -1,0 +1,192 @@
+"""What every training stage does before and after it trains: read, split, claim the folder, and report."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tutelage.console import say
+from tutelage.data.account import announce
+from tutelage.data.examples import Encoded, choose_max_length, encode_rows
+from tutelage.data.reader import read
+from tutelage.data.rows import Row
+from tutelage.data.thinking import choose_thinking
+from tutelage.distributed import world
+from tutelage.errors import UserError
+from tutelage.evals.report import EvalReport
+from tutelage.feedback.promotions import check_replaceable
+from tutelage.formats import private
+from tutelage.formats.files import read_log
+from tutelage.formats.hf_model import check_head, load_config
+from tutelage.formats.hf_text import load_encoder
+from tutelage.formats.hub import Source, locate
+from tutelage.options import EvalOptions, FolderOptions, TrainOptions, is_on
+from tutelage.report.page import check_is_report, write_report
+from tutelage.text.chat import ChatEncoder
+from tutelage.train.folder import Record, RunFolder
+from tutelage.train.memory import plan_memory
+from tutelage.train.plan import choose_rows, resolve
+from tutelage.train.run import check_tensorboard, read_metrics
+from tutelage.train.trainable_model import TrainableModel
+
+Data = Sequence[str | Path]
+
+
+@dataclass(frozen=True)
+class Result:
+    out: Path
+    verdict: EvalReport | None  # None if no rows were held out
+    stopped: str | None = None  # why a guard ended the run
+    report: Path | None = None  # the page with the answers, in the private folder
+    evaluation_error: str | None = None  # why there is no verdict, though rows were held out
+
+
+class Rows(NamedTuple):
+    train: list[Row]
+    held: list[Row]
+    inputs: dict[str, Any]  # the data's hashes, for run.json
+
+
+def open_folder(options: FolderOptions, model: str | None) -> RunFolder:
+    return RunFolder(options, model, check_replaceable)
+
+
+def read_rows(stage: str, data: Data, options: TrainOptions) -> Rows:
+    dataset = announce(read(data, stage, **options.reading))
+    given = announce(read([options.eval_data], stage, **options.reading)) if options.eval_data else None
+    train, held = choose_rows(dataset.rows, given.rows if given else None, options)
+    return Rows(train, held, {"data": dataset.hashes, "eval_data": given.hashes if given else {}})
+
+
+class Job[Options: TrainOptions]:
+    """One run of a stage. Call `encode`, then `plan`, then `run`. Only `run` writes files."""
+
+    def __init__(self, stage: str, data: Data | Rows, options: Options, start: Source | None = None) -> None:
+        """`start` takes the place of `options.model`."""
+        self.stage, self.folder = stage, open_folder(options, options.model)
+        self.train_rows, self.held_rows, self._hashes = (
+            data if isinstance(data, Rows) else read_rows(stage, data, options)
+        )
+
+        self.source = start or locate(options.model)
+        self.config, self.original = load_config(self.source), load_encoder(self.source)
+        if stage != "reward":
+            check_head(self.source, scalar=False)
+        if stage not in ("sft", "distill") and options.system and not self.original.template:
+            raise UserError("--system needs a chat template, and this model has none. `tutelage sft` gives it one.")
+        self.max_length = choose_max_length(options.max_length, self.config.max_seq_len)
+        # These do not infer --thinking: a reward model reads no reasoning, and `improve` keeps the served setting.
+        shown = [] if stage in ("reward", "improve") else self.train_rows
+        thinking = choose_thinking(self.original, shown, options.thinking)
+        self.original = self.original.with_thinking(is_on(thinking))
+        self.options = replace(options, model=self.source.name, max_length=self.max_length, thinking=thinking)
+
+    def encode(self, encoder: ChatEncoder, how: Callable[..., Encoded] = encode_rows) -> None:
+        self.encoder = encoder
+        self.train = how(self.train_rows, encoder, self.max_length).announce("training")
+        self.held = how(self.held_rows, encoder, self.max_length)
+        if self.held_rows:
+            self.held.announce("held-out")
+        say(f"Rows: {len(self.train.distinct_rows()):,} to train on, {len(self.held.distinct_rows()):,} held out.")
+
+    def plan(self, items: int, written: int = 0, others: float = 0, **decided: Any) -> TrainableModel:
+        """Fill in the default options for this many training items, and plan the run's memory.
+
+        `written` is the most tokens generated after a prompt. `others` is the bytes that other models take.
+        """
+        self.options = resolve(self.stage, replace(self.options, **decided), self.config, items)
+        whole = [
+            row if row_of.ranked else [max(row, key=lambda example: len(example.tokens))]
+            for row_of, row in zip(self.train.distinct_rows(), self.train.by_row(), strict=True)
+        ]
+        longest = written + max(sum(len(example.tokens) for example in examples) for examples in whole)
+        say(str(plan := plan_memory(self.config, self.options, longest, others)))
+        return TrainableModel(self.source, self.original, self.encoder, self.options, self.stage == "reward", plan)
+
+    def run(
+        self,
+        train_and_save: Callable[[], None],
+        evaluate: Callable[[Path, list[Row], EvalOptions], EvalReport],
+        others: Sequence[Source] = (),
+    ) -> Result:
+        """Do what an earlier run has not finished. `others` are further models on which the result depends."""
+
+        def compare() -> EvalReport | None:
+            shared = "system", "thinking", "max_length", "device", "seed", "reward", "max_tokens", "temperature"
+            settings = {
+                name: value for name, value in vars(self.options).items() if name in shared and value is not None
+            }
+            against: Any = (
+                None if self.stage == "reward" else self.source
+            )  # a Source, since a subset of layers has no name
+            comparison = EvalOptions(against=against, **settings)
+            return evaluate(self.folder.path, self.held.distinct_rows(), comparison) if self.held.rows else None
+
+        return finish(
+            self.folder, self.stage, self.options, self._hashes, [self.source, *others], train_and_save, compare
+        )
+
+
+def finish(
+    folder: RunFolder,
+    stage: str,
+    options: TrainOptions,
+    inputs: dict[str, Any],
+    models: Sequence[Source],
+    train_and_save: Callable[[], None],
+    evaluate: Callable[[], EvalReport | None],
+) -> Result:
+    """Claim the folder and, unless its run is finished, train. Only the leader evaluates and reports."""
+
+    def claim(stack: ExitStack) -> tuple[Path, Record]:
+        check_is_report(folder.private / private.REPORT)
+        stack.enter_context(folder.claimed(stage, options, inputs, models))
+        if not _is_done(folder.record):
+            private.claim_cache(private.make_private_folder(folder.out), folder.record["run_id"])
+        return folder.path, folder.record
+
+    check_tensorboard(options)
+    if len(set(world.all_gather((*inputs["data"].values(), *inputs["eval_data"].values())))) > 1:
+        raise UserError("The machines do not have the same data. Copy the first one's files to the others.")
+    with ExitStack() as stack:
+        folder.path, folder.record = world.from_leader(partial(claim, stack))
+        if _is_done(folder.record):
+            say(f"{folder.out} is already finished.")
+            return world.from_leader(partial(_result, folder))
+        train_and_save()
+        return world.from_leader(partial(_conclude, folder, evaluate))
+
+
+def _is_done(record: Record) -> bool:
+    return record["finished"] and not record.get("evaluation_failed")
+
+
+def _conclude(folder: RunFolder, evaluate: Callable[[], EvalReport | None]) -> Result:
+    """Publish the saved model, evaluate it and write the reports. The run is finished even if evaluating fails."""
+    folder.publish()
+    verdict, failure = None, None
+    try:
+        verdict = evaluate()
+    except Exception as error:
+        failure = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+        say(f"The model is saved, but evaluating it failed: {failure}\nThe same command with --resume tries again.")
+    record, metrics = folder.record | {"evaluation_failed": bool(failure)}, read_metrics(folder.out)
+    private.write_samples(folder.private, folder.record["run_id"], verdict.as_json()["samples"] if verdict else [])
+    step_samples = read_log(folder.private / private.STEP_SAMPLES)
+    write_report(folder.private / private.REPORT, verdict, record, metrics, step_samples)
+    verdict = verdict and replace(verdict, samples=[])
+    write_report(folder.out / private.REPORT, verdict, record, metrics)
+    folder.update(finished=True, evaluation_failed=bool(failure), verdict=verdict and verdict.as_json())
+    return replace(_result(folder), evaluation_error=failure)  # the message is never stored: it may quote a row
+
+
+def _result(folder: RunFolder) -> Result:
+    record = folder.record
+    samples = private.read_samples(folder.private, record["run_id"])
+    verdict = record["verdict"] and EvalReport.from_json(record["verdict"] | {"samples": samples or []})
+    report = folder.private / private.REPORT
+    if samples is None or not report.exists():  # the model was copied without its private folder
+        report = folder.out / private.REPORT
+    return Result(folder.out, verdict, record.get("stopped"), report)

@@ -1,0 +1,38 @@
+"""Logs each answer as it arrives, so that an interrupted job resumes where it stopped."""
+
+import hashlib
+from pathlib import Path
+
+from tutelage.console import progress, say
+from tutelage.data.rows import Row
+from tutelage.engine.clients import Answer, Client
+from tutelage.formats.files import add_to_log, read_log, write_log
+
+FORMAT_VERSION = 1
+
+
+def answer_all(
+    client: Client,
+    rows: list[Row],
+    path: Path,
+    max_tokens: int,
+    temperature: float,
+    seed: int,
+    identity: object = None,
+) -> list[Answer]:
+    """`identity` is whatever else the answers depend on. A journal that another job wrote is discarded."""
+    # Stored journals are matched by this repr. It must hold no set, whose order differs between processes.
+    job = [client.name, identity, max_tokens, temperature, seed, [(row.prompt, row.tools) for row in rows]]
+    head = {"format_version": FORMAT_VERSION, "job": hashlib.sha256(repr(job).encode()).hexdigest()}
+    lines = read_log(path)
+    answers = [Answer(*line) for line in lines[1:]] if lines[:1] == [head] else []
+    if answers:
+        say(f"Resuming after {len(answers):,} of {len(rows):,} answers.")
+    write_log(path, [head, *answers])
+    seeds = [seed * len(rows) + index for index in range(len(answers), len(rows))]
+    with progress("Answering", len(rows), len(answers)) as show:
+        for answer in client.answer(rows[len(answers) :], max_tokens, temperature, seeds):
+            add_to_log(path, answer)
+            answers.append(answer)
+            show(len(answers), "")
+    return answers

@@ -1,0 +1,63 @@
+"""Supervised fine-tuning: minimise -log p(answer | conversation so far), averaged over the answers' tokens."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from tutelage.batch import Example
+from tutelage.data.augment import APP_PROMPTS, system_prompt, with_system_prompt, with_typos
+from tutelage.data.rows import Row
+from tutelage.distributed.launch import on_ranks
+from tutelage.evals.answers import evaluate_answers
+from tutelage.evals.report import EvalReport
+from tutelage.methods.job import Data, Job, Result
+from tutelage.options import EvalOptions, SftOptions
+from tutelage.train.fit import fit
+from tutelage.train.logprobs import negative_log_likelihood
+from tutelage.train.plan import Schedule
+
+
+@on_ranks
+def sft(data: Data, options: SftOptions) -> Result:
+    job = Job("sft", data, options)
+    job.encode(job.original.for_training(any(row.messages for row in job.train_rows), options.system))
+    groups = job.train.groups()
+    student, schedule = job.plan(len(groups)), Schedule(len(groups), len(job.held.examples), job.options)
+    # Where rows have different system prompts, their answers may depend on them.
+    vary_system = len({system_prompt(row.messages) for row in job.train_rows if row.messages}) == 1
+
+    def take(step: int) -> list[Example]:
+        return list(_augmented(job, schedule.take(groups, step), step, vary_system))
+
+    def train() -> None:
+        weights = fit(
+            student.trainable(),
+            negative_log_likelihood,
+            take,
+            lambda: job.held.examples,
+            schedule,
+            job.folder,
+            job.options,
+        ).result()
+        student.save(job.folder.path, weights)
+
+    def evaluate(model: Path, rows: list[Row], comparison: EvalOptions) -> EvalReport:
+        return replace(evaluate_answers(model, rows, comparison), trained_loss=job.folder.record["best_loss"])
+
+    return job.run(train, evaluate)
+
+
+def _augmented(job: Job[SftOptions], groups: list[list[int]], step: int, vary_system: bool) -> Iterator[Example]:
+    """Every other step has a system prompt like an app's, or the model would learn its task under one prompt only.
+
+    A step's rows all get the same one, so that it is still computed once.
+    """
+    generator = random.Random(f"{job.options.seed} {step}")
+    system = generator.choice(APP_PROMPTS) if vary_system and step % 2 else None
+    for group in groups:
+        row, clean = job.train.rows[group[0]], [job.train.examples[index] for index in group]
+        messages = with_typos(row.messages, generator) if job.options.augment else row.messages
+        messages = with_system_prompt(messages, system) if messages and system else messages
+        varied = clean if messages == row.messages else job.encoder.examples(messages, row.tools, limit=job.max_length)
+        yield from varied if all(len(example.tokens) <= job.max_length for example in varied) else clean

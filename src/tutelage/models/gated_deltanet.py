@@ -1,0 +1,50 @@
+"""Gated DeltaNet (Yang et al., 2024): linear attention, with a state matrix S for each head in place of a KV cache.
+
+S_t = alpha_t S_{t-1} (I - beta_t k_t k_t^T) + beta_t v_t k_t^T. `write` gives beta, and `fade` the decay alpha.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from tutelage.backends import kernels
+from tutelage.backends.attention import Attend
+from tutelage.config import GatedDeltaNetConfig, ModelConfig, RopeConfig
+from tutelage.models.linear import DenseLinear, Linear
+from tutelage.models.norm import FixedNorm, Norm
+
+L2_NORM_EPS = 1e-6
+GATES = "mixer.write", "mixer.fade"  # never INT4: they are tiny, and their errors accumulate in the state
+
+
+class GatedDeltaNet(nn.Module):
+    def __init__(self, layer: int, config: GatedDeltaNetConfig, model: ModelConfig) -> None:
+        super().__init__()
+        self.layer, self.config = layer, config
+        channels, values, key_dim = sum(config.widths), config.widths[2], config.key_dim
+        self.qkv: Linear = DenseLinear.empty(channels, model.hidden_size)
+        self.gate: Linear = DenseLinear.empty(values, model.hidden_size)
+        self.write: Linear = DenseLinear.empty(config.heads, model.hidden_size)
+        self.fade: Linear = DenseLinear.empty(config.heads, model.hidden_size)
+        self.out: Linear = DenseLinear.empty(model.hidden_size, values)
+        self.taps = nn.Parameter(torch.empty(channels, 1, config.conv_kernel_size))
+        self.fade_offset = nn.Parameter(torch.zeros(config.heads))
+        self.fade_log_rate = nn.Parameter(torch.zeros(config.heads))
+        self.k_norm = FixedNorm(key_dim, L2_NORM_EPS / key_dim, key_dim**-0.5)  # L2 normalization
+        self.q_norm = FixedNorm(key_dim, L2_NORM_EPS / key_dim, 1 / key_dim)  # the same, times 1 / sqrt(key_dim)
+        self.out_norm = Norm(config.value_dim, "rms", model.norm_eps)
+
+    def forward(self, x: Tensor, _: dict[RopeConfig, Tensor], attend: Attend) -> Tensor:
+        config, recurrence = self.config, attend.recurrence
+        qkv, gate, beta, decay = self.qkv.forward_grouped(x, self.gate, self.write, self.fade)
+        qkv = kernels.activate(recurrence.causal_conv1d(self.layer, qkv, self.taps), "silu", None)
+        q, k, v = qkv.split(config.widths, -1)
+        q, k = (
+            norm(y.unflatten(-1, (-1, config.key_dim)).to(torch.float32))
+            for norm, y in ((self.q_norm, q), (self.k_norm, k))
+        )
+        v, decay = (
+            v.unflatten(-1, (-1, config.value_dim)),
+            kernels.log_decay(decay, self.fade_offset, self.fade_log_rate),
+        )
+        y = recurrence.gated_delta_rule(self.layer, q, k, v, beta, decay)
+        return self.out(kernels.activate(gate, "silu", self.out_norm(y).flatten(-2)))

@@ -1,0 +1,1 @@
+"""Commands that combine methods, or that use a model without training it."""

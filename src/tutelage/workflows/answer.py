@@ -1,0 +1,71 @@
+"""A model's answer to every row of a file, beside the user's own columns."""
+
+from collections import Counter
+from itertools import count as numbers
+from pathlib import Path
+
+from tutelage.console import count, say
+from tutelage.data.account import announce
+from tutelage.data.output import writer_for
+from tutelage.data.reader import position, read
+from tutelage.data.records import Record
+from tutelage.engine.clients import Answer, LocalClient
+from tutelage.engine.llm import LLM
+from tutelage.errors import UserError
+from tutelage.formats.files import atomic_write, check_free, is_same, locked
+from tutelage.methods.job import Data
+from tutelage.methods.journal import answer_all
+from tutelage.options import AnswerOptions
+
+ANSWER_TOKENS = 512
+_NOTES = {"stop": "", "length": "cut off at --max-tokens"}
+
+
+def answer(model: str | Path, data: Data, options: AnswerOptions) -> Path:
+    out = Path(options.out).expanduser()
+    write, journal, lock = writer_for(out), out.with_name(f".{out.name}.answers"), out.with_name(f".{out.name}.lock")
+    if any(is_same(out, path) for path in data):
+        raise UserError("--out is one of the data files. Choose another name.")
+    check_free(out, options.overwrite)
+    with locked(out, lock, keep=False):
+        found = _answer_rows(model, data, options, journal)
+        with atomic_write(out) as partial:
+            write(partial, _with_answer_columns(found))
+        journal.unlink()
+    for note, number in Counter(filter(None, (_note(result) for _, result in found))).most_common(3):
+        say(f"{count(number, 'row')}: {note}")
+    return out
+
+
+def _answer_rows(model: str | Path, data: Data, options: AnswerOptions, journal: Path) -> list[tuple[Record, Answer]]:
+    datasets = [announce(read([path], "answer", **options.reading)) for path in data] or [read([])]
+    llm = LLM(model, options)
+    llm.encoder = llm.encoder.with_system(options.system)
+    rows = [row for dataset in datasets for row in dataset.rows]
+    identity = llm.source.identity(), llm.description, options.system
+    limit = options.max_tokens or llm.encoder.with_thinking_budget(ANSWER_TOKENS)
+    answers = iter(answer_all(LocalClient(llm), rows, journal, limit, options.temperature, options.seed, identity))
+
+    found: list[tuple[Record, Answer]] = []
+    for dataset in datasets:  # a row that has no prompt keeps its place, so that the files line up
+        own = [(row.place, row.record, next(answers)) for row in dataset.rows]
+        own += [(row.place, row.record or {}, Answer("", row.reason)) for row in dataset.unusable]
+        found += [(record, result) for _, record, result in sorted(own, key=lambda item: position(item[0]))]
+    return found
+
+
+def _with_answer_columns(found: list[tuple[Record, Answer]]) -> list[Record]:
+    """If the user already has a `model_answer` column, the new ones are `model_answer_2` and so on."""
+    columns = {"model_answer": [result.text for _, result in found]}
+    for name, cells in (
+        ("model_reasoning", [result.thought for _, result in found]),
+        ("model_note", [_note(result) for _, result in found]),
+    ):
+        columns |= {name: cells} if any(cells) else {}
+    taken, ends = {column for record, _ in found for column in record}, ("" if n == 1 else f"_{n}" for n in numbers(1))
+    end = next(end for end in ends if not taken & {name + end for name in (*columns, "model_note")})
+    return [record | {name + end: cells[i] for name, cells in columns.items()} for i, (record, _) in enumerate(found)]
+
+
+def _note(result: Answer) -> str:
+    return _NOTES.get(result.ending, result.ending)

@@ -1,0 +1,178 @@
+"""From a workspace's feedback to a better model.
+
+One run trains on all of it: SFT for a correction, DPO (Rafailov et al., 2023) for a comparison, and KTO (Ethayarajh et
+al., 2024) for a thumb. There is no early stopping, so the held-out feedback stays an unbiased test set.
+"""
+
+from collections import Counter
+from contextlib import nullcontext
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tutelage.batch import Batch, Item, members
+from tutelage.console import count, say
+from tutelage.data.examples import Encoded, encode_rows
+from tutelage.data.rows import Row
+from tutelage.data.split import sample, without_prompts_of
+from tutelage.distributed import world
+from tutelage.distributed.launch import on_ranks
+from tutelage.evals.feedback import evaluate_feedback, undecided
+from tutelage.evals.report import EvalReport
+from tutelage.feedback.entries import Entries, Entry
+from tutelage.feedback.erasure import quoting, recorded_runs
+from tutelage.feedback.identity import is_model
+from tutelage.feedback.promotions import Promotions, Switch
+from tutelage.feedback.training_rows import digest, is_held_out, matches_version_1, training_rows
+from tutelage.feedback.workspace import Workspace
+from tutelage.formats.hub import locate
+from tutelage.formats.private import REPORT
+from tutelage.methods.job import Job, Result, Rows
+from tutelage.methods.kto import thumb_losses, with_mismatches, with_z
+from tutelage.models.transformer import Transformer
+from tutelage.options import FitOptions, ImproveOptions, PreferenceOptions
+from tutelage.train.fit import fit
+from tutelage.train.folder import latest_record
+from tutelage.train.logprobs import target_logprobs
+from tutelage.train.plan import Schedule
+from tutelage.train.preferences import Answers, first_epoch, mean_pair_loss, with_reference
+from tutelage.workflows.replay import replay_rows
+
+REPLAY_SHARE = 0.5  # rows of earlier data for each row of feedback
+EARLIER_EVAL_ROWS = 100  # to measure forgetting
+_METHODS = {"answer": ("correction", "SFT"), "ranking": ("comparison", "DPO"), "thumb": ("thumb", "KTO")}
+
+
+@dataclass(frozen=True)
+class Improvement:
+    out: Path | None  # None if there was nothing to train on
+    verdict: EvalReport
+    switch: Switch | None = None  # if the model was promoted
+    report: Path | None = None
+
+
+def mixed_loss(model: Transformer, batch: Batch, beta: float) -> tuple[Tensor, int]:
+    """The summed loss, and the count of rows. An SFT row's loss is a mean over tokens, so each row counts once."""
+    losses = []
+    for item, logprobs in zip(batch.items, batch.by_item(batch.totals(target_logprobs(model, batch))), strict=True):
+        first = members(item)[0]
+        if "reference" not in first.columns:
+            losses.append(-logprobs[0] / len(first.targets))
+            continue
+        ratios = logprobs - logprobs.new_tensor([sum(answer.columns["reference"]) for answer in members(item)])
+        if len(ratios) > 1:
+            losses.append(mean_pair_loss(beta * ratios))
+        else:
+            sign, z, weight = (first.columns[name][0] for name in ("sign", "z", "weight"))
+            losses.append(thumb_losses(ratios[0], sign, z, weight, beta))
+    return torch.stack(losses).sum(), len(losses)
+
+
+@on_ranks
+def improve(model: str | Path, options: ImproveOptions) -> Improvement:
+    workspace, named = Workspace(options.workspace), locate(model)
+    switches, out = Promotions(workspace), Path(options.out).expanduser()
+    if (current := switches.in_place_of(named)) != named.name:
+        say(f"Starting from {current}, which was promoted in place of {named.name}.")
+
+    run = world.from_leader(lambda: _run_to_resume(out, workspace, current) if options.resume else {})
+    stored = world.from_leader(Entries(workspace).all if run.get("finished") else Entries(workspace).required)
+    last = run["last_feedback"] if run else stored[-1].id  # feedback that came later waits for the next run
+    entries = [entry for entry in stored if (entry.id or 0) <= (last or 0)]
+    train, held = _split(entries)
+    earlier, earlier_held = replay_rows(current)
+    replay = sample(without_prompts_of(held, earlier), round(REPLAY_SHARE * len(train)), options.seed)
+    earlier_held = without_prompts_of(train + replay, [row for row in earlier_held if row.kind in ("answer", "text")])
+
+    data_hash, changed = digest(rows := train + held + replay), False
+    if run and run["options"]["seed"] == options.seed:  # which chooses `replay`; the job refuses another seed
+        [recorded] = run["data"].values()
+        changed = recorded != data_hash and not matches_version_1(recorded, rows)
+        data_hash = data_hash if changed else recorded
+    if run.get("finished") and (changed or current not in run["models"]):
+        say(f"{out} is already finished." + " It was trained on feedback that has changed since." * changed)
+        result = Result(out, run["verdict"] and EvalReport.from_json(run["verdict"]), report=out / REPORT)
+    elif not train:
+        return Improvement(None, undecided("a new model", locate(current).short_name, "There is nothing to train on."))
+    else:
+        if changed:
+            say("The data has changed since this run stopped, so it starts again on what there is now.")
+            options = replace(options, resume=False, overwrite=True)
+        if replay:
+            say(f"Mixed in: {count(len(replay), 'row')} of the model's earlier training data.")
+        inputs = {"data": {str(workspace.path): data_hash}, "eval_data": {}, "last_feedback": last}
+        job = Job("improve", Rows(train + replay, held, inputs), _training_options(current, options))
+        evaluate = partial(evaluate_feedback, earlier=sample(earlier_held, EARLIER_EVAL_ROWS, options.seed))
+        with quoting(workspace, out, entries) if world.is_main_process() else nullcontext():
+            result = _train(job, evaluate)
+
+    verdict = result.verdict or undecided(out.name, locate(current).short_name, "No feedback was held out.")
+    if result.evaluation_error:
+        verdict = replace(verdict, reason=f"Evaluating it failed: {result.evaluation_error}")
+    promoted = options.promote and verdict.outcome == "better" and world.is_main_process()
+    switch = switches.promote(current, str(out.resolve())) if promoted else None
+    return Improvement(
+        out, verdict, switch, result.report if result.report and result.report.exists() else out / REPORT
+    )
+
+
+def _run_to_resume(out: Path, workspace: Workspace, model: str) -> dict[str, Any]:
+    """The run.json in `out`, if that run started from this model and this workspace's feedback."""
+    run = latest_record(out)
+    if str(workspace.path) not in run.get("data", {}) and out.resolve() not in recorded_runs(workspace):
+        return {}
+    start = run["models"] if run.get("stage") == "improve" else {}
+    if not any(is_model(locate(model), name, identity, workspace) for name, identity in start.items()):
+        return {}
+    return run | {"finished": run["finished"] and not run.get("evaluation_failed") and (out / "config.json").exists()}
+
+
+def _training_options(model: str, options: ImproveOptions) -> PreferenceOptions:
+    shared = {field.name: getattr(options, field.name) for field in fields(FitOptions)}
+    shared |= {"thinking": options.thinking}
+    return PreferenceOptions(model=model, beta=options.beta, max_length=options.max_length, patience=0, **shared)
+
+
+def _split(entries: list[Entry]) -> tuple[list[Row], list[Row]]:
+    rows = training_rows(entries)
+    if len({row.label for row in rows if row.kind == "thumb" and not is_held_out(row)}) == 1:
+        say("The thumbs to train on all point one way, so they are left out: learning from them needs both kinds.")
+        rows = [row for row in rows if row.kind != "thumb"]
+    models = ", ".join(sorted({entry.model for entry in entries}))
+    for kind, number in Counter(row.kind for row in rows).items():
+        noun, method = _METHODS[kind]
+        say(f"{method} on {count(number, noun)}, from feedback on {models}.")
+    return [row for row in rows if not is_held_out(row)], [row for row in rows if is_held_out(row)]
+
+
+def _train(job: Job[PreferenceOptions], evaluate: partial[EvalReport]) -> Result:
+    job.encode(job.original.as_served(), partial(encode_rows, skips=False))  # a correction comes with no thought
+    examples = [(example,) for example in _of_kind(job.train, "answer", "text").examples]
+    thumbs = with_mismatches(_of_kind(job.train, "thumb"))
+    rows: list[Answers] = examples + _of_kind(job.train, "ranking").by_row() + thumbs
+    student, first_thumb = job.plan(len(rows)), len(rows) - len(thumbs)
+    schedule = Schedule(len(rows), 0, job.options)
+
+    def train() -> dict[str, Tensor]:
+        model = student.trainable()
+        preferences = [[index for index in step if index >= len(examples)] for step in first_epoch(schedule)]
+        ready = with_reference(model, rows, list(filter(None, preferences)))
+
+        def take(step: int) -> list[Item]:
+            indices = schedule.indices(step)
+            rated = with_z(model, [ready[index] for index in indices if index >= first_thumb])
+            return [*rated, *(ready[index] for index in indices if index < first_thumb)]
+
+        loss = partial(mixed_loss, beta=job.options.beta)
+        return fit(model, loss, take, list, schedule, job.folder, job.options).result()
+
+    return job.run(lambda: student.save(job.folder.path, train()), evaluate)
+
+
+def _of_kind(encoded: Encoded, *kinds: str) -> Encoded:
+    kept = [index for index, row in enumerate(encoded.rows) if row.kind in kinds]
+    return replace(encoded, rows=[encoded.rows[i] for i in kept], examples=[encoded.examples[i] for i in kept])
