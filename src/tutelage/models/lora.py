@@ -26,7 +26,7 @@ class LoRA(Linear):
     def forward(self, x: Tensor) -> Tensor:
         return self.forward_grouped(x)[0]
 
-    def beside(self, x: Tensor, *others: Linear) -> Sequence[Tensor]:
+    def forward_grouped(self, x: Tensor, *others: Linear) -> Sequence[Tensor]:
         group = [member for member in (self, *others) if isinstance(member, LoRA)]
         if len(group) <= len(others):
             return super().forward_grouped(x, *others)
