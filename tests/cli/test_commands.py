@@ -73,7 +73,7 @@ def test_a_gbk_console_shows_chinese_and_escapes_the_rest(tiny, tmp_path):
 def test_the_terminal_chat_remembers_until_told_to_start_again(run, tiny, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("One\nTwo\n/new\nTwo\n/quit\nUnread\n"))
     asked, stream = [], tutelage.engine.llm.LLM.stream
-    monkeypatch.setattr("tutelage.engine.llm.Assistant.stream", lambda a, m, **k: asked.append(m) or stream(a, m, **k))
+    monkeypatch.setattr("tutelage.engine.llm.LLM.stream", lambda a, m, **k: asked.append(m) or stream(a, m, **k))
     assert run("chat", tiny(), "--max-tokens", 3)[0] == 0
     assert [[m["content"] for m in messages[::2]] for messages in asked] == [["One"], ["One", "Two"], ["Two"]]
 
