@@ -56,14 +56,15 @@ def write(path: Path, rows: int, rounds: int, joined: int) -> None:
 
 def as_training_does(path: Path, model: str) -> dict[str, float]:
     """The seconds of a job's two steps, after the imports."""
-    from tutelage.methods.job import Job, read_rows
+    from tutelage.console import Terminal
+from tutelage.methods.job import Job, read_rows
     from tutelage.options import SftOptions
 
     options = SftOptions(model=model, out=path.with_suffix(".out"), max_length=MAX_LENGTH)
     began = time.perf_counter()
-    rows = read_rows("sft", [path], options)
+    rows = read_rows("sft", [path], options, Terminal())
     reading = time.perf_counter() - began
-    job = Job("sft", rows, options)
+    job = Job("sft", rows, options, Terminal())
     began = time.perf_counter()
     job.encode(job.original)
     encoding = time.perf_counter() - began

@@ -9,6 +9,7 @@ import httpx
 import openai
 import uvicorn
 
+from tutelage.console import Terminal
 from tutelage.options import ServeOptions
 from tutelage.server.app import create_app
 from tutelage.server.models import ServedModels
@@ -17,7 +18,7 @@ from tutelage.server.models import ServedModels
 @contextmanager
 def running(model, **settings):
     options = ServeOptions(**settings)
-    models = ServedModels(model, options)
+    models = ServedModels(model, options, Terminal())
     server = uvicorn.Server(uvicorn.Config(create_app(models, options), log_level="critical", ws="none"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=[[listener]])

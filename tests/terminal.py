@@ -26,7 +26,7 @@ class Terminal(ExitStack):
         self.addresses = addresses
         self._names = {"__name__": "__main__", "tutelage": tutelage, "questions": ["Where do I park?", "Is it free?"]}
 
-    def serve(self, model, options):
+    def serve(self, model, options, reporter):
         self.close()
         self.addresses[SERVER] = self.enter_context(running(model, **vars(options))).url
 

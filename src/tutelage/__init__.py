@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tutelage.console import Terminal
 from tutelage.errors import UserError
 from tutelage.options import (
     AnswerOptions,
@@ -73,105 +74,105 @@ def inspect(data: Data, **options: Any) -> Inspection:
     """How the data would be read and encoded for training. Print the result."""
     from tutelage.workflows.inspect import inspect
 
-    return inspect(_paths(data), InspectOptions.of(options))
+    return inspect(_paths(data), InspectOptions.of(options), Terminal())
 
 
 def pretrain(data: Data, **options: Any) -> Result:
     """Train a new tokenizer and model on files or folders of text, or go on training a `model`."""
     from tutelage.methods.pretrain import pretrain
 
-    return pretrain(_paths(data), PretrainOptions.of(options))
+    return pretrain(_paths(data), PretrainOptions.of(options), Terminal())
 
 
 def sft(data: Data, **options: Any) -> Result:
     """Fine-tune `model` on the data, save it in `out`, and compare it with the starting model."""
     from tutelage.methods.sft import sft
 
-    return sft(_paths(data), SftOptions.of(options))
+    return sft(_paths(data), SftOptions.of(options), Terminal())
 
 
 def reward(data: Data, **options: Any) -> Result:
     """Train a reward model on pairs or rankings of answers."""
     from tutelage.methods.reward import reward
 
-    return reward(_paths(data), TrainOptions.of(options))
+    return reward(_paths(data), TrainOptions.of(options), Terminal())
 
 
 def dpo(data: Data, **options: Any) -> Result:
     """Tune a model towards the better answers of pairs or rankings."""
     from tutelage.methods.dpo import dpo
 
-    return dpo(_paths(data), PreferenceOptions.of(options))
+    return dpo(_paths(data), PreferenceOptions.of(options), Terminal())
 
 
 def kto(data: Data, **options: Any) -> Result:
     """Tune a model on answers that are labelled good or bad."""
     from tutelage.methods.kto import kto
 
-    return kto(_paths(data), PreferenceOptions.of(options))
+    return kto(_paths(data), PreferenceOptions.of(options), Terminal())
 
 
 def ppo(data: Data, **options: Any) -> Result:
     """Tune a model to earn a `reward` on prompts, with a critic. A reward may be a function, as well as a string."""
     from tutelage.methods.ppo import ppo
 
-    return ppo(_paths(data), PpoOptions.of(options))
+    return ppo(_paths(data), PpoOptions.of(options), Terminal())
 
 
 def grpo(data: Data, **options: Any) -> Result:
     """Tune a model to earn a `reward` on prompts, by comparing several answers to each."""
     from tutelage.methods.grpo import grpo
 
-    return grpo(_paths(data), GrpoOptions.of(options))
+    return grpo(_paths(data), GrpoOptions.of(options), Terminal())
 
 
 def distill(data: Data, **options: Any) -> Result:
     """Train a model to follow a `teacher`."""
     from tutelage.methods.distill import distill
 
-    return distill(_paths(data), DistillOptions.of(options))
+    return distill(_paths(data), DistillOptions.of(options), Terminal())
 
 
 def run(recipe: str | Path, *, out: str | Path | None = None, overwrite: bool = False) -> dict[str, Result]:
     """Run the stages of a TOML file that are not yet finished, and return each one's result by its name."""
     from tutelage.workflows.recipe import run
 
-    return dict(run(Path(recipe), out, overwrite))
+    return dict(run(Path(recipe), out, overwrite, Terminal()))
 
 
 def evaluate(model: str | Path, data: Data, **options: Any) -> EvalReport:
     """How well a model does on the data, alone or `against` another model."""
     from tutelage.workflows.evaluate import evaluate
 
-    return evaluate(model, _paths(data), EvalOptions.of(options))
+    return evaluate(model, _paths(data), EvalOptions.of(options), Terminal())
 
 
 def answer(model: str | Path, data: Data, **options: Any) -> Path:
     """Write the data to the file `out`, with the model's answer to each row."""
     from tutelage.workflows.answer import answer
 
-    return answer(model, _paths(data), AnswerOptions.of(options))
+    return answer(model, _paths(data), AnswerOptions.of(options), Terminal())
 
 
 def quantize(model: str | Path, **options: Any) -> QuantizationReport:
     """Save a model in INT8 or INT4 in `out`, and measure how closely it follows the original."""
     from tutelage.workflows.quantize import quantize
 
-    return quantize(model, QuantizeOptions.of(options))
+    return quantize(model, QuantizeOptions.of(options), Terminal())
 
 
 def export(model: str | Path, **options: Any) -> Path:
     """Write a model to the file `gguf`, with a Modelfile beside it."""
     from tutelage.workflows.export import export
 
-    return export(model, ExportOptions.of(options))
+    return export(model, ExportOptions.of(options), Terminal())
 
 
 def load(model: str | Path, **options: Any) -> LLM:
     """A model to `chat` with."""
     from tutelage.engine.llm import LLM
 
-    return LLM(model, LoadOptions.of(options))
+    return LLM(model, LoadOptions.of(options), Terminal())
 
 
 def load_reward(model: str | Path, device: Device = "auto") -> RewardModel:
@@ -185,21 +186,21 @@ def serve(model: str | Path, **options: Any) -> None:
     """Serve a model on the OpenAI API until Ctrl-C."""
     from tutelage.server.launch import serve
 
-    serve(model, ServeOptions.of(options))
+    serve(model, ServeOptions.of(options), Terminal())
 
 
 def export_feedback(**options: Any) -> Path:
     """Write a `workspace`'s feedback to the file `out`, as rows for a stage."""
     from tutelage.feedback.export import export
 
-    return export(ExportFeedbackOptions.of(options))
+    return export(ExportFeedbackOptions.of(options), Terminal())
 
 
 def improve(model: str | Path, **options: Any) -> Improvement:
     """Train on a `workspace`'s feedback, compare the result with the model, and `promote` it if it is better."""
     from tutelage.workflows.improve import improve
 
-    return improve(model, ImproveOptions.of(options))
+    return improve(model, ImproveOptions.of(options), Terminal())
 
 
 def rollback(**options: Any) -> Switch:
@@ -207,7 +208,7 @@ def rollback(**options: Any) -> Switch:
     from tutelage.feedback.promotions import Promotions
     from tutelage.feedback.workspace import Workspace
 
-    return Promotions(Workspace(WorkspaceOptions.of(options).workspace)).roll_back()
+    return Promotions(Workspace(WorkspaceOptions.of(options).workspace), Terminal()).roll_back()
 
 
 def _paths(data: Data) -> Sequence[str | Path]:

@@ -13,6 +13,7 @@ from huggingface_hub import constants
 from stand_in_hub import parquet
 
 import tutelage
+from tutelage.console import Terminal
 from tutelage.cli import main
 from tutelage.data.corpus import Corpus
 from tutelage.data.hub import CONVERSION
@@ -29,7 +30,7 @@ def orders(numbers):
 
 
 def texts(name):
-    return [row.text for row in read([name]).rows]
+    return [row.text for row in read([name], reporter=Terminal()).rows]
 
 
 @pytest.mark.parametrize(
@@ -71,7 +72,7 @@ def test_another_format_is_read_from_the_conversion(hub, capsys):
     commit = hub.push(["a/train/0000.parquet", "b/test/0000.parquet", *parts], branch=CONVERSION)
     assert texts("hf://acme/set/a") == ["a/train/0000.parquet"]
     assert "first part" not in capsys.readouterr().err
-    [pinned] = read(["hf://acme/set"]).hashes
+    [pinned] = read(["hf://acme/set"], reporter=Terminal()).hashes
     assert pinned == f"hf://acme/set@{commit}/b:train"
     assert "only its first part" in capsys.readouterr().err
     hub.down = True
@@ -181,7 +182,7 @@ def test_a_corpus_streams_its_shards_in_order(hub, tmp_path, capsys):
     stories = [f"Story {number}. " + "It rained. " * 20 for number in range(2500)]
     records = [{"text": text} for text in [*stories[:2000], "", *stories[2000:]]]
     commit = hub.push({"0.parquet": parquet(*records[:1500]), "1.parquet": parquet(*records[1500:])})
-    corpus = Corpus(["hf://acme/set"], ReadOptions())
+    corpus = Corpus(["hf://acme/set"], ReadOptions(), Terminal())
     assert [piece.text for piece in corpus] == stories
     assert "the first at hf://acme/set:train:row 2001" in capsys.readouterr().err
     assert corpus.size == pytest.approx(len("".join(stories)), rel=0.1)  # which decides the size of a new model

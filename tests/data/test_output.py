@@ -9,7 +9,7 @@ import pytest
 from tiny import write_rows
 
 from tutelage.cli import main
-from tutelage.console import progress
+from tutelage.console import Terminal
 from tutelage.data.cells import cell_of
 from tutelage.data.output import writer_for
 
@@ -40,7 +40,7 @@ def test_no_text_in_an_error_commands_the_terminal(tmp_path, capfd):
 
 def test_a_note_on_a_progress_bar_is_not_markup(monkeypatch, capfd):
     monkeypatch.setenv("FORCE_COLOR", "1")
-    with progress("Training", 2) as show:
+    with Terminal().progress("Training", 2) as show:
         show(1, "[/bold]")
     assert "[/bold]" in capfd.readouterr().err
 

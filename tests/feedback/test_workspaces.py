@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import tutelage
+from tutelage.console import Terminal
 from tutelage.feedback import workspace as database
 from tutelage.feedback.default_workspace import default_workspace
 from tutelage.feedback.entries import Entries, Entry
@@ -56,7 +57,7 @@ def workspace_name(model):
 
 
 def served(model, workspace="desk"):
-    return os.path.relpath(Promotions(Workspace(workspace)).in_place_of(Path(model)))
+    return os.path.relpath(Promotions(Workspace(workspace), Terminal()).in_place_of(Path(model)))
 
 
 def promote(*models, workspace="desk"):

@@ -16,10 +16,10 @@ from pathlib import Path
 import tokenizers
 import torch
 import transformers
+from tutelage.feedback.switches import Switches
 
 import tutelage
 from tutelage.feedback.entries import Entries, Entry
-from tutelage.feedback.switches import Switches
 from tutelage.feedback.workspace import Workspace
 from tutelage.train.trainer import Trainer
 

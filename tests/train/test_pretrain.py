@@ -15,6 +15,7 @@ from tiny import our_logits, ours, their_logits, theirs, write_rows
 from transformers import AutoTokenizer
 
 import tutelage
+from tutelage.console import Terminal
 from tutelage.data.corpus import Corpus
 from tutelage.formats.files import read_log
 from tutelage.formats.hf_text import load_encoder
@@ -37,7 +38,9 @@ def text(tmp_path_factory):
 
 
 def documents(*paths, **options):
-    return "".join(piece.text + "¶" * piece.last for piece in Corpus(paths, ReadOptions(**options))).split("¶")[:-1]
+    return "".join(piece.text + "¶" * piece.last for piece in Corpus(paths, ReadOptions(**options), Terminal())).split(
+        "¶"
+    )[:-1]
 
 
 @pytest.mark.parametrize("preset", ["classic", "gpt2", "llama", "deepseek"])

@@ -3,6 +3,7 @@ import random
 import pytest
 from tiny import chat
 
+from tutelage.console import Terminal
 from tutelage.data.augment import with_typos
 from tutelage.data.rows import Row
 from tutelage.options import SftOptions
@@ -26,7 +27,7 @@ def test_held_out_rows_share_no_prompt_with_training_and_none_is_lost(seed):
 
 
 def test_a_training_row_that_is_in_the_eval_data_is_left_out_aloud(capsys):
-    train, _ = choose_rows(rows_of("a", "b", "c"), rows_of("B"), SftOptions(out="x"))
+    train, _ = choose_rows(rows_of("a", "b", "c"), rows_of("B"), SftOptions(out="x"), Terminal())
     assert prompts_of(train) == {"a", "c"}
     assert "Left out: 1 training row" in capsys.readouterr().err
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from cyclopts import CycloptsError
 
 from tutelage.cli.commands import app
-from tutelage.console import printable, say
+from tutelage.console import printable
 from tutelage.errors import UserError
 
 
@@ -18,7 +18,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         app(arguments, exit_on_error=False, print_error=False, result_action="return_value")
     except (UserError, CycloptsError) as error:
-        say(f"tutelage: {error}", always=True)
+        print(f"tutelage: {printable(str(error))}", file=sys.stderr, flush=True)  # on every rank
         sys.exit(1 if isinstance(error, UserError) else 2)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -12,7 +12,7 @@ from cyclopts import App, Parameter
 
 import tutelage
 from tutelage.cli.sections import Sections
-from tutelage.console import is_heard, printable, printable_json, say
+from tutelage.console import Terminal, is_heard, printable, printable_json
 from tutelage.options import (
     AnswerOptions,
     DistillOptions,
@@ -108,8 +108,8 @@ def inspect(*data: Path, options: Annotated[InspectOptions, FLAGS] = InspectOpti
         from tutelage.data.account import list_unusable
         from tutelage.data.reader import read
 
-        dataset = read(data, **options.reading)
-        say("\n".join(dataset.understood + list_unusable(dataset.unusable)))
+        dataset = read(data, reporter=(reporter := Terminal()), **options.reading)
+        reporter.say("\n".join(dataset.understood + list_unusable(dataset.unusable)))
         for row in dataset.rows:
             _print_json(row.as_json())
     else:
@@ -207,7 +207,7 @@ def run(recipe: Path, /, *, out: Path | None = None, overwrite: bool = False) ->
     """
     from tutelage.workflows.recipe import run
 
-    for _, result in run(recipe, out, overwrite):
+    for _, result in run(recipe, out, overwrite, Terminal()):
         _print_result(result)
 
 

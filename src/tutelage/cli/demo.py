@@ -5,7 +5,7 @@ from importlib.resources import as_file, files
 from pathlib import Path
 
 import tutelage
-from tutelage.console import say
+from tutelage.console import Terminal
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHOWN = 3
@@ -13,7 +13,9 @@ SHOWN = 3
 
 def tune(out: Path) -> str:
     """Tune the model, and return its answers before and after, with the verdict."""
-    say("Teaching a model the support desk of Pedalo, an invented bicycle-rental app. The data is model-written.")
+    Terminal().say(
+        "Teaching a model the support desk of Pedalo, an invented bicycle-rental app. The data is model-written."
+    )
     with as_file(files("tutelage") / "bundled/support_desk.csv") as data:
         result = tutelage.sft(data, model=MODEL, out=out, resume=True)
     if not result.verdict:  # the run has said why

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from tutelage.console import printable, say
+from tutelage.console import printable
 from tutelage.engine.llm import LLM
 from tutelage.errors import ContextOverflow
 from tutelage.text.messages import Message, parse_messages
@@ -32,7 +32,7 @@ def converse(llm: LLM, prompt: str | None, system: str | None, max_tokens: int |
         with suppress(KeyboardInterrupt):
             for piece in pieces:
                 if thought and not text:
-                    say("\n")
+                    llm.reporter.say("\n")
                 text += piece
                 print(printable(piece), end="", flush=True)
         print()
@@ -41,7 +41,7 @@ def converse(llm: LLM, prompt: str | None, system: str | None, max_tokens: int |
     if prompt is not None:
         answer([*opening, {"role": "user", "content": prompt}])
         return
-    say(f"{llm.name} ({llm.description}).\nCtrl-C stops an answer, /new starts again, /quit leaves.")
+    llm.reporter.say(f"{llm.name} ({llm.description}).\nCtrl-C stops an answer, /new starts again, /quit leaves.")
     history = opening
     for line in _lines():
         if line == "/new":
@@ -51,7 +51,7 @@ def converse(llm: LLM, prompt: str | None, system: str | None, max_tokens: int |
         try:
             history = [*asked, answer(asked)]
         except ContextOverflow as error:
-            say(f"{error} /new starts again.")
+            llm.reporter.say(f"{error} /new starts again.")
 
 
 def _lines() -> Iterator[str]:

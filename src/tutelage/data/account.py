@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from tutelage.console import count, say
+from tutelage.console import Reporter, count
 from tutelage.data.columns import Layout
 from tutelage.data.names import format_names
 from tutelage.data.records import Source
@@ -29,8 +29,8 @@ def list_unusable(unusable: list[Unusable], most: int | None = None) -> list[str
     return lines + ["  `tutelage inspect` lists them all."] * (len(lines) <= len(unusable))
 
 
-def announce(dataset: Dataset) -> Dataset:
+def announce(dataset: Dataset, reporter: Reporter) -> Dataset:
     """Say how the files were understood."""
     for line in dataset.understood + list_unusable(dataset.unusable, most=3):
-        say(line)
+        reporter.say(line)
     return dataset

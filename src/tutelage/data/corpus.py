@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tutelage.console import count, say
+from tutelage.console import SILENT, Reporter, count
 from tutelage.data.account import announce
 from tutelage.data.columns import header_names, parse_column_map
 from tutelage.data.file_types import OLE, ZIP, check_type
@@ -39,12 +39,14 @@ class Chunk(NamedTuple):
 class Corpus:
     """A text file is one document, and so is a row of any other file."""
 
-    def __init__(self, paths: Sequence[str | Path], options: ReadOptions, but: Path | None = None) -> None:
+    def __init__(
+        self, paths: Sequence[str | Path], options: ReadOptions, reporter: Reporter = SILENT, but: Path | None = None
+    ) -> None:
         """A folder stands for its files, other than those under `but`."""
         if not paths:
             raise UserError("No text was given. Name files or a folder.")
-        self._options, self._announced = options, set[int]()
-        self.files = [file for path in paths for file in _files(path, but)]
+        self._options, self.reporter, self._announced = options, reporter, set[int]()
+        self.files = [file for path in paths for file in _files(path, but, reporter)]
         self.size = sum(file.size if isinstance(file, Split) else file.stat().st_size for file in self.files)
 
     def hashes(self) -> dict[str, str]:
@@ -73,7 +75,7 @@ class Corpus:
             head = binary.read(HEAD)
             if suffix in _WHOLE or head.startswith((ZIP, OLE)) or (suffix in _LINES and len(head) < HEAD):
                 dataset = read([file], "pretrain", **options.reading)
-                yield from _row_pieces((dataset if quiet else announce(dataset)).rows)
+                yield from _row_pieces((dataset if quiet else announce(dataset, self.reporter)).rows)
                 return
             check_type(file.name, head)
             binary.seek(0)
@@ -101,12 +103,12 @@ class Corpus:
             left_out += len(source.unusable)
             first = first or next(iter(source.unusable), None)
         if first and not quiet:
-            say(f"Left out: {count(left_out, 'row')}, the first at {first.place}: {first.reason}")
+            self.reporter.say(f"Left out: {count(left_out, 'row')}, the first at {first.place}: {first.reason}")
 
 
-def _files(name: str | Path, but: Path | None) -> Sequence[Path | Split]:
+def _files(name: str | Path, but: Path | None, reporter: Reporter) -> Sequence[Path | Split]:
     if on_hub(name):
-        return [fetch(name, in_memory=False)]
+        return [fetch(name, reporter, in_memory=False)]
     path = Path(name).expanduser().resolve()
     if not path.is_dir():
         if not path.is_file():
@@ -117,7 +119,7 @@ def _files(name: str | Path, but: Path | None) -> Sequence[Path | Split]:
     if not (known := [file for file in files if suffix_of(file.name) in _TEXT + _LINES + _WHOLE]):
         raise UserError(f"{path} holds no text: no .txt, .md or .jsonl file, and no table.")
     if others := sorted({file.suffix for file in set(files) - set(known)}):
-        say(
+        reporter.say(
             f"{path}: {count(len(files) - len(known), 'file')} not read ({', '.join(others)}). Name any that hold text."
         )
     return known

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from tutelage.batch import Example
-from tutelage.console import count, say
+from tutelage.console import Reporter, count
 from tutelage.data.account import list_unusable
 from tutelage.data.rows import Row, Unusable
 from tutelage.errors import UserError
@@ -59,7 +59,7 @@ class Encoded:
             return []
         return [f"Cut to --max-length {self.max_length}: {count(len(self.cut), 'row')}, the first at {self.cut[0]}."]
 
-    def announce(self, purpose: str) -> "Encoded":
+    def announce(self, purpose: str, reporter: Reporter) -> "Encoded":
         """Say what was cut or left out, and fail if nothing is left."""
         if not self.examples:
             first = self.unusable[0]
@@ -67,7 +67,7 @@ class Encoded:
                 f"No {purpose} row is usable ({len(self.unusable):,} left out).\n{first.place}: {first.reason}"
             )
         for line in self.notes() + list_unusable(self.unusable, most=3):
-            say(line)
+            reporter.say(line)
         return self
 
 

@@ -9,7 +9,7 @@ from itertools import chain, islice
 from pathlib import Path
 from urllib.parse import unquote
 
-from tutelage.console import count, say
+from tutelage.console import Reporter, count
 from tutelage.data.hub_layout import RepoLayout, parquet_among
 from tutelage.data.names import format_names
 from tutelage.data.parquet_files import parquet_records, parquet_size
@@ -84,16 +84,16 @@ def exists(path: Path) -> bool:
     return bool(_find(_parse(path))) if on_hub(path) else path.exists()
 
 
-def fetch(path: str | Path, *, in_memory: bool) -> Split:
+def fetch(path: str | Path, reporter: Reporter, *, in_memory: bool) -> Split:
     """Download the files that the name needs and the cache lacks. `in_memory` says that all its rows will be held."""
     from huggingface_hub import hf_hub_download
 
     name, listing, wanted = _find(_parse(path))
     shown = str(replace(name, subset=None if name.subset == "default" else name.subset))
     if listing.layout.is_partial(wanted[0]):
-        say(f"{shown} is too large for the Hub to convert whole, so only its first part can be read.")
+        reporter.say(f"{shown} is too large for the Hub to convert whole, so only its first part can be read.")
     if not name.rows:
-        _check_room(shown, listing, wanted, in_memory)
+        _check_room(shown, listing, wanted, in_memory, reporter)
     commit, files, rows, size = listing.folder.name, [], 0, 0
     for file in wanted:
         with hub_errors(f"hf://{name.repo}", "data set"):
@@ -168,7 +168,7 @@ def _choose(name: Name, part: str, choices: Collection[str], default: str) -> st
     )
 
 
-def _check_room(shown: str, listing: _Listing, files: list[str], in_memory: bool) -> None:
+def _check_room(shown: str, listing: _Listing, files: list[str], in_memory: bool, reporter: Reporter) -> None:
     import psutil
 
     total = sum(listing.sizes[file] for file in files)
@@ -179,4 +179,4 @@ def _check_room(shown: str, listing: _Listing, files: list[str], in_memory: bool
     if missing and missing > shutil.disk_usage(listing.folder.parents[1]).free:
         raise UserError(f"{shown} needs {missing / 1e9:,.1f} GB, and the disk of HF_HOME has less. {advice}")
     if missing > 1e8:
-        say(f"Downloading {missing / 1e9:,.1f} GB of {shown}. {advice}")
+        reporter.say(f"Downloading {missing / 1e9:,.1f} GB of {shown}. {advice}")

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from tutelage.console import SILENT, Reporter
 from tutelage.data.account import describe
 from tutelage.data.api_logs import join_batches
 from tutelage.data.columns import ColumnMap, Layout, find_layout, header_names, parse_column_map
@@ -28,6 +29,7 @@ MAX_ROW = 2_000_000  # characters: twice a context of 256,000 tokens. Tokenizing
 def read(
     paths: Sequence[str | Path],
     stage: str | None = None,
+    reporter: Reporter = SILENT,
     *,
     columns: str | None = None,
     sheet: str | None = None,
@@ -45,7 +47,7 @@ def read(
     dataset, sources = Dataset([], [], [], {}), []
     for file in files:
         if on_hub(file):
-            split = fetch(file, in_memory=True)
+            split = fetch(file, reporter, in_memory=True)
             [source], dataset.hashes[split.pinned] = split.parts(), split.digest()
         else:
             data = read_bytes(file)

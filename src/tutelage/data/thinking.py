@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tutelage.console import count, say
+from tutelage.console import Reporter, count
 from tutelage.data.rows import Row
 from tutelage.errors import UserError
 from tutelage.options import Thinking
@@ -10,13 +10,17 @@ from tutelage.text.chat import ChatEncoder
 from tutelage.text.thoughts import ThoughtFormat, separated
 
 
-def choose_thinking(encoder: ChatEncoder, rows: list[Row], wanted: Thinking | None) -> Thinking | None:
+def choose_thinking(
+    encoder: ChatEncoder, rows: list[Row], wanted: Thinking | None, reporter: Reporter
+) -> Thinking | None:
     """None leaves the template as it is. Says what was chosen, and what that does to the rows."""
     if not (form := encoder.thought_format):
         if wanted == "on":
             raise UserError("--thinking on needs a model whose chat template can think, such as Qwen3. Leave it out.")
         if lost := sum(bool(row.thoughts) or any("reasoning_content" in m for m in row.messages) for row in rows):
-            say(f"This model cannot think, so it learns only the answers of {count(lost, 'row')} with thoughts.")
+            reporter.say(
+                f"This model cannot think, so it learns only the answers of {count(lost, 'row')} with thoughts."
+            )
         return None
     answered = [with_thoughts_apart(row, form) for row in rows if row.messages and row.kind != "prompt"]
     thoughtful = sum(map(_has_thought, answered))
@@ -24,7 +28,7 @@ def choose_thinking(encoder: ChatEncoder, rows: list[Row], wanted: Thinking | No
         return None
     thinking = wanted or ("on" if thoughtful else "off")
     found = f": {thoughtful:,} of {count(len(answered), 'row')} have thoughts" if answered else ""
-    say(f"Thinking is {thinking}{found}{', which are left out' if thoughtful and thinking == 'off' else ''}.")
+    reporter.say(f"Thinking is {thinking}{found}{', which are left out' if thoughtful and thinking == 'off' else ''}.")
     return thinking
 
 

@@ -21,25 +21,29 @@ import torch.distributed as dist
 import torch.multiprocessing as processes
 
 from tutelage.backends import BACKENDS, choose_device
-from tutelage.console import count
+from tutelage.console import SILENT, Reporter, count
 from tutelage.distributed import world
 from tutelage.errors import UserError
 from tutelage.options import FitOptions
 
-type Stage[T] = Callable[[Any, Any], T]
+type Command[T] = Callable[[Any, Any, Reporter], T]
 
 _STORE = "TUTELAGE_STORE"  # the rendezvous of ranks that we start: a file, so that no port is opened
 _RESUME = "Run the same command with --resume to go on from the last checkpoint."
 
 
-def on_ranks[T](stage: Stage[T]) -> Stage[T]:
+def on_ranks[T](stage: Command[T]) -> Command[T]:
     """Gives a stage the processes that its options ask for."""
 
     @wraps(stage)
-    def launched(data: Any, options: Any) -> T:
+    def launched(data: Any, options: Any, reporter: Reporter) -> T:
         if (given := int(os.environ.get("WORLD_SIZE", 1))) > 1:
-            return _as_a_rank(stage, data, options, given)
-        return _spawned(launched, data, options, ranks) if (ranks := _ranks(options)) > 1 else stage(data, options)
+            return _as_a_rank(stage, data, options, reporter, given)
+        return (
+            _spawned(launched, data, options, reporter, ranks)
+            if (ranks := _ranks(options)) > 1
+            else stage(data, options, reporter)
+        )
 
     return launched
 
@@ -53,7 +57,7 @@ def _ranks(options: FitOptions) -> int:
     return ranks
 
 
-def _as_a_rank[T](stage: Stage[T], data: Any, options: FitOptions, ranks: int) -> T:
+def _as_a_rank[T](stage: Command[T], data: Any, options: FitOptions, reporter: Reporter, ranks: int) -> T:
     """Data parallelism takes the ranks that the other kinds leave."""
     replicas, spare = divmod(ranks, options.tp * options.pp)
     if spare or options.dp not in (None, replicas):
@@ -65,7 +69,7 @@ def _as_a_rank[T](stage: Stage[T], data: Any, options: FitOptions, ranks: int) -
         dist.init_process_group(backend.process_group, **meeting)  # type: ignore[arg-type]
         atexit.register(dist.destroy_process_group)
     try:
-        return stage(data, replace(options, dp=replicas))
+        return stage(data, replace(options, dp=replicas), reporter if world.is_main_process() else SILENT)
     except RuntimeError as error:
         if not any(
             isinstance(cause, dist.DistError) or "gloo" in str(cause).lower() for cause in (error, error.__cause__)
@@ -80,9 +84,9 @@ class Stranded(UserError):
     """Another rank failed first."""
 
 
-def _spawned[T](stage: Stage[T], data: Any, options: FitOptions, ranks: int) -> T:
+def _spawned[T](stage: Command[T], data: Any, options: FitOptions, reporter: Reporter, ranks: int) -> T:
     try:
-        job = pickle.dumps((stage, data, options))
+        job = pickle.dumps((stage, data, options, reporter))
     except (pickle.PicklingError, AttributeError, TypeError):
         raise UserError("Other processes cannot import this reward function. Give it as file.py:function.") from None
     with tempfile.TemporaryDirectory() as name:
@@ -117,9 +121,9 @@ def _work(rank: int, job: bytes, ranks: int, folder: Path, threads: int) -> None
     if sys.platform != "win32":  # no other machine needs to reach these ranks
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     torch.set_num_threads(threads)
-    stage, data, options = pickle.loads(job)
+    stage, data, options, reporter = pickle.loads(job)
     try:
-        outcome = stage(data, options)
+        outcome = stage(data, options, reporter)
     except (UserError, KeyboardInterrupt) as error:
         outcome = error
     (folder / f"outcome-{rank:04}").write_bytes(pickle.dumps(outcome))

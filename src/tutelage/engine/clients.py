@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Protocol
 
-from tutelage.console import say
+from tutelage.console import SILENT, Reporter
 from tutelage.data.rows import Row
 from tutelage.engine.llm import LLM
 from tutelage.engine.sampling import Sampler, SamplingParams
@@ -79,7 +79,7 @@ class LocalClient:
 class EndpointClient:
     """The `openai` client retries dropped connections, 429s and server errors, and obeys Retry-After."""
 
-    def __init__(self, url: str, model: str | None, flag: str) -> None:
+    def __init__(self, url: str, model: str | None, flag: str, reporter: Reporter = SILENT) -> None:
         """With no `model`, the endpoint must have only one. `flag` is the option that names it."""
         import openai
 
@@ -95,6 +95,7 @@ class EndpointClient:
             name: openai.omit for name in self._client.default_headers if name not in plain
         }
         self._headers["Authorization"] = f"Bearer {key}" if key else openai.omit
+        self._reporter = reporter
         self._rejected: set[str] = set()  # request fields that this endpoint has refused
         self._reasoning_room = 0  # tokens added to each limit, once the model turns out to reason unseen
 
@@ -131,7 +132,7 @@ class EndpointClient:
                 return Answer("", "the prompt is too long for the endpoint's model")
             if named := [word for word in re.findall(r"\w+", complaint) if word in wanted and word in fields]:
                 if named[0] == "temperature" and named[0] not in self._rejected:
-                    say(f"{self.name} takes no temperature, so its answers are sampled as it chooses.")
+                    self._reporter.say(f"{self.name} takes no temperature, so its answers are sampled as it chooses.")
                 self._rejected.add(named[0])
                 continue
             # OpenAI answers with this error when reasoning alone uses up the limit.

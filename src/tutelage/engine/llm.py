@@ -7,7 +7,7 @@ from typing import Any
 
 from tutelage.backends import BACKENDS, choose_device
 from tutelage.config import GatedDeltaNetConfig
-from tutelage.console import say
+from tutelage.console import Reporter
 from tutelage.engine.engine import Engine, Request
 from tutelage.engine.grammar import Grammars, OutputSpec
 from tutelage.engine.loading import choose_quant, load_for_serving
@@ -16,7 +16,7 @@ from tutelage.engine.reply import Delta, Reply
 from tutelage.engine.sampling import Sampler, SamplingParams
 from tutelage.errors import ContextOverflow, UserError
 from tutelage.formats.generation_config import load_sampling
-from tutelage.formats.hf_model import check_head, load_config
+from tutelage.formats.hf_model import announce_text_only, check_head, load_config
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import Model, Source, locate
 from tutelage.formats.quantized import stored_bits
@@ -40,13 +40,13 @@ class LLM:
     Any number of threads and unfinished streams may use it at once: each step advances every reply.
     """
 
-    def __init__(self, model: Model, options: LoadOptions) -> None:
+    def __init__(self, model: Model, options: LoadOptions, reporter: Reporter) -> None:
         source = locate(model)
         check_head(source, scalar=False)
-        self.name, self.source = source.short_name, source
+        self.name, self.source, self.reporter = source.short_name, source, reporter
         self.encoder: ChatEncoder = load_encoder(source).with_thinking(is_on(options.thinking))
         if options.thinking == "on" and not self.encoder.thought_format:
-            say(f"{self.name} has no way to think in its chat template, so it answers directly.")
+            reporter.say(f"{self.name} has no way to think in its chat template, so it answers directly.")
         self.device = choose_device(options.device)
         if options.quant in BITS and not BACKENDS[self.device].serves_quantized:
             if options.device != "auto":
@@ -69,7 +69,8 @@ class LLM:
         backend = BACKENDS[self.device]
         exact = wanted == "auto" and not (backend.prefers_int8 or (stored_bits(source) and backend.serves_quantized))
         quant = "none" if exact else choose_quant(source, wanted)
-        weights = load_for_serving(source, quant, precision, calibrated=quant == "int4").to(self.device)
+        announce_text_only(source, self.reporter)
+        weights = load_for_serving(source, quant, precision, self.reporter, calibrated=quant == "int4").to(self.device)
         if quant == "none":
             prepack(weights)
         return weights, precision if exact and precision != "fp32" else quant

@@ -7,7 +7,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from tutelage.backends.cpu.arena import reserve
-from tutelage.console import count, say
+from tutelage.console import SILENT, Reporter, count
 from tutelage.engine.engine import Engine, Request
 from tutelage.engine.sampling import Sampler, SamplingParams
 from tutelage.errors import UserError
@@ -35,14 +35,16 @@ def choose_quant(source: Source, wanted: str) -> str:
     return (stored or "int8") if wanted == "auto" else wanted
 
 
-def load_for_serving(source: Source, quant: str, precision: str = "fp32", *, calibrated: bool = False) -> Transformer:
+def load_for_serving(
+    source: Source, quant: str, precision: str = "fp32", reporter: Reporter = SILENT, *, calibrated: bool = False
+) -> Transformer:
     """INT4 weights are rounded to nearest, which garbles a small model's text, unless they are `calibrated`."""
     if quant not in BITS:
         model = load_model(source)
     elif stored_bits(source):
         model = load_quantized(source, load_config(source))
     elif (size := quantized_bytes(load_config(source), BITS[quant])) < MAX_CALIBRATED_BYTES and calibrated:
-        model = _cached_int4(source)
+        model = _cached_int4(source, reporter)
     else:
         with reserve(size):
             model = quantize_vocabulary(load_model(source, layer_quantizer(BITS[quant], SERVING_PEAK)))
@@ -50,13 +52,13 @@ def load_for_serving(source: Source, quant: str, precision: str = "fp32", *, cal
     return model
 
 
-def calibrated_int4(source: Source, texts: list[list[int]]) -> Transformer:
+def calibrated_int4(source: Source, texts: list[list[int]], reporter: Reporter) -> Transformer:
     reuse_freed_memory()
-    calibrate(model := load_for_serving(source, "none"), texts)
+    calibrate(model := load_for_serving(source, "none"), texts, reporter)
     return quantize_vocabulary(model)
 
 
-def _cached_int4(source: Source) -> Transformer:
+def _cached_int4(source: Source, reporter: Reporter) -> Transformer:
     """The cache holds one copy for each model name, which is replaced when the model's weights change."""
     from huggingface_hub import constants
 
@@ -64,18 +66,18 @@ def _cached_int4(source: Source) -> Transformer:
     origin = {"name": source.name, "identity": source.identity()}
     if read_json(folder / "config.json").get("origin") == origin:
         return load_quantized(Source(source.name, folder), load_config(source))
-    say(f"Calibrating {source.short_name} for INT4. This is done once: {folder} keeps the result.")
-    model = calibrated_int4(source, sample_texts(source, CALIBRATION_TOKENS, seed=0))
+    reporter.say(f"Calibrating {source.short_name} for INT4. This is done once: {folder} keeps the result.")
+    model = calibrated_int4(source, sample_texts(source, CALIBRATION_TOKENS, seed=0, reporter=reporter), reporter)
     with suppress(UserError):  # a service account may have no cache that it can write
         save_quantized(folder, model, {"origin": origin}, 4)
     return model
 
 
-def sample_texts(source: Source, tokens: int, seed: int) -> list[list[int]]:
+def sample_texts(source: Source, tokens: int, seed: int, reporter: Reporter) -> list[list[int]]:
     """Calibration text that the model writes: continuations of a random word and, from a chat model, a third chats."""
     if tokens <= 0:
         return []
-    say(f"The model is writing {count(tokens, 'token')} to be measured on.")
+    reporter.say(f"The model is writing {count(tokens, 'token')} to be measured on.")
     engine, encoder, chance = Engine(load_for_serving(source, "int8")), load_encoder(source), random.Random(seed)
     length, tokenizer = min(SAMPLE_TOKENS, engine.max_seq_len), encoder.tokenizer
     questions = (files("tutelage") / "bundled/general_prompts.txt").read_text("utf-8").splitlines()

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tutelage.console import Reporter
 from tutelage.data.rows import Row
 from tutelage.data.thinking import with_thoughts_apart
 from tutelage.engine.llm import LLM
@@ -15,11 +16,15 @@ from tutelage.formats.hub import Model, locate
 from tutelage.options import EvalOptions
 
 
-def evaluate_answers(model: Model, rows: list[Row], options: EvalOptions, shots: Sequence[Row] = ()) -> EvalReport:
-    return EvalReport.of("answers", run_answers(model, rows, options, shots))
+def evaluate_answers(
+    model: Model, rows: list[Row], options: EvalOptions, reporter: Reporter, shots: Sequence[Row] = ()
+) -> EvalReport:
+    return EvalReport.of("answers", run_answers(model, rows, options, reporter, shots))
 
 
-def run_answers(model: Model, rows: list[Row], options: EvalOptions, shots: Sequence[Row] = ()) -> Results:
+def run_answers(
+    model: Model, rows: list[Row], options: EvalOptions, reporter: Reporter, shots: Sequence[Row] = ()
+) -> Results:
     form = load_encoder(locate(model)).thought_format
     rows = [with_thoughts_apart(row, form) for row in rows]
     answers_all = can_be_matched(rows)
@@ -44,4 +49,4 @@ def run_answers(model: Model, rows: list[Row], options: EvalOptions, shots: Sequ
 
         return loglikelihood(llm, asked, options, then=answer)
 
-    return run_models(model, rows, options, predict, shots)
+    return run_models(model, rows, options, reporter, predict, shots)

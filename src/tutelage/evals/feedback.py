@@ -3,6 +3,7 @@
 from dataclasses import replace
 from statistics import NormalDist
 
+from tutelage.console import Reporter
 from tutelage.data.rows import Row
 from tutelage.data.split import by_prompt
 from tutelage.evals.intervals import Estimate, Z
@@ -21,8 +22,10 @@ def undecided(model: str, against: str, reason: str) -> EvalReport:
     return EvalReport(model, against, "none", 0, ruling=UNDECIDED, reason=f"{reason} Collect more feedback.")
 
 
-def evaluate_feedback(model: Model, held: list[Row], options: EvalOptions, earlier: list[Row]) -> EvalReport:
-    results = run_preferences(model, rows := held + earlier, options)
+def evaluate_feedback(
+    model: Model, held: list[Row], options: EvalOptions, reporter: Reporter, earlier: list[Row]
+) -> EvalReport:
+    results = run_preferences(model, rows := held + earlier, options, reporter)
 
     def of(kind: str, label: bool | None = None) -> list[int]:
         found = [i for i in results.new if i < len(held) and rows[i].kind == kind and rows[i].label is label]

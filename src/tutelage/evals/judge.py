@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tutelage.batch import Example
+from tutelage.console import Reporter
 from tutelage.data.rows import Row
 from tutelage.engine.clients import Answer, EndpointClient, LocalClient, is_endpoint
 from tutelage.engine.llm import LLM
@@ -35,23 +36,29 @@ _QUESTION = """Compare two answers to a conversation. Judge how correct and help
 Which answer is better? Reply with one letter, A or B."""
 
 
-def evaluate_with_judge(model: Model, rows: list[Row], shots: list[Row], options: EvalOptions) -> EvalReport:
+def evaluate_with_judge(
+    model: Model, rows: list[Row], shots: list[Row], options: EvalOptions, reporter: Reporter
+) -> EvalReport:
     assert options.judge and options.against
     name = options.judge
-    judge = EndpointClient(name, options.judge_model, "--judge-model") if is_endpoint(name) else locate(name)
+    judge = EndpointClient(name, options.judge_model, "--judge-model", reporter) if is_endpoint(name) else locate(name)
 
     def predict(llm: LLM, examples: Sequence[Row]) -> Outputs:
         limit, samples = options.max_tokens or llm.encoder.with_thinking_budget(ANSWER_TOKENS), []
-        for chunk in chunks(len(rows), llm.engine):
+        for chunk in chunks(len(rows), reporter, llm.engine):
             asked = [with_shots(row, examples) for row in rows[chunk]]
             for row, answer in zip(asked, LocalClient(llm).answer(asked, limit, 0, [0] * len(asked)), strict=True):
                 samples.append(Sample(row.prompt[-1]["content"], row.expected or "", answer.text.strip()))
         return {i: Output(sample=sample, values={"won": 0.5}) for i, sample in enumerate(samples)}
 
-    results = run_models(model, rows, options, predict, shots, with_drift=False)
+    results = run_models(model, rows, options, reporter, predict, shots, with_drift=False)
     differing = {i: (s.answer, s.against or "") for i, s in results.samples().items() if s.answer != s.against}
     cases = [_case(rows[i], *order) for i, pair in differing.items() for order in (pair, (pair[1], pair[0]))]
-    margins = _votes(judge, cases) if isinstance(judge, EndpointClient) else _log_odds(judge, cases, options)
+    margins = (
+        _votes(judge, cases, reporter)
+        if isinstance(judge, EndpointClient)
+        else _log_odds(judge, cases, options, reporter)
+    )
     decided, split = results.new, 0
     for i in differing:
         first, second = next(margins), next(margins)
@@ -75,10 +82,10 @@ def _case(row: Row, first: str, second: str) -> Row:
     return Row(row.place, [{"role": "user", "content": text}], None, None, {})
 
 
-def _votes(judge: EndpointClient, cases: list[Row]) -> Iterator[float | None]:
+def _votes(judge: EndpointClient, cases: list[Row], reporter: Reporter) -> Iterator[float | None]:
     """1 for A, -1 for B, or None for neither. A judge that turns out to be a reasoning model gets more tokens."""
     limit = VERDICT_TOKENS
-    for chunk in chunks(len(cases)):
+    for chunk in chunks(len(cases), reporter):
         answers = list(judge.answer(cases[chunk], limit, 0, [0] * len(cases[chunk])))
         if limit == VERDICT_TOKENS and any(map(_is_still_thinking, answers)):
             limit += THOUGHT_TOKENS
@@ -93,11 +100,11 @@ def _is_still_thinking(answer: Answer) -> bool:
     return text.startswith(THINK_TAGS.start) or (not text and bool(answer.thought or answer.text.strip()))
 
 
-def _log_odds(model: Model, cases: list[Row], options: EvalOptions) -> Iterator[float | None]:
+def _log_odds(model: Model, cases: list[Row], options: EvalOptions, reporter: Reporter) -> Iterator[float | None]:
     """log p(A) - log p(B). A small model nearly always writes A, but its margin still tells the answers apart."""
-    judge = LLM(model, replace(options, thinking=None, draft=None))
+    judge = LLM(model, replace(options, thinking=None, draft=None), reporter)
     encoder = judge.encoder.with_thinking(False)  # so that the letter comes first
-    for chunk in chunks(len(cases), judge.engine):
+    for chunk in chunks(len(cases), reporter, judge.engine):
         examples = []
         for case in cases[chunk]:
             prompt = encoder.prompt(case.messages)

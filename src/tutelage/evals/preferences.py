@@ -1,7 +1,7 @@
 """Evaluation on rankings and thumbs: has the model moved towards the answers that people preferred?"""
 
 from tutelage.batch import Example
-from tutelage.console import say
+from tutelage.console import Reporter
 from tutelage.data.rows import Row
 from tutelage.data.split import by_prompt
 from tutelage.engine.llm import LLM
@@ -15,14 +15,14 @@ from tutelage.options import EvalOptions
 from tutelage.rl.rollouts import roll_out
 
 
-def evaluate_preferences(model: Model, rows: list[Row], options: EvalOptions) -> EvalReport:
-    report = EvalReport.of("preferences", run_preferences(model, rows, options))
+def evaluate_preferences(model: Model, rows: list[Row], options: EvalOptions, reporter: Reporter) -> EvalReport:
+    report = EvalReport.of("preferences", run_preferences(model, rows, options, reporter))
     if not report.agreement:
-        say("The held-out answers all have one label, so nothing can be compared. Raise --eval-rows.")
+        reporter.say("The held-out answers all have one label, so nothing can be compared. Raise --eval-rows.")
     return report
 
 
-def run_preferences(model: Model, rows: list[Row], options: EvalOptions) -> Results:
+def run_preferences(model: Model, rows: list[Row], options: EvalOptions, reporter: Reporter) -> Results:
     def predict(llm: LLM, _: object) -> Outputs:
         encoder, engine, outputs = llm.encoder, llm.engine, loglikelihood(llm, rows, options)
         prompts = {i: encoder.opening(rows[i].prompt, rows[i].tools) for i, *_ in by_prompt(rows, outputs)[:SAMPLES]}
@@ -42,4 +42,4 @@ def run_preferences(model: Model, rows: list[Row], options: EvalOptions) -> Resu
 
     if not options.against:
         raise UserError("Preference data shows how a model has moved from another. Name that one with --against.")
-    return run_models(model, rows, options, predict)
+    return run_models(model, rows, options, reporter, predict)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from tutelage.console import count, progress
+from tutelage.console import Reporter, count
 from tutelage.data.examples import choose_max_length, encode_rows
 from tutelage.data.rows import Row
 from tutelage.engine.engine import Engine
@@ -23,6 +23,7 @@ def run_models[Shot](
     model: Model,
     rows: Sequence[Row],
     options: EvalOptions,
+    reporter: Reporter,
     predict: Callable[[LLM, Sequence[Shot]], Outputs],
     shots: Sequence[Shot] = (),
     *,
@@ -32,7 +33,7 @@ def run_models[Shot](
     chats: drift.Chats = []
 
     def run(each: Model, examples: Sequence[Shot], is_baseline: bool) -> tuple[str, str, Outputs, list[list[float]]]:
-        llm = LLM(each, options)
+        llm = LLM(each, options, reporter)
         llm.encoder = llm.encoder.with_system(options.system)
         outputs = predict(llm, examples)
         chats.extend(drift.sample_chats(llm) if is_baseline and with_drift else [])
@@ -56,9 +57,9 @@ def with_shots(row: Row, shots: Sequence[Row]) -> Row:
     return replace(row, messages=row.messages[:start] + turns + row.messages[start:])
 
 
-def chunks(total: int, engine: Engine | None = None) -> Iterator[slice]:
+def chunks(total: int, reporter: Reporter, engine: Engine | None = None) -> Iterator[slice]:
     """Slices of the work, under a progress bar. The prefix cache is emptied after each."""
-    with progress("Evaluating", total) as show:
+    with reporter.progress("Evaluating", total) as show:
         for start in range(0, total, CHUNK):
             yield slice(start, start + CHUNK)
             if engine:
@@ -70,10 +71,10 @@ def loglikelihood(
     llm: LLM, rows: list[Row], options: EvalOptions, then: Callable[[Outputs], None] = lambda _: None
 ) -> Outputs:
     """Score the rows' answers. `then` gets each chunk's outputs while their prompts are still cached."""
-    encoded = encode_rows(rows, llm.encoder, max_length(llm, options)).announce("held-out")
+    encoded = encode_rows(rows, llm.encoder, max_length(llm, options)).announce("held-out", llm.reporter)
     owners = encoded.places_in(rows)
     outputs = {i: Output() for i in owners}
-    for chunk in chunks(len(owners), llm.engine):
+    for chunk in chunks(len(owners), llm.reporter, llm.engine):
         for i, logprobs in zip(owners[chunk], llm.engine.score(encoded.examples[chunk]), strict=True):
             if not sum(logprobs) > -float("inf"):
                 raise UserError(BROKEN)

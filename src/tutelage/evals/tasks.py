@@ -6,6 +6,7 @@ The first two are scored on plain text, with no template, as their published res
 from collections.abc import Callable, Iterator, Sequence
 
 from tutelage.batch import Example
+from tutelage.console import Reporter
 from tutelage.data.questions import Question
 from tutelage.engine.clients import LocalClient
 from tutelage.engine.llm import LLM
@@ -20,14 +21,14 @@ NUMBER_TOKENS = 256
 
 
 def evaluate_task(
-    model: Model, task: str, questions: list[Question], shots: list[Question], options: EvalOptions
+    model: Model, task: str, questions: list[Question], shots: list[Question], options: EvalOptions, reporter: Reporter
 ) -> EvalReport:
     def predict(llm: LLM, examples: Sequence[Question]) -> Outputs:
-        parts = (questions[chunk] for chunk in chunks(len(questions), llm.engine))
+        parts = (questions[chunk] for chunk in chunks(len(questions), reporter, llm.engine))
         return dict(enumerate(output for part in parts for output in _TASKS[task](llm, part, examples, options)))
 
     rows = [question.row for question in questions]
-    return EvalReport.of(task, run_models(model, rows, options, predict, shots, with_drift=False))
+    return EvalReport.of(task, run_models(model, rows, options, reporter, predict, shots, with_drift=False))
 
 
 def _output(question: Question, answer: str, **hits: float) -> Output:

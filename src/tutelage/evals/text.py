@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tutelage.batch import Example
+from tutelage.console import Reporter
 from tutelage.data.rows import Row
 from tutelage.engine.engine import Engine, Request
 from tutelage.engine.llm import LLM
@@ -44,7 +45,7 @@ def continuations(model: Transformer, encoder: ChatEncoder, rows: list[Example])
     ]
 
 
-def evaluate_text(model: Path, against: Any, examples: list[Example], device: Device) -> EvalReport:
+def evaluate_text(model: Path, against: Any, examples: list[Example], device: Device, reporter: Reporter) -> EvalReport:
     """Both models must have the tokenizer that made the examples."""
 
     def predict(llm: LLM, _: object) -> Outputs:
@@ -56,4 +57,4 @@ def evaluate_text(model: Path, against: Any, examples: list[Example], device: De
 
     rows = [Row("", [], None, str(i), {}) for i in range(len(examples))]  # each example is its own group
     options = EvalOptions(against=against, quant="none", device=device)
-    return EvalReport.of("text", run_models(model, rows, options, predict, with_drift=False))
+    return EvalReport.of("text", run_models(model, rows, options, reporter, predict, with_drift=False))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from tutelage.console import say
+from tutelage.console import SILENT, Reporter
 from tutelage.errors import UserError
 from tutelage.feedback.identity import stamp
 from tutelage.feedback.promotions import Promotions
@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 _OWNER = "model.json"
 
 
-def default_workspace(source: Source) -> Workspace:
+def default_workspace(source: Source, reporter: Reporter = SILENT) -> Workspace:
     """workspaces/sft for the first model named sft, then workspaces/shop-sft for shop/sft.
 
     It goes by the model's path, so a retrained model keeps its ratings. The name is taken when the server starts,
@@ -27,19 +27,19 @@ def default_workspace(source: Source) -> Workspace:
     try:
         home.mkdir(exist_ok=True)
         with FileLock(home / ".lock"):
-            workspace = _choose(home, source)
+            workspace = _choose(home, source, reporter)
             owner = {"model": source.name, "root": str(workspace.folder), "stamp": stamp(source)}
             write_json(workspace.folder / _OWNER, {"format_version": FORMAT_VERSION} | owner)
             return workspace
     except (OSError, UserError):  # a server that cannot write here can still answer
-        return _choose(home, source)
+        return _choose(home, source, reporter)
 
 
-def _choose(home: Path, source: Source) -> Workspace:
+def _choose(home: Path, source: Source, reporter: Reporter) -> Workspace:
     owned = (file.parent for file in sorted(home.glob(f"*/{_OWNER}")) if _owns(source, file))
     name, longer = Path(source.name).name, f"{Path(source.name).parent.name}-{Path(source.name).name}"
     names = itertools.chain([name, longer], (f"{longer}-{number}" for number in itertools.count(2)))
-    free = (home / name for name in names if _is_free(home / name, source))
+    free = (home / name for name in names if _is_free(home / name, source, reporter))
     return Workspace(next(itertools.chain(owned, free)))
 
 
@@ -51,7 +51,7 @@ def _owns(source: Source, file: Path) -> bool:
     return source.name in places or (renamed and owner["stamp"] == stamp(source))
 
 
-def _is_free(folder: Path, source: Source) -> bool:
+def _is_free(folder: Path, source: Source, reporter: Reporter) -> bool:
     """Version 1 recorded no owner, so its workspace is free for a model unless something shows that it is another's."""
     if (folder / _OWNER).exists():
         return False
@@ -72,7 +72,7 @@ def _is_free(folder: Path, source: Source) -> bool:
     if namesakes := [config for config in configs if config.parent.resolve() != source.folder.resolve()]:
         if min(map(_written, namesakes)) <= rated[name] < _written(source.file("config.json")):
             return False
-        say(
+        reporter.say(
             f"{folder} does not record which model named {name} its ratings are on, and now belongs to {source.name}. "
             f"If they are on {namesakes[0].parent}, delete {folder / _OWNER} and serve that model first."
         )

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tutelage.console import count, say
+from tutelage.console import Reporter, count
 from tutelage.data.preferences import is_text_answer
 from tutelage.data.rows import Row
 from tutelage.errors import UserError
@@ -40,7 +40,7 @@ def _for_kto(entry: Entry) -> Iterator[Row]:
 _ROWS = {"sft": _for_sft, "dpo": _for_dpo, "kto": _for_kto}
 
 
-def export(options: ExportFeedbackOptions) -> Path:
+def export(options: ExportFeedbackOptions, reporter: Reporter) -> Path:
     out, entries = Path(options.out).expanduser(), Entries(Workspace(options.workspace)).required()
     if out.suffix.lower() != ".jsonl":
         raise UserError(f"Feedback is exported as JSON lines. Name the file {out.stem or 'feedback'}.jsonl.")
@@ -54,7 +54,9 @@ def export(options: ExportFeedbackOptions) -> Path:
     check_free(out, options.overwrite or (out.is_file() and lines_of(entries) >= set(out.read_bytes().splitlines())))
     write_text(out, "".join(f"{_line(row)}\n" for rows in found[stage] for row in rows))
     used = sum(map(bool, found[stage]))
-    say(f"{count(sizes[stage], 'row')} for `tutelage {stage}`, from {used:,} of {len(entries):,} entries.{others}")
+    reporter.say(
+        f"{count(sizes[stage], 'row')} for `tutelage {stage}`, from {used:,} of {len(entries):,} entries.{others}"
+    )
     return out
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from tutelage.console import say
+from tutelage.console import SILENT, Reporter
 from tutelage.errors import UserError
 from tutelage.feedback.identity import identity, is_model
 from tutelage.feedback.workspace import DATABASE, Workspace, relocate, workspace_of
@@ -54,8 +54,8 @@ class Switch(NamedTuple):
 
 
 class Promotions:
-    def __init__(self, workspace: Workspace) -> None:
-        self._workspace = workspace
+    def __init__(self, workspace: Workspace, reporter: Reporter = SILENT) -> None:
+        self._workspace, self._reporter = workspace, reporter
         self._model_move: list[tuple[str, str]] = []  # from and to, for the model that `in_place_of` was given
 
     def after(self, number: int) -> list[Switch]:
@@ -79,7 +79,9 @@ class Promotions:
             return successor
         for switch in standing:
             if source.name in self._places(switch.old, switch.root):
-                say(f"{source.name} has changed since {switch.new} was promoted in its place, so it is used itself.")
+                self._reporter.say(
+                    f"{source.name} has changed since {switch.new} was promoted in its place, so it is used itself."
+                )
         return source.name
 
     def replaces(self, switch: Switch, source: Source) -> bool:
@@ -90,7 +92,9 @@ class Promotions:
         places = self._places(switch.new, switch.root)
         if found := switch.root and self.find(switch.new, switch.new_identity, switch.root):
             if found != places[0]:
-                say(f"{places[0]} is missing or has changed. {found} has the weights that it had, and is used.")
+                self._reporter.say(
+                    f"{places[0]} is missing or has changed. {found} has the weights that it had, and is used."
+                )
             return found
         lost = "has changed" if _located(places[0]) else "is missing"
         if switch.kind == "rollback":

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tutelage.config import ModelConfig
-from tutelage.console import say
+from tutelage.console import Reporter
 from tutelage.errors import UserError
 from tutelage.formats.adapter import Adapter, Weights
 from tutelage.formats.files import read_json, write_json
@@ -60,9 +60,9 @@ def tower_family(source: Source) -> Family | None:
     return text_family(read_json(source.file("config.json")))
 
 
-@cache
-def _say_text_only(name: str) -> None:
-    say(f"{name} also has parts for images or sound. Only its text model is loaded.")
+def announce_text_only(source: Source, reporter: Reporter) -> None:
+    if tower_family(source):
+        reporter.once(f"{source.short_name} also has parts for images or sound. Only its text model is loaded.")
 
 
 @contextmanager
@@ -118,8 +118,6 @@ def load_model(source: Source, convert: Convert | None = None, *, mapped: bool =
     config, family = load_config(source), load_family(source)
     if stored_bits(source):
         return _dequantized(load_quantized(source, config), convert)
-    if tower_family(source):
-        _say_text_only(source.short_name)
     with _loading(source), ExitStack() as stack:
         stored = _open_weights(source, stack, mapped)
 

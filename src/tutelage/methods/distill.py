@@ -11,7 +11,7 @@ from pathlib import Path
 from torch import Tensor
 
 from tutelage.batch import Example
-from tutelage.console import count, say
+from tutelage.console import Reporter, count
 from tutelage.data.examples import Encoded, encode_rows
 from tutelage.data.reader import read
 from tutelage.data.rows import Row, cut_off
@@ -46,18 +46,20 @@ _NO_LOGITS = "needs a teacher on this machine that has the student's tokenizer"
 
 
 @on_ranks
-def distill(data: Data, options: DistillOptions) -> Result:
+def distill(data: Data, options: DistillOptions, reporter: Reporter) -> Result:
     local = None if is_endpoint(options.teacher) else locate(options.teacher)
     if local:
         check_head(local, scalar=False)
-    prompts_only = options.teacher_writes or read(data, **options.reading).rows[0].kind == "prompt"
+    prompts_only = options.teacher_writes or read(data, None, reporter, **options.reading).rows[0].kind == "prompt"
     start = _layers_of(local, options.student_layers) if options.student_layers else None
     options = replace(
         options,
         full=options.full or bool(start and not options.lora_rank),
         teacher=local.name if local else options.teacher,
     )
-    job = Job("distill", read_rows("answer" if prompts_only else "sft", data, options), options, start)
+    job = Job(
+        "distill", read_rows("answer" if prompts_only else "sft", data, options, reporter), options, reporter, start
+    )
     encoder = job.original.for_training(any(row.messages for row in job.train_rows), options.system)
     logit_teacher = local if local and same_tokens(encoder, load_encoder(local)) else None
     if not logit_teacher and (options.on_policy or not prompts_only):
@@ -66,7 +68,7 @@ def distill(data: Data, options: DistillOptions) -> Result:
     if logit_teacher:
         job.max_length = min(job.max_length, load_config(logit_teacher).max_seq_len)
     else:
-        say(f"The student learns the teacher's answers alone: learning its distributions {_NO_LOGITS}.")
+        job.reporter.say(f"The student learns the teacher's answers alone: learning its distributions {_NO_LOGITS}.")
     usual = encoder.with_thinking_budget(128 if options.on_policy else 512)
     limit = min(options.max_tokens or min(usual, job.max_length // 2), job.max_length - 1)
     job.encode(encoder, partial(encode_rows, room=1))
@@ -78,11 +80,11 @@ def distill(data: Data, options: DistillOptions) -> Result:
             job.train, job.held = world.from_leader(partial(_with_teachers_answers, job, local))
         student.save(job.folder.path, _train(job, student, logit_teacher))
 
-    def evaluate(model: Path, rows: list[Row], comparison: EvalOptions) -> EvalReport:
+    def evaluate(model: Path, rows: list[Row], comparison: EvalOptions, reporter: Reporter) -> EvalReport:
         if not logit_teacher:
-            return evaluate_answers(model, rows, comparison)
+            return evaluate_answers(model, rows, comparison, reporter)
         return evaluate_teacher_kl(
-            model, rows, replace(comparison, teacher=logit_teacher.name, max_length=job.max_length)
+            model, rows, replace(comparison, teacher=logit_teacher.name, max_length=job.max_length), reporter
         )
 
     return job.run(train, evaluate, [local] if local else [])
@@ -101,18 +103,24 @@ def _with_teachers_answers(job: Job[DistillOptions], local: Source | None) -> tu
     assert options.max_tokens
     client: Client
     if local:
-        teacher = LLM(local, LoadOptions(device=options.device))
+        teacher = LLM(local, LoadOptions(device=options.device), job.reporter)
         teacher.encoder = teacher.encoder.with_thinking(job.encoder.thinks)  # it thinks if the student is to
         client = LocalClient(teacher)
     else:
-        client = EndpointClient(options.teacher, options.teacher_model, "--teacher-model")
+        client = EndpointClient(options.teacher, options.teacher_model, "--teacher-model", job.reporter)
     prompts = held + ([] if options.on_policy else job.train.distinct_rows())
     system = [{"role": "system", "content": options.system}] if options.system else []
     asked = [
         row if row.messages[0]["role"] == "system" else replace(row, messages=system + row.messages) for row in prompts
     ]
     answers = answer_all(
-        client, asked, job.folder.private / "teacher/answers.jsonl", options.max_tokens, 0, options.seed
+        client,
+        asked,
+        job.folder.private / "teacher/answers.jsonl",
+        options.max_tokens,
+        0,
+        options.seed,
+        reporter=job.reporter,
     )
 
     rows: list[list[Row]] = [[], []]
@@ -122,11 +130,11 @@ def _with_teachers_answers(job: Job[DistillOptions], local: Source | None) -> tu
             context = [message | {"weight": 0} for message in row.messages]
             rows[number >= len(held)].append(replace(row, messages=[*context, turn], unfinished=cut_off(turn)))
     if silent := len(prompts) - sum(map(len, rows)):
-        say(f"Left out: {count(silent, 'prompt')} that the teacher did not answer.")
+        job.reporter.say(f"Left out: {count(silent, 'prompt')} that the teacher did not answer.")
     if not (rows[1] or options.on_policy):
         raise UserError("The teacher answered none of the prompts.")
     unseen, train = (encode_rows(own, job.encoder, job.max_length) for own in rows)
-    return job.train if options.on_policy else train.announce("training"), unseen
+    return job.train if options.on_policy else train.announce("training", job.reporter), unseen
 
 
 def _train(job: Job[DistillOptions], student: TrainableModel, logit_teacher: Source | None) -> dict[str, Tensor]:
@@ -139,7 +147,8 @@ def _train(job: Job[DistillOptions], student: TrainableModel, logit_teacher: Sou
         else:
             loss = Divergence(teacher.head, options.temperature or TEMPERATURE, options.hard_weight)
             cached = world.prepared(
-                cache := job.folder.private / "teacher", partial(teacher.precompute, held + examples, cache)
+                cache := job.folder.private / "teacher",
+                partial(teacher.precompute, held + examples, cache, job.reporter),
             )
             held, examples = cached[: len(held)], cached[len(held) :]
         objective = partial(teacher.objective, loss=loss)

@@ -8,6 +8,7 @@ from functools import partial
 from torch import Tensor
 
 from tutelage.batch import Batch
+from tutelage.console import Reporter
 from tutelage.distributed.launch import on_ranks
 from tutelage.evals.preferences import evaluate_preferences
 from tutelage.methods.job import Data, Job, Result
@@ -23,8 +24,8 @@ def dpo_loss(model: Transformer, batch: Batch, beta: float) -> tuple[Tensor, int
 
 
 @on_ranks
-def dpo(data: Data, options: PreferenceOptions) -> Result:
-    job = Job("dpo", data, options)
+def dpo(data: Data, options: PreferenceOptions, reporter: Reporter) -> Result:
+    job = Job("dpo", data, options, reporter)
     job.encode(job.original.with_system(options.system))
     rankings, unseen = job.train.by_row(), job.held.by_row()
     student = job.plan(len(rankings))
@@ -32,8 +33,8 @@ def dpo(data: Data, options: PreferenceOptions) -> Result:
 
     def train() -> dict[str, Tensor]:
         model, loss = student.trainable(), partial(dpo_loss, beta=options.beta)
-        rows = with_reference(model, rankings, first_epoch(schedule))
-        held = with_reference(model, unseen, [list(range(len(unseen)))])
+        rows = with_reference(model, rankings, first_epoch(schedule), reporter)
+        held = with_reference(model, unseen, [list(range(len(unseen)))], reporter)
         take = partial(schedule.take, rows)
         return fit(model, loss, take, lambda: held, schedule, job.folder, job.options).result()
 

@@ -5,6 +5,7 @@ The KL penalty is a term of the loss. The loss is a mean over the step's tokens,
 
 from typing import Any
 
+from tutelage.console import Reporter
 from tutelage.distributed.launch import on_ranks
 from tutelage.methods.job import Data, Result
 from tutelage.methods.online import learn_online
@@ -17,11 +18,11 @@ from tutelage.train.trainable_model import TrainableModel
 
 
 @on_ranks
-def grpo(data: Data, options: GrpoOptions) -> Result:
-    return learn_online("grpo", data, options, begin)
+def grpo(data: Data, options: GrpoOptions, reporter: Reporter) -> Result:
+    return learn_online("grpo", data, options, reporter, begin)
 
 
-def begin(student: TrainableModel, rewards: Rewards, options: GrpoOptions) -> Method:
+def begin(student: TrainableModel, rewards: Rewards, options: GrpoOptions, reporter: Reporter) -> Method:
     policy = Policy(student, rewards, options, kl_in_loss=options.kl)
 
     def learn(minibatches: list[Minibatch]) -> dict[str, Any]:

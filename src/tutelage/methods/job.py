@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tutelage.console import say
+from tutelage.console import Reporter
 from tutelage.data.account import announce
 from tutelage.data.examples import Encoded, choose_max_length, encode_rows
 from tutelage.data.reader import read
@@ -19,7 +19,7 @@ from tutelage.evals.report import EvalReport
 from tutelage.feedback.promotions import check_replaceable
 from tutelage.formats import private
 from tutelage.formats.files import read_log
-from tutelage.formats.hf_model import check_head, load_config
+from tutelage.formats.hf_model import announce_text_only, check_head, load_config
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import Source, locate
 from tutelage.options import EvalOptions, FolderOptions, TrainOptions, is_on
@@ -49,25 +49,29 @@ class Rows(NamedTuple):
     inputs: dict[str, Any]  # the data's hashes, for run.json
 
 
-def open_folder(options: FolderOptions, model: str | None) -> RunFolder:
-    return RunFolder(options, model, check_replaceable)
+def open_folder(options: FolderOptions, model: str | None, reporter: Reporter) -> RunFolder:
+    return RunFolder(options, model, check_replaceable, reporter)
 
 
-def read_rows(stage: str, data: Data, options: TrainOptions) -> Rows:
-    dataset = announce(read(data, stage, **options.reading))
-    given = announce(read([options.eval_data], stage, **options.reading)) if options.eval_data else None
-    train, held = choose_rows(dataset.rows, given.rows if given else None, options)
+def read_rows(stage: str, data: Data, options: TrainOptions, reporter: Reporter) -> Rows:
+    dataset = announce(read(data, stage, reporter, **options.reading), reporter)
+    given = (
+        announce(read([options.eval_data], stage, reporter, **options.reading), reporter) if options.eval_data else None
+    )
+    train, held = choose_rows(dataset.rows, given.rows if given else None, options, reporter)
     return Rows(train, held, {"data": dataset.hashes, "eval_data": given.hashes if given else {}})
 
 
 class Job[Options: TrainOptions]:
     """One run of a stage. Call `encode`, then `plan`, then `run`. Only `run` writes files."""
 
-    def __init__(self, stage: str, data: Data | Rows, options: Options, start: Source | None = None) -> None:
+    def __init__(
+        self, stage: str, data: Data | Rows, options: Options, reporter: Reporter, start: Source | None = None
+    ) -> None:
         """`start` takes the place of `options.model`."""
-        self.stage, self.folder = stage, open_folder(options, options.model)
+        self.stage, self.reporter, self.folder = stage, reporter, open_folder(options, options.model, reporter)
         self.train_rows, self.held_rows, self._hashes = (
-            data if isinstance(data, Rows) else read_rows(stage, data, options)
+            data if isinstance(data, Rows) else read_rows(stage, data, options, reporter)
         )
 
         self.source = start or locate(options.model)
@@ -79,17 +83,19 @@ class Job[Options: TrainOptions]:
         self.max_length = choose_max_length(options.max_length, self.config.max_seq_len)
         # These do not infer --thinking: a reward model reads no reasoning, and `improve` keeps the served setting.
         shown = [] if stage in ("reward", "improve") else self.train_rows
-        thinking = choose_thinking(self.original, shown, options.thinking)
+        thinking = choose_thinking(self.original, shown, options.thinking, reporter)
         self.original = self.original.with_thinking(is_on(thinking))
         self.options = replace(options, model=self.source.name, max_length=self.max_length, thinking=thinking)
 
     def encode(self, encoder: ChatEncoder, how: Callable[..., Encoded] = encode_rows) -> None:
         self.encoder = encoder
-        self.train = how(self.train_rows, encoder, self.max_length).announce("training")
+        self.train = how(self.train_rows, encoder, self.max_length).announce("training", self.reporter)
         self.held = how(self.held_rows, encoder, self.max_length)
         if self.held_rows:
-            self.held.announce("held-out")
-        say(f"Rows: {len(self.train.distinct_rows()):,} to train on, {len(self.held.distinct_rows()):,} held out.")
+            self.held.announce("held-out", self.reporter)
+        self.reporter.say(
+            f"Rows: {len(self.train.distinct_rows()):,} to train on, {len(self.held.distinct_rows()):,} held out."
+        )
 
     def plan(self, items: int, written: int = 0, others: float = 0, **decided: Any) -> TrainableModel:
         """Fill in the default options for this many training items, and plan the run's memory.
@@ -102,13 +108,13 @@ class Job[Options: TrainOptions]:
             for row_of, row in zip(self.train.distinct_rows(), self.train.by_row(), strict=True)
         ]
         longest = written + max(sum(len(example.tokens) for example in examples) for examples in whole)
-        say(str(plan := plan_memory(self.config, self.options, longest, others)))
+        self.reporter.say(str(plan := plan_memory(self.config, self.options, longest, others)))
         return TrainableModel(self.source, self.original, self.encoder, self.options, self.stage == "reward", plan)
 
     def run(
         self,
         train_and_save: Callable[[], None],
-        evaluate: Callable[[Path, list[Row], EvalOptions], EvalReport],
+        evaluate: Callable[[Path, list[Row], EvalOptions, Reporter], EvalReport],
         others: Sequence[Source] = (),
     ) -> Result:
         """Do what an earlier run has not finished. `others` are further models on which the result depends."""
@@ -122,7 +128,11 @@ class Job[Options: TrainOptions]:
                 None if self.stage == "reward" else self.source
             )  # a Source, since a subset of layers has no name
             comparison = EvalOptions(against=against, **settings)
-            return evaluate(self.folder.path, self.held.distinct_rows(), comparison) if self.held.rows else None
+            return (
+                evaluate(self.folder.path, self.held.distinct_rows(), comparison, self.reporter)
+                if self.held.rows
+                else None
+            )
 
         return finish(
             self.folder, self.stage, self.options, self._hashes, [self.source, *others], train_and_save, compare
@@ -153,8 +163,10 @@ def finish(
     with ExitStack() as stack:
         folder.path, folder.record = world.from_leader(partial(claim, stack))
         if _is_done(folder.record):
-            say(f"{folder.out} is already finished.")
+            folder.reporter.say(f"{folder.out} is already finished.")
             return world.from_leader(partial(_result, folder))
+        for source in models:
+            announce_text_only(source, folder.reporter)
         train_and_save()
         return world.from_leader(partial(_conclude, folder, evaluate))
 
@@ -171,7 +183,9 @@ def _conclude(folder: RunFolder, evaluate: Callable[[], EvalReport | None]) -> R
         verdict = evaluate()
     except Exception as error:
         failure = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
-        say(f"The model is saved, but evaluating it failed: {failure}\nThe same command with --resume tries again.")
+        folder.reporter.say(
+            f"The model is saved, but evaluating it failed: {failure}\nThe same command with --resume tries again."
+        )
     record, metrics = folder.record | {"evaluation_failed": bool(failure)}, read_metrics(folder.out)
     private.write_samples(folder.private, folder.record["run_id"], verdict.as_json()["samples"] if verdict else [])
     step_samples = read_log(folder.private / private.STEP_SAMPLES)

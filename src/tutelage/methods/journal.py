@@ -3,7 +3,7 @@
 import hashlib
 from pathlib import Path
 
-from tutelage.console import progress, say
+from tutelage.console import SILENT, Reporter
 from tutelage.data.rows import Row
 from tutelage.engine.clients import Answer, Client
 from tutelage.formats.files import add_to_log, read_log, write_log
@@ -19,6 +19,7 @@ def answer_all(
     temperature: float,
     seed: int,
     identity: object = None,
+    reporter: Reporter = SILENT,
 ) -> list[Answer]:
     """`identity` is whatever else the answers depend on. A journal that another job wrote is discarded."""
     # Stored journals are matched by this repr. It must hold no set, whose order differs between processes.
@@ -27,10 +28,10 @@ def answer_all(
     lines = read_log(path)
     answers = [Answer(*line) for line in lines[1:]] if lines[:1] == [head] else []
     if answers:
-        say(f"Resuming after {len(answers):,} of {len(rows):,} answers.")
+        reporter.say(f"Resuming after {len(answers):,} of {len(rows):,} answers.")
     write_log(path, [head, *answers])
     seeds = [seed * len(rows) + index for index in range(len(answers), len(rows))]
-    with progress("Answering", len(rows), len(answers)) as show:
+    with reporter.progress("Answering", len(rows), len(answers)) as show:
         for answer in client.answer(rows[len(answers) :], max_tokens, temperature, seeds):
             add_to_log(path, answer)
             answers.append(answer)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tutelage.batch import Batch, Example
-from tutelage.console import say
+from tutelage.console import Reporter
 from tutelage.data.examples import Encoded
 from tutelage.distributed.launch import on_ranks
 from tutelage.distributed.placement import Placement
@@ -48,8 +48,8 @@ def with_z(model: Placement, rows: Sequence[Answers]) -> list[Example]:
 
 
 @on_ranks
-def kto(data: Data, options: PreferenceOptions) -> Result:
-    job = Job("kto", data, options)
+def kto(data: Data, options: PreferenceOptions, reporter: Reporter) -> Result:
+    job = Job("kto", data, options, reporter)
     job.encode(job.original.with_system(options.system))
     labels = Counter(row.label for row in job.train.rows)
     if len(labels) < 2:
@@ -57,15 +57,17 @@ def kto(data: Data, options: PreferenceOptions) -> Result:
         raise UserError(
             f"KTO needs both kinds of answer, and all of these are {'good' if labels[True] else 'bad'}. {cure}."
         )
-    say(f"Answers: {labels[True]:,} good and {labels[False]:,} bad, weighted so that each kind counts for half.")
+    reporter.say(
+        f"Answers: {labels[True]:,} good and {labels[False]:,} bad, weighted so that each kind counts for half."
+    )
     thumbs, unseen = with_mismatches(job.train), with_mismatches(job.held, labels)
     student = job.plan(len(thumbs))
     schedule = Schedule(len(thumbs), len(unseen), job.options)
 
     def train() -> dict[str, Tensor]:
         model, loss = student.trainable(), partial(kto_loss, beta=options.beta)
-        rows = with_reference(model, thumbs, first_epoch(schedule))
-        held = partial(with_z, model, with_reference(model, unseen, [list(range(len(unseen)))]))
+        rows = with_reference(model, thumbs, first_epoch(schedule), reporter)
+        held = partial(with_z, model, with_reference(model, unseen, [list(range(len(unseen)))], reporter))
         take = lambda step: with_z(model, schedule.take(rows, step))  # noqa: E731
         return fit(model, loss, take, held, schedule, job.folder, job.options).result()
 

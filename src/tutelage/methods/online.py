@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from tutelage.backends import BACKENDS, choose_device
-from tutelage.console import count, say
+from tutelage.console import Reporter, count
 from tutelage.data.examples import encode_rows
 from tutelage.distributed import world
 from tutelage.evals.rewards import evaluate_rewards
@@ -26,9 +26,13 @@ BUDGET = {"ppo": 60, "grpo": 100}  # steps, for a run that is given no length
 
 
 def learn_online[Options: RlOptions](
-    stage: str, data: Data, options: Options, begin: Callable[[TrainableModel, Rewards, Options], Method]
+    stage: str,
+    data: Data,
+    options: Options,
+    reporter: Reporter,
+    begin: Callable[[TrainableModel, Rewards, Options, Reporter], Method],
 ) -> Result:
-    job = Job(stage, data, options)
+    job = Job(stage, data, options, reporter)
     rewards = Rewards(options.reward, job.train_rows + job.held_rows)
     max_tokens = choose_max_tokens(options.max_tokens, job.original, job.max_length)
     job.encode(job.original.with_system(options.system), partial(encode_rows, room=max_tokens))
@@ -39,17 +43,19 @@ def learn_online[Options: RlOptions](
     decided = job.options
 
     def train() -> dict[str, Tensor]:
-        say(describe(decided, Schedule(len(prompts), 0, decided)))
+        reporter.say(describe(decided, Schedule(len(prompts), 0, decided)))
         answers = count(decided.group_size, "answer")
-        say(f"{answers} to each, of up to {max_tokens} tokens, from {decided.rollouts} weights.")
+        reporter.say(f"{answers} to each, of up to {max_tokens} tokens, from {decided.rollouts} weights.")
         if held and decided.patience:
-            say(f"That is a budget: it ends once held-out reward has not risen in {count(decided.patience, 'check')}.")
-        method = begin(student, rewards, decided)
+            reporter.say(
+                f"That is a budget: it ends once held-out reward has not risen in {count(decided.patience, 'check')}."
+            )
+        method = begin(student, rewards, decided, reporter)
         alarm, trainer = reinforce(method, prompts, held, job.folder), method.policy.trainer
         if alarm:
-            say(f"Stopped after step {trainer.step}: {alarm}.")
+            reporter.say(f"Stopped after step {trainer.step}: {alarm}.")
         if trainer.best_step < trainer.step:
-            say(f"Keeping step {trainer.best_step}, the best that was checked.")
+            reporter.say(f"Keeping step {trainer.best_step}, the best that was checked.")
         job.folder.update(kept_step=trainer.best_step, stopped=alarm)
         rewards.models.clear()
         return trainer.result()

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tutelage.batch import Batch, Example
-from tutelage.console import say
+from tutelage.console import Reporter
 from tutelage.distributed.launch import on_ranks
 from tutelage.formats.hf_model import load_model
 from tutelage.methods.job import Data, Result
@@ -32,22 +32,22 @@ KL_GAIN = 0.15  # the most that beta rises in a step; it falls by at most a fift
 
 
 @on_ranks
-def ppo(data: Data, options: PpoOptions) -> Result:
-    return learn_online("ppo", data, options, begin)
+def ppo(data: Data, options: PpoOptions, reporter: Reporter) -> Result:
+    return learn_online("ppo", data, options, reporter, begin)
 
 
-def begin(student: TrainableModel, rewards: Rewards, options: PpoOptions) -> Method:
-    learner = Ppo(student, rewards, options)
+def begin(student: TrainableModel, rewards: Rewards, options: PpoOptions, reporter: Reporter) -> Method:
+    learner = Ppo(student, rewards, options, reporter)
     return Method(learner.policy, learner.learn, wants_reference=True, whole=learner)
 
 
 class Ppo:
-    def __init__(self, student: TrainableModel, rewards: Rewards, options: PpoOptions) -> None:
+    def __init__(self, student: TrainableModel, rewards: Rewards, options: PpoOptions, reporter: Reporter) -> None:
         assert options.steps and options.lr
         self.options, self.beta = options, options.kl
         self._old_values: dict[int, Sequence[float]] = {}  # of each example, fixed over a step's updates
         self.policy = Policy(student, rewards, options)
-        model, self._shift = _critic(student, self.policy, options)
+        model, self._shift = _critic(student, self.policy, options, reporter)
         lr = options.lr / (10 if options.full_critic and not options.full else 1)
         self.critic = Trainer(student.placed(model), self._value_loss, steps=options.steps, lr=lr, seed=options.seed)
 
@@ -115,7 +115,9 @@ class Ppo:
             )
 
 
-def _critic(student: TrainableModel, policy: Policy, options: PpoOptions) -> tuple[Transformer, float]:
+def _critic(
+    student: TrainableModel, policy: Policy, options: PpoOptions, reporter: Reporter
+) -> tuple[Transformer, float]:
     """The critic and the level of its scores. It starts from a reward model that can read the policy's tokens."""
     start, shift, name = student.base().model if student.shards else policy.reference.model, 0.0, "the starting model"
     for (weight, source), scorer in zip(policy.rewards.sources, policy.rewards.models, strict=True):
@@ -123,7 +125,7 @@ def _critic(student: TrainableModel, policy: Policy, options: PpoOptions) -> tup
             start = load_model(source, mapped=True) if student.shards else scorer.model  # a sharded one has no twin
             shift, name = scorer.shift, scorer.name
             break
-    say(f"The critic starts from {name}.")
+    reporter.say(f"The critic starts from {name}.")
     model = student.copy_of(start, own=options.full or options.full_critic)
     model.make_scalar()
     if options.lora_rank and not options.full_critic:

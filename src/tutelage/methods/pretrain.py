@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tutelage.batch import Example
-from tutelage.console import count, say
+from tutelage.console import Reporter, count
 from tutelage.data.corpus import Corpus
 from tutelage.data.examples import choose_max_length
 from tutelage.distributed import world
@@ -44,17 +44,17 @@ RATES = {"muon": 6e-3, "adamw": 3e-3}  # at a depth of 4
 
 
 @on_ranks
-def pretrain(data: Data, options: PretrainOptions) -> Result:
-    folder = open_folder(options, options.model)
-    corpus = Corpus(data, options, but=folder.out.resolve())
-    given = Corpus([options.eval_data], options) if options.eval_data else None
+def pretrain(data: Data, options: PretrainOptions, reporter: Reporter) -> Result:
+    folder = open_folder(options, options.model, reporter)
+    corpus = Corpus(data, options, reporter, but=folder.out.resolve())
+    given = Corpus([options.eval_data], options, reporter) if options.eval_data else None
     if start := locate(options.model) if options.model else None:
         check_head(start, scalar=False)
     options = _for_existing(options, start) if start else _for_new(options, corpus.size)
     config = load_config(start) if start else parse_config(_raw_config(options, options.vocab_size))
     # The number of steps is resolved later, once the corpus is tokenized.
     options = replace(resolve("pretrain", options, config, 1), epochs=options.epochs, steps=options.steps)
-    say(str(plan := plan_memory(config, options, options.max_length or 0)))
+    folder.reporter.say(str(plan := plan_memory(config, options, options.max_length or 0)))
     inputs = {"data": corpus.hashes(), "eval_data": given.hashes() if given else {}}
 
     held: list[Example] = []
@@ -67,7 +67,7 @@ def pretrain(data: Data, options: PretrainOptions) -> Result:
             remove(scratch / "start")
 
     def evaluate() -> EvalReport | None:
-        return evaluate_text(folder.path, start, held, options.device) if held else None
+        return evaluate_text(folder.path, start, held, options.device, reporter) if held else None
 
     return finish(folder, "pretrain", options, inputs, [start] if start else [], train, evaluate)
 
@@ -153,8 +153,10 @@ def _train(
     student, schedule = TrainableModel(source, encoder, encoder, options, plan=plan), Schedule(size, len(held), options)
     model = student.trainable(fixed=fixed)
     weights = parameter_counts(config)[0]
-    say(f"{count(weights, 'parameter')} in its layers, and {count(encoder.tokenizer.size, 'token')} in its vocabulary.")
-    say(f"Rows of {options.max_length} tokens: {size:,} to train on, {len(held):,} held out.")
+    folder.reporter.say(
+        f"{count(weights, 'parameter')} in its layers, and {count(encoder.tokenizer.size, 'token')} in its vocabulary."
+    )
+    folder.reporter.say(f"Rows of {options.max_length} tokens: {size:,} to train on, {len(held):,} held out.")
 
     def take(step: int) -> list[Example]:
         return rows.take(schedule.epoch(step), schedule.places(step))
@@ -164,7 +166,7 @@ def _train(
         if options.pp == 1:  # with pipeline stages, no rank has all the layers
             [written] = continuations(Actor(model, int8=options.zero == 3).at(0), encoder, held[:1])
             sample = written.prompt + written.answer
-        say(f"{bits:.3f} bits a byte.{f' Sample: {sample!r}' * bool(sample)}")
+        folder.reporter.say(f"{bits:.3f} bits a byte.{f' Sample: {sample!r}' * bool(sample)}")
         return {"eval_bits_per_byte": bits, "sample": sample}
 
     optimizer = partial(Muon, dtype=DTYPES[options.precision]) if options.optimizer == "muon" else Adam

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from tutelage.batch import Batch
+from tutelage.console import Reporter
 from tutelage.data.examples import encode_for_scoring
 from tutelage.distributed.launch import on_ranks
 from tutelage.evals.reward_model import evaluate_reward_model
@@ -28,8 +29,8 @@ def reward_loss(model: Transformer, batch: Batch) -> tuple[Tensor, int]:
 
 
 @on_ranks
-def reward(data: Data, options: TrainOptions) -> Result:
-    job = Job("reward", data, options)
+def reward(data: Data, options: TrainOptions, reporter: Reporter) -> Result:
+    job = Job("reward", data, options, reporter)
     chats = any(row.messages for row in job.train_rows)  # one that has seen only plain text must be given that
     job.encode(
         job.original.with_system(options.system) if chats else job.original.without_template(), encode_for_scoring

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tutelage.batch import Example
+from tutelage.console import Reporter
 from tutelage.data.augment import APP_PROMPTS, system_prompt, with_system_prompt, with_typos
 from tutelage.data.rows import Row
 from tutelage.distributed.launch import on_ranks
@@ -19,8 +20,8 @@ from tutelage.train.plan import Schedule
 
 
 @on_ranks
-def sft(data: Data, options: SftOptions) -> Result:
-    job = Job("sft", data, options)
+def sft(data: Data, options: SftOptions, reporter: Reporter) -> Result:
+    job = Job("sft", data, options, reporter)
     job.encode(job.original.for_training(any(row.messages for row in job.train_rows), options.system))
     groups = job.train.groups()
     student, schedule = job.plan(len(groups)), Schedule(len(groups), len(job.held.examples), job.options)
@@ -42,8 +43,8 @@ def sft(data: Data, options: SftOptions) -> Result:
         ).result()
         student.save(job.folder.path, weights)
 
-    def evaluate(model: Path, rows: list[Row], comparison: EvalOptions) -> EvalReport:
-        return replace(evaluate_answers(model, rows, comparison), trained_loss=job.folder.record["best_loss"])
+    def evaluate(model: Path, rows: list[Row], comparison: EvalOptions, reporter: Reporter) -> EvalReport:
+        return replace(evaluate_answers(model, rows, comparison, reporter), trained_loss=job.folder.record["best_loss"])
 
     return job.run(train, evaluate)
 

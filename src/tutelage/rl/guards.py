@@ -3,7 +3,7 @@
 import reprlib
 from collections import Counter
 
-from tutelage.console import say
+from tutelage.console import Reporter
 from tutelage.data.split import prompt_key
 from tutelage.rl.rewards import Rewards
 from tutelage.rl.rollouts import Rollout
@@ -21,7 +21,7 @@ def strayed(kl: float | None, max_kl: float) -> str | None:
     )
 
 
-def collapsed(rollouts: list[Rollout], rewards: Rewards, max_same: float) -> str | None:
+def collapsed(rollouts: list[Rollout], rewards: Rewards, max_same: float, reporter: Reporter) -> str | None:
     said = [rollout.text.strip() or rollout.thought for rollout in rollouts]  # a thought may have been cut off
     [(answer, times)] = Counter(said).most_common(1)
     alike = [rollout for rollout, text in zip(rollouts, said, strict=True) if text == answer]
@@ -30,7 +30,9 @@ def collapsed(rollouts: list[Rollout], rewards: Rewards, max_same: float) -> str
         return None
     if _is_label(answer, rollouts, rewards):
         return None
-    say(f"The repeated answer is {reprlib.repr(answer)}.")  # the reason is stored with the model, so it quotes nothing
+    reporter.say(
+        f"The repeated answer is {reprlib.repr(answer)}."
+    )  # the reason is stored with the model, so it quotes nothing
     return (
         f"the answers have collapsed: {times} of {len(rollouts)}, to different prompts, are the same. "
         "Mend the reward or raise --kl; --max-same 0 turns this guard off"

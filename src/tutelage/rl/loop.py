@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tutelage.console import say
+from tutelage.console import Reporter
 from tutelage.errors import RewardError
 from tutelage.options import RlOptions
 from tutelage.rl import guards
@@ -50,7 +50,9 @@ def reinforce(method: Method, train: list[Prompt], held: list[Prompt], folder: R
 
     def look(checking: bool) -> _Look:
         try:
-            return _look(method, schedule.full_batch(train, trainer.step + 1), held[:CHECK_PROMPTS], checking)
+            return _look(
+                method, schedule.full_batch(train, trainer.step + 1), held[:CHECK_PROMPTS], checking, folder.reporter
+            )
         except RewardError as error:
             run.save()
             raise RewardError(f"{error}\nStep {trainer.step} is saved. Mend the reward, and add --resume.") from error
@@ -62,7 +64,7 @@ def reinforce(method: Method, train: list[Prompt], held: list[Prompt], folder: R
             for advice in _advice(seen.metrics, options):
                 if advice not in given:
                     given.add(advice)
-                    say(f"Step {trainer.step + 1}: {advice}")
+                    folder.reporter.say(f"Step {trainer.step + 1}: {advice}")
             metrics = method.learn(seen.minibatches) | seen.metrics
             alarm = seen.alarm or guards.strayed(metrics.get("kl"), options.max_kl)
             run.record(metrics, sum(len(rollout.example.tokens) for rollout in flattened(seen.minibatches)), alarm)
@@ -78,7 +80,7 @@ def _advice(metrics: dict[str, Any], options: RlOptions) -> Iterator[str]:
         yield "most answers are cut off and penalised, which teaches brevity. If they need room, raise --max-tokens."
 
 
-def _look(method: Method, prompts: list[Prompt], held: list[Prompt], checking: bool) -> _Look:
+def _look(method: Method, prompts: list[Prompt], held: list[Prompt], checking: bool, reporter: Reporter) -> _Look:
     """A check also measures the KL and the held-out reward, and keeps the weights if they are the best that pass."""
     policy, trainer, options = method.policy, method.policy.trainer, method.policy.options
     size = options.group_size
@@ -95,7 +97,7 @@ def _look(method: Method, prompts: list[Prompt], held: list[Prompt], checking: b
     if checking or (old and reference):
         metrics["kl"] = mean_kl(rollouts) if old and reference else 0.0
     alarm = guards.strayed(metrics.get("kl"), options.max_kl)
-    alarm = alarm or guards.collapsed(rollouts, policy.rewards, options.max_same)
+    alarm = alarm or guards.collapsed(rollouts, policy.rewards, options.max_same, reporter)
     if not checking:
         return _Look(minibatches, metrics, alarm)
 
@@ -104,7 +106,7 @@ def _look(method: Method, prompts: list[Prompt], held: list[Prompt], checking: b
         rollouts = policy.answer(held, seed=0)  # the same random numbers each time, so that changes are the model's
         metrics["eval_reward"] = summarise(rollouts)["reward"]
         merit = sum(map(policy.final_reward, rollouts)) / len(rollouts)
-        alarm = alarm or guards.collapsed(rollouts, policy.rewards, options.max_same)
+        alarm = alarm or guards.collapsed(rollouts, policy.rewards, options.max_same, reporter)
     metrics["samples"] = [
         {"prompt": rollout.row.messages[-1]["content"], "answer": rollout.text, "reward": rollout.reward}
         for rollout in rollouts[:SHOWN_ANSWERS]

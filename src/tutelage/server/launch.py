@@ -6,7 +6,7 @@ from pathlib import Path
 
 import uvicorn
 
-from tutelage.console import say
+from tutelage.console import Reporter
 from tutelage.errors import UserError
 from tutelage.options import ServeOptions
 from tutelage.server.app import create_app
@@ -16,13 +16,13 @@ from tutelage.server.models import ServedModels
 GRACE_SECONDS = 30  # for answers in progress, after Ctrl-C or SIGTERM
 
 
-def serve(model: str | Path, options: ServeOptions) -> None:
+def serve(model: str | Path, options: ServeOptions, reporter: Reporter) -> None:
     """Serve until Ctrl-C. The port is taken first, so that a busy one is known before the model loads."""
     with _listen(options) as listener:
-        models = ServedModels(model, options)
+        models = ServedModels(model, options, reporter)
         host = f"[{options.host}]" if listener.family == socket.AF_INET6 else options.host
         url = f"http://{host}:{listener.getsockname()[1]}"
-        say(
+        reporter.say(
             f"Serving {models.current.name} ({models.current.description}).\n"
             f"Chat and rate at {url}/ ; ratings go to {models.workspace.folder}. For an OpenAI client:\n"
             f"  export OPENAI_BASE_URL={url}/v1 OPENAI_API_KEY={'<your key>' if Keys(options).required else 'unused'}"

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tutelage.console import say
+from tutelage.console import Reporter
 from tutelage.engine.llm import LLM
 from tutelage.errors import UserError
 from tutelage.feedback.default_workspace import default_workspace
@@ -21,14 +21,14 @@ POLL_SECONDS = 0.25
 class ServedModels:
     """A request keeps the model that it started with, so a replaced model lives until its last answer ends."""
 
-    def __init__(self, model: str | Path, options: ServeOptions) -> None:
-        source, self._options = locate(model), options
-        self.workspace = Workspace(options.workspace) if options.workspace else default_workspace(source)
-        self._switches = Promotions(self.workspace)
+    def __init__(self, model: str | Path, options: ServeOptions, reporter: Reporter) -> None:
+        source, self._options, self._reporter = locate(model), options, reporter
+        self.workspace = Workspace(options.workspace) if options.workspace else default_workspace(source, reporter)
+        self._switches = Promotions(self.workspace, reporter)
         self._seen = max((switch.id for switch in self._switches.after(0)), default=0)
         self.rival: LLM | None = None
         if (name := self._switches.in_place_of(source)) != source.name:
-            say(f"{name} was promoted in place of {source.name}.")
+            self._reporter.say(f"{name} was promoted in place of {source.name}.")
         self.current = self._load(name)
         if options.compare:
             self.rival = self._load(options.compare, draft=None)
@@ -50,7 +50,7 @@ class ServedModels:
         self._closing.set()
 
     def _load(self, model: str, **changes: Any) -> LLM:
-        llm = LLM(model, replace(self._options, **changes))
+        llm = LLM(model, replace(self._options, **changes), self._reporter)
         llm.chat("Hi", max_tokens=1)  # compiles the kernels, or loads them, before anyone waits on it
         return llm
 
@@ -69,16 +69,16 @@ class ServedModels:
                     self._seen = switch.id
             except UserError as error:
                 if last_error != (last_error := str(error)):
-                    say(last_error)
+                    self._reporter.say(last_error)
 
     def _switch(self, switch: Switch) -> None:
         self._switches.report(switch, "loading")
         try:
             self.current = self._with_unique_name(self._load(self._switches.target(switch)))
         except Exception as error:
-            say(f"Still serving {self.current.name}: {error}")
+            self._reporter.say(f"Still serving {self.current.name}: {error}")
             self._switches.report(switch, "failed", str(error))
         else:
-            say(f"Now serving {self.current.name}.")
+            self._reporter.say(f"Now serving {self.current.name}.")
             self._switches.report(switch, "switched")
         return_free_memory()

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tutelage.batch import Item, members
-from tutelage.console import say
 from tutelage.distributed.placement import Objective, Placement
 from tutelage.options import TrainOptions
 from tutelage.train.adam import Adam
@@ -28,7 +27,7 @@ def fit(
     """`take(step)` gives a step's items, and `held()` the held-out ones. `report` adds metrics to a held-out loss."""
     assert options.lr
     trainer = Trainer(model, objective, steps=schedule.steps, lr=options.lr, seed=options.seed, optimizer=optimizer)
-    say(describe(options, schedule))
+    folder.reporter.say(describe(options, schedule))
     with Run(folder, trainer, options) as run:
         while not run.finished:
             items = take(trainer.step + 1)
@@ -38,6 +37,6 @@ def fit(
                 metrics |= {} if loss is None else report(loss)
             run.record(metrics, tokens=sum(len(example.tokens) for item in items for example in members(item)))
     if trainer.best and trainer.best_step < trainer.step:
-        say(f"Keeping step {trainer.best_step} of {trainer.step}, which had the best held-out loss.")
+        folder.reporter.say(f"Keeping step {trainer.best_step} of {trainer.step}, which had the best held-out loss.")
     folder.update(kept_step=trainer.best_step or trainer.step, best_loss=trainer.best_loss if trainer.best else None)
     return trainer

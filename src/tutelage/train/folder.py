@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from tutelage.console import Reporter
 from tutelage.distributed import world
 from tutelage.errors import Changed, UserError
 from tutelage.formats import files, private
@@ -41,11 +42,14 @@ def latest_record(out: Path) -> Record:
 class RunFolder:
     """`out` is --out. `path` is where the run writes now: `out`, or until `publish` its staging subfolder."""
 
-    def __init__(self, options: FolderOptions, model: str | None, check_replaceable: Callable[[Path], None]) -> None:
+    def __init__(
+        self, options: FolderOptions, model: str | None, check_replaceable: Callable[[Path], None], reporter: Reporter
+    ) -> None:
         """`model` is the starting model. `check_replaceable` raises if the model in a folder is still needed."""
         self.out = self.path = Path(options.out).expanduser()
         self.private = private.private_folder(self.out)
         self.record: Record = {}
+        self.reporter = reporter
         self._staging, self._check_replaceable = self.out / STAGING, check_replaceable
         if world.is_main_process():
             if model:

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from tutelage.backends import choose_device, choose_precision
 from tutelage.config import ModelConfig
-from tutelage.console import count, say
+from tutelage.console import SILENT, Reporter, count
 from tutelage.data.rows import Row
 from tutelage.data.split import hold_out, sample, without_prompts_of
 from tutelage.distributed import world
@@ -25,23 +25,27 @@ RATES |= {"distill": 1e-3, "pretrain": 3e-4}
 MAX_EPOCHS = {"sft": 5, "reward": 3, "dpo": 3, "kto": 3, "improve": 3, "distill": 5, "pretrain": 5}
 
 
-def choose_rows(rows: list[Row], eval_rows: list[Row] | None, options: TrainOptions) -> tuple[list[Row], list[Row]]:
+def choose_rows(
+    rows: list[Row], eval_rows: list[Row] | None, options: TrainOptions, reporter: Reporter = SILENT
+) -> tuple[list[Row], list[Row]]:
     """Rows to train on and rows to hold out, with no prompt in both."""
     if eval_rows is None:
         default = min(MAX_HELD_OUT, max(2, len(rows) // 10)) if len(rows) >= 10 else 0
         held = hold_out(rows, default if options.eval_rows is None else options.eval_rows, options.seed)
         if not held and options.eval_rows != 0:
-            say("There are too few different prompts to hold any out, so there will be no verdict. Add --eval-data.")
+            reporter.say(
+                "There are too few different prompts to hold any out, so there will be no verdict. Add --eval-data."
+            )
     else:
         held = sample(eval_rows, options.eval_rows, options.seed)
     rest = without_prompts_of(held, rows)
     if not rest:
         raise UserError("Every training row has a prompt of --eval-data. Give rows that the model will not train on.")
     if eval_rows is not None and len(rest) < len(rows):
-        say(f"Left out: {count(len(rows) - len(rest), 'training row')} whose prompt is in --eval-data.")
+        reporter.say(f"Left out: {count(len(rows) - len(rest), 'training row')} whose prompt is in --eval-data.")
     train = sample(rest, options.max_rows, options.seed)
     if len(train) < len(rest):
-        say(f"--max-rows: a random {len(train):,} of {count(len(rest), 'row')}.")
+        reporter.say(f"--max-rows: a random {len(train):,} of {count(len(rest), 'row')}.")
     return train, held
 
 

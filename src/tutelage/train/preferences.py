@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tutelage.batch import Batch, Example, Item, members
-from tutelage.console import progress
+from tutelage.console import SILENT, Reporter
 from tutelage.distributed import world
 from tutelage.distributed.placement import Placement
 from tutelage.models.linear import swap
@@ -39,13 +39,15 @@ def log_ratios(model: Transformer, batch: Batch) -> Tensor:
     return batch.totals(target_logprobs(model, batch) - batch.column("reference"))
 
 
-def with_reference(placement: Placement, rows: list[Answers], chunks: Sequence[list[int]]) -> list[Answers]:
+def with_reference(
+    placement: Placement, rows: list[Answers], chunks: Sequence[list[int]], reporter: Reporter = SILENT
+) -> list[Answers]:
     """Give the rows in `chunks` the column `reference`, from a model that is not yet trained. No copy of it is kept."""
     rows = list(rows)
     if world.size() == 1:  # LoRA's update starts at 0, so it need not be computed
         placement = Placement(placement.model.twin(), placement.micro_batch)
         swap(placement.model.layers, lambda projection: projection.base if isinstance(projection, LoRA) else projection)
-    with progress("Reference", len(chunks)) as show:
+    with reporter.progress("Reference", len(chunks)) as show:
         for done, indices in enumerate(chunks, 1):
             items: list[Item] = [rows[index] for index in indices]
             columns = iter(measure(placement, items, target_logprobs))

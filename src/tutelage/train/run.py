@@ -12,7 +12,6 @@ from typing import Any, Protocol, Self
 
 from torch import Tensor
 
-from tutelage.console import progress, say
 from tutelage.distributed import world
 from tutelage.errors import UserError
 from tutelage.formats.files import add_to_log, read_log, write_log
@@ -57,7 +56,7 @@ class Run:
         for key, tensor in self._folder.checkpoints.latest():
             self._whole.restore(key, tensor)
         if trainer.step:
-            say(f"Resuming after step {trainer.step}.")
+            self._folder.reporter.say(f"Resuming after step {trainer.step}.")
         history = read_metrics(path)[: trainer.step] if world.is_main_process() else []  # later steps are taken again
         if world.is_main_process():
             write_log(path / METRICS, history)
@@ -69,7 +68,7 @@ class Run:
         self._tokens = sum(line["tokens"] for line in history)
         self._average: float | None = None
         with ExitStack() as stack:
-            self._show = stack.enter_context(progress("Training", trainer.steps, trainer.step))
+            self._show = stack.enter_context(self._folder.reporter.progress("Training", trainer.steps, trainer.step))
             self._signals = stack.enter_context(_deferred_signals())
             self._board = None
             if self._options.tensorboard and world.is_main_process():
@@ -105,7 +104,7 @@ class Run:
             if self._board and isinstance(value, int | float):
                 self._board.add_scalar(name, value, step)
         if metrics["loss"] is None:
-            say(f"Step {step} was not finite, and was not applied.")
+            self._folder.reporter.say(f"Step {step} was not finite, and was not applied.")
         else:
             name = "reward" if "reward" in metrics else "loss"
             self._average = metrics[name] if self._average is None else 0.8 * self._average + 0.2 * metrics[name]
@@ -117,7 +116,9 @@ class Run:
         if self.finished or due or stop:
             self.save()
             if stop:
-                say(f"Stopped, and saved step {step}. Run the same command with --resume to go on.")
+                self._folder.reporter.say(
+                    f"Stopped, and saved step {step}. Run the same command with --resume to go on."
+                )
                 raise KeyboardInterrupt
 
     def save(self) -> None:

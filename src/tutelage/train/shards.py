@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 
 from tutelage.batch import Example
-from tutelage.console import progress
 from tutelage.data.corpus import Chunk, Corpus
 from tutelage.errors import UserError
 from tutelage.formats.files import atomic_write, check_version, read_json, write_json
@@ -57,7 +56,7 @@ class Shards:
 
 def _tokens(corpus: Corpus, encoder: ChatEncoder) -> Iterator[int]:
     start, end, opens, done = encoder.raw("a")[0], encoder.end_of_text, True, 0
-    with progress("Tokenizing, in kB", corpus.size // 1000) as show:
+    with corpus.reporter.progress("Tokenizing, in kB", corpus.size // 1000) as show:
         for batch in _batches(corpus):
             for piece, tokens in zip(batch, encoder.texts([piece.text for piece in batch]), strict=True):
                 yield from start * opens + tokens + [end] * piece.last

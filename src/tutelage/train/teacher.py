@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tutelage.batch import Batch, Example
-from tutelage.console import progress
+from tutelage.console import Reporter
 from tutelage.distributed.placement import Placement
 from tutelage.formats.hf_model import load_model
 from tutelage.formats.hub import Source
@@ -50,14 +50,14 @@ class Teacher:
                 states.append(file.get_tensor(str(number)))
         return torch.cat(states).to(self.head.matrix.device)
 
-    def precompute(self, examples: list[Example], folder: Path) -> list[Example]:
+    def precompute(self, examples: list[Example], folder: Path, reporter: Reporter) -> list[Example]:
         """Write the hidden states of these examples to disk, unless they are there, and then free the layers."""
         assert self._model
         examples = [replace(example, columns={"teacher": [number]}) for number, example in enumerate(examples)]
         self._shards = [
             folder / f"hidden-{shard:05}.safetensors" for shard in range(math.ceil(len(examples) / SHARD_EXAMPLES))
         ]
-        with progress("Teacher", len(examples)) as show:
+        with reporter.progress("Teacher", len(examples)) as show:
             for shard, path in enumerate(self._shards):
                 states: dict[str, Tensor] = {}
                 for batch in Placement(self._model).batches(

@@ -4,7 +4,7 @@ from collections import Counter
 from itertools import count as numbers
 from pathlib import Path
 
-from tutelage.console import count, say
+from tutelage.console import Reporter, count
 from tutelage.data.account import announce
 from tutelage.data.output import writer_for
 from tutelage.data.reader import position, read
@@ -21,30 +21,34 @@ ANSWER_TOKENS = 512
 _NOTES = {"stop": "", "length": "cut off at --max-tokens"}
 
 
-def answer(model: str | Path, data: Data, options: AnswerOptions) -> Path:
+def answer(model: str | Path, data: Data, options: AnswerOptions, reporter: Reporter) -> Path:
     out = Path(options.out).expanduser()
     write, journal, lock = writer_for(out), out.with_name(f".{out.name}.answers"), out.with_name(f".{out.name}.lock")
     if any(is_same(out, path) for path in data):
         raise UserError("--out is one of the data files. Choose another name.")
     check_free(out, options.overwrite)
     with locked(out, lock, keep=False):
-        found = _answer_rows(model, data, options, journal)
+        found = _answer_rows(model, data, options, reporter, journal)
         with atomic_write(out) as partial:
             write(partial, _with_answer_columns(found))
         journal.unlink()
     for note, number in Counter(filter(None, (_note(result) for _, result in found))).most_common(3):
-        say(f"{count(number, 'row')}: {note}")
+        reporter.say(f"{count(number, 'row')}: {note}")
     return out
 
 
-def _answer_rows(model: str | Path, data: Data, options: AnswerOptions, journal: Path) -> list[tuple[Record, Answer]]:
-    datasets = [announce(read([path], "answer", **options.reading)) for path in data] or [read([])]
-    llm = LLM(model, options)
+def _answer_rows(
+    model: str | Path, data: Data, options: AnswerOptions, reporter: Reporter, journal: Path
+) -> list[tuple[Record, Answer]]:
+    datasets = [announce(read([path], "answer", reporter, **options.reading), reporter) for path in data] or [read([])]
+    llm = LLM(model, options, reporter)
     llm.encoder = llm.encoder.with_system(options.system)
     rows = [row for dataset in datasets for row in dataset.rows]
     identity = llm.source.identity(), llm.description, options.system
     limit = options.max_tokens or llm.encoder.with_thinking_budget(ANSWER_TOKENS)
-    answers = iter(answer_all(LocalClient(llm), rows, journal, limit, options.temperature, options.seed, identity))
+    answers = iter(
+        answer_all(LocalClient(llm), rows, journal, limit, options.temperature, options.seed, identity, reporter)
+    )
 
     found: list[tuple[Record, Answer]] = []
     for dataset in datasets:  # a row that has no prompt keeps its place, so that the files line up

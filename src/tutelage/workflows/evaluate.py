@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable
 from pathlib import Path
 
+from tutelage.console import Reporter
 from tutelage.data.account import announce
 from tutelage.data.questions import as_questions, task_of
 from tutelage.data.reader import read
@@ -33,58 +34,66 @@ _BY_STAGE = {
 }
 
 
-def evaluate(model: str | Path, data: Data, options: EvalOptions) -> EvalReport:
+def evaluate(model: str | Path, data: Data, options: EvalOptions, reporter: Reporter) -> EvalReport:
     if report := options.report and Path(options.report).expanduser():
         check_is_report(report)
-    verdict = _evaluate(model, data, options)
+    verdict = _evaluate(model, data, options, reporter)
     if report:
         write_report(report, verdict)
     return verdict
 
 
-def _evaluate(model: str | Path, data: Data, options: EvalOptions) -> EvalReport:
+def _evaluate(model: str | Path, data: Data, options: EvalOptions, reporter: Reporter) -> EvalReport:
     """Unless the options or the columns name a task, evaluate as the stage that would train on this data does."""
     stage = "grpo" if options.reward else "reward" if load_config(locate(model)).scalar else None
     if options.judge:
-        rows = announce(read(data, "answer", **options.reading)).rows
-        rows, shots = _with_shots(rows, lambda row: row, options, lambda paths: _examples(paths, options))
-        return evaluate_with_judge(model, rows, [row.answered() for row in shots], options)
-    if not (stage or options.teacher) and (task := _task(data, options)):
+        rows = announce(read(data, "answer", reporter, **options.reading), reporter).rows
+        rows, shots = _with_shots(rows, lambda row: row, options, lambda paths: _examples(paths, options, reporter))
+        return evaluate_with_judge(model, rows, [row.answered() for row in shots], options, reporter)
+    if not (stage or options.teacher) and (task := _task(data, options, reporter)):
 
         def questions(paths: Data) -> list:
-            dataset = read(paths, "answer", **options.reading)
+            dataset = read(paths, "answer", reporter, **options.reading)
             found = as_questions(dataset, task)
-            announce(dataset)
+            announce(dataset, reporter)
             return found
 
-        return evaluate_task(model, task, *_with_shots(questions(data), lambda q: q.row, options, questions), options)
+        return evaluate_task(
+            model, task, *_with_shots(questions(data), lambda q: q.row, options, questions), options, reporter
+        )
 
-    dataset = read(data, stage, **options.reading)
+    dataset = read(data, stage, reporter, **options.reading)
     if stage is None:
         stage, dataset = _for_its_stage(data, dataset, options)
     if stage != "sft":
         if options.shots or options.teacher:
             raise UserError("--shots and --teacher need rows with example answers.")
-        return _BY_STAGE[stage](model, sample(announce(dataset).rows, options.max_rows, options.seed), options)
-    rows, shots = _with_shots(announce(dataset).rows, lambda row: row, options, lambda paths: _examples(paths, options))
+        return _BY_STAGE[stage](
+            model, sample(announce(dataset, reporter).rows, options.max_rows, options.seed), options, reporter
+        )
+    rows, shots = _with_shots(
+        announce(dataset, reporter).rows, lambda row: row, options, lambda paths: _examples(paths, options, reporter)
+    )
     if shots and any(row.text is not None for row in rows + shots):
         raise UserError("--shots needs conversations, not plain text.")
     return (
-        evaluate_teacher_kl(model, rows, options) if options.teacher else evaluate_answers(model, rows, options, shots)
+        evaluate_teacher_kl(model, rows, options, reporter)
+        if options.teacher
+        else evaluate_answers(model, rows, options, reporter, shots)
     )
 
 
-def _task(data: Data, options: EvalOptions) -> str | None:
+def _task(data: Data, options: EvalOptions, reporter: Reporter) -> str | None:
     if options.task != "auto":
         return None if options.task == "answers" else options.task
     try:
-        return task_of(read(data, "answer", **options.reading).rows)
+        return task_of(read(data, "answer", reporter, **options.reading).rows)
     except UserError:  # such as rankings of plain texts, which have no prompts
         return None
 
 
-def _examples(paths: Data, options: EvalOptions) -> list[Row]:
-    return read(paths, "sft", **options.reading).rows
+def _examples(paths: Data, options: EvalOptions, reporter: Reporter) -> list[Row]:
+    return read(paths, "sft", reporter, **options.reading).rows
 
 
 def _for_its_stage(data: Data, dataset: Dataset, options: EvalOptions) -> tuple[str, Dataset]:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from tutelage.batch import Batch, Item, members
-from tutelage.console import count, say
+from tutelage.console import Reporter, count
 from tutelage.data.examples import Encoded, encode_rows
 from tutelage.data.rows import Row
 from tutelage.data.split import sample, without_prompts_of
@@ -73,18 +73,18 @@ def mixed_loss(model: Transformer, batch: Batch, beta: float) -> tuple[Tensor, i
 
 
 @on_ranks
-def improve(model: str | Path, options: ImproveOptions) -> Improvement:
+def improve(model: str | Path, options: ImproveOptions, reporter: Reporter) -> Improvement:
     workspace, named = Workspace(options.workspace), locate(model)
-    switches, out = Promotions(workspace), Path(options.out).expanduser()
+    switches, out = Promotions(workspace, reporter), Path(options.out).expanduser()
     if (current := switches.in_place_of(named)) != named.name:
-        say(f"Starting from {current}, which was promoted in place of {named.name}.")
+        reporter.say(f"Starting from {current}, which was promoted in place of {named.name}.")
 
     run = world.from_leader(lambda: _run_to_resume(out, workspace, current) if options.resume else {})
     stored = world.from_leader(Entries(workspace).all if run.get("finished") else Entries(workspace).required)
     last = run["last_feedback"] if run else stored[-1].id  # feedback that came later waits for the next run
     entries = [entry for entry in stored if (entry.id or 0) <= (last or 0)]
-    train, held = _split(entries)
-    earlier, earlier_held = replay_rows(current)
+    train, held = _split(entries, reporter)
+    earlier, earlier_held = replay_rows(current, reporter)
     replay = sample(without_prompts_of(held, earlier), round(REPLAY_SHARE * len(train)), options.seed)
     earlier_held = without_prompts_of(train + replay, [row for row in earlier_held if row.kind in ("answer", "text")])
 
@@ -94,18 +94,18 @@ def improve(model: str | Path, options: ImproveOptions) -> Improvement:
         changed = recorded != data_hash and not matches_version_1(recorded, rows)
         data_hash = data_hash if changed else recorded
     if run.get("finished") and (changed or current not in run["models"]):
-        say(f"{out} is already finished." + " It was trained on feedback that has changed since." * changed)
+        reporter.say(f"{out} is already finished." + " It was trained on feedback that has changed since." * changed)
         result = Result(out, run["verdict"] and EvalReport.from_json(run["verdict"]), report=out / REPORT)
     elif not train:
         return Improvement(None, undecided("a new model", locate(current).short_name, "There is nothing to train on."))
     else:
         if changed:
-            say("The data has changed since this run stopped, so it starts again on what there is now.")
+            reporter.say("The data has changed since this run stopped, so it starts again on what there is now.")
             options = replace(options, resume=False, overwrite=True)
         if replay:
-            say(f"Mixed in: {count(len(replay), 'row')} of the model's earlier training data.")
+            reporter.say(f"Mixed in: {count(len(replay), 'row')} of the model's earlier training data.")
         inputs = {"data": {str(workspace.path): data_hash}, "eval_data": {}, "last_feedback": last}
-        job = Job("improve", Rows(train + replay, held, inputs), _training_options(current, options))
+        job = Job("improve", Rows(train + replay, held, inputs), _training_options(current, options), reporter)
         evaluate = partial(evaluate_feedback, earlier=sample(earlier_held, EARLIER_EVAL_ROWS, options.seed))
         with quoting(workspace, out, entries) if world.is_main_process() else nullcontext():
             result = _train(job, evaluate)
@@ -137,15 +137,17 @@ def _training_options(model: str, options: ImproveOptions) -> PreferenceOptions:
     return PreferenceOptions(model=model, beta=options.beta, max_length=options.max_length, patience=0, **shared)
 
 
-def _split(entries: list[Entry]) -> tuple[list[Row], list[Row]]:
+def _split(entries: list[Entry], reporter: Reporter) -> tuple[list[Row], list[Row]]:
     rows = training_rows(entries)
     if len({row.label for row in rows if row.kind == "thumb" and not is_held_out(row)}) == 1:
-        say("The thumbs to train on all point one way, so they are left out: learning from them needs both kinds.")
+        reporter.say(
+            "The thumbs to train on all point one way, so they are left out: learning from them needs both kinds."
+        )
         rows = [row for row in rows if row.kind != "thumb"]
     models = ", ".join(sorted({entry.model for entry in entries}))
     for kind, number in Counter(row.kind for row in rows).items():
         noun, method = _METHODS[kind]
-        say(f"{method} on {count(number, noun)}, from feedback on {models}.")
+        reporter.say(f"{method} on {count(number, noun)}, from feedback on {models}.")
     return [row for row in rows if not is_held_out(row)], [row for row in rows if is_held_out(row)]
 
 
@@ -160,7 +162,7 @@ def _train(job: Job[PreferenceOptions], evaluate: partial[EvalReport]) -> Result
     def train() -> dict[str, Tensor]:
         model = student.trainable()
         preferences = [[index for index in step if index >= len(examples)] for step in first_epoch(schedule)]
-        ready = with_reference(model, rows, list(filter(None, preferences)))
+        ready = with_reference(model, rows, list(filter(None, preferences)), job.reporter)
 
         def take(step: int) -> list[Item]:
             indices = schedule.indices(step)

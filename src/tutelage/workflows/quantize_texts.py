@@ -3,7 +3,7 @@
 import random
 from typing import NamedTuple
 
-from tutelage.console import count, say
+from tutelage.console import Reporter, count
 from tutelage.data.account import announce
 from tutelage.data.examples import encode_rows
 from tutelage.data.reader import read
@@ -23,12 +23,12 @@ class Texts(NamedTuple):
     checks_given: bool  # whether the check is on the user's text
 
 
-def choose_texts(source: Source, bits: int, options: CalibrationOptions) -> Texts:
+def choose_texts(source: Source, bits: int, options: CalibrationOptions, reporter: Reporter) -> Texts:
     wanted = CHECK_TOKENS + (options.calibration_tokens if bits == 4 else 0)
-    given = _of_user(source, wanted, options) if options.calibration else []
+    given = _of_user(source, wanted, options, reporter) if options.calibration else []
     if options.calibration and (lacking := wanted - sum(map(len, given))) > 0:
-        say(f"{options.calibration} is {count(lacking, 'token')} short, so the model writes the rest.")
-    written = sample_texts(source, wanted - sum(map(len, given)), options.seed)
+        reporter.say(f"{options.calibration} is {count(lacking, 'token')} short, so the model writes the rest.")
+    written = sample_texts(source, wanted - sum(map(len, given)), options.seed, reporter)
     # Measure on the user's text if there is any, and leave at least four fifths of it for calibration.
     check = _first(given[: len(given) // 5] or written, CHECK_TOKENS)
     rest = [text for text in given + written if not any(text is other for other in check)]
@@ -46,9 +46,9 @@ def _first(texts: list[list[int]], tokens: int) -> list[list[int]]:
     return taken
 
 
-def _of_user(source: Source, tokens: int, options: CalibrationOptions) -> list[list[int]]:
+def _of_user(source: Source, tokens: int, options: CalibrationOptions, reporter: Reporter) -> list[list[int]]:
     assert options.calibration
-    rows = announce(read([options.calibration], **options.reading)).rows
+    rows = announce(read([options.calibration], None, reporter, **options.reading), reporter).rows
     rows = random.Random(options.seed).sample(rows, min(len(rows), tokens // 8))
     encoded = encode_rows(rows, load_encoder(source), min(MAX_LENGTH, load_config(source).max_seq_len))
-    return _first([example.tokens for example in encoded.announce("calibration").examples], tokens)
+    return _first([example.tokens for example in encoded.announce("calibration", reporter).examples], tokens)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from tutelage.console import say
+from tutelage.console import Reporter
 from tutelage.data.hub import exists, on_hub
 from tutelage.errors import Changed, UserError
 from tutelage.methods.distill import distill
@@ -50,17 +50,17 @@ class _Step:
     options: TrainOptions
 
 
-def run(recipe: Path, out: str | Path | None, overwrite: bool) -> Iterator[tuple[str, Result]]:
+def run(recipe: Path, out: str | Path | None, overwrite: bool, reporter: Reporter) -> Iterator[tuple[str, Result]]:
     """Each table's name and result. The whole file is checked before any stage starts."""
     for step in _Recipe(recipe.expanduser(), out).steps():
-        say(f"\n[{step.name}]")
+        reporter.say(f"\n[{step.name}]")
         train = _STAGES[step.stage][0]
         try:
-            result = train(step.data, replace(step.options, resume=True))
+            result = train(step.data, replace(step.options, resume=True), reporter)
         except Changed as error:
             if not overwrite:
                 raise Changed(f"{error}\n`tutelage run --overwrite` trains the stages that changed again.") from None
-            result = train(step.data, replace(step.options, overwrite=True))
+            result = train(step.data, replace(step.options, overwrite=True), reporter)
         yield step.name, result
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from tutelage.console import say
+from tutelage.console import SILENT, Reporter
 from tutelage.data.reader import read
 from tutelage.data.rows import Row
 from tutelage.errors import UserError
@@ -14,7 +14,7 @@ from tutelage.train.plan import choose_rows
 _SPLIT_OPTIONS = "out", "columns", "sheet", "encoding", "seed", "max_rows", "eval_rows"
 
 
-def replay_rows(model: str) -> tuple[list[Row], list[Row]]:
+def replay_rows(model: str, reporter: Reporter = SILENT) -> tuple[list[Row], list[Row]]:
     """The rows that earlier runs trained on, and those that they held out. RL's prompts have no answers to keep."""
     trained: list[Row] = []
     held: list[Row] = []
@@ -23,20 +23,20 @@ def replay_rows(model: str) -> tuple[list[Row], list[Row]]:
         seen.add(model)
         if record["stage"] in ("sft", "dpo", "kto"):
             options = TrainOptions(**{name: record["options"][name] for name in _SPLIT_OPTIONS})
-            if rows := _rows_if_unchanged(record, "data", options):
-                given = _rows_if_unchanged(record, "eval_data", options) if record["eval_data"] else None
-                split = choose_rows(rows, given, options)
+            if rows := _rows_if_unchanged(record, "data", options, reporter):
+                given = _rows_if_unchanged(record, "eval_data", options, reporter) if record["eval_data"] else None
+                split = choose_rows(rows, given, options, reporter)
                 trained, held = trained + split[0], held + split[1]
         model = next(iter(record["models"]), "")  # the one that the run started from
     return trained, held
 
 
-def _rows_if_unchanged(record: dict[str, Any], key: str, options: TrainOptions) -> list[Row]:
+def _rows_if_unchanged(record: dict[str, Any], key: str, options: TrainOptions, reporter: Reporter) -> list[Row]:
     try:
-        dataset = read(list(record[key]), record["stage"], **options.reading)
+        dataset = read(list(record[key]), record["stage"], reporter, **options.reading)
         if dataset.hashes == record[key]:
             return dataset.rows
     except UserError:
         pass
-    say(f"Not used, because it has moved or changed since the model was trained: {', '.join(record[key])}")
+    reporter.say(f"Not used, because it has moved or changed since the model was trained: {', '.join(record[key])}")
     return []

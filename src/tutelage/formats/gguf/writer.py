@@ -5,7 +5,7 @@ from pathlib import Path
 from gguf import GGML_QUANT_VERSION, GGMLQuantizationType, GGUFWriter, LlamaFileType
 
 from tutelage.config import ModelConfig
-from tutelage.console import count, say
+from tutelage.console import Reporter, count
 from tutelage.formats.files import atomic_write
 from tutelage.formats.gguf.limits import check_expressible
 from tutelage.formats.gguf.shape import describe
@@ -30,7 +30,7 @@ class Gguf:
         describe(self._writer, spec, config)
         add_vocabulary(self._writer, encoder, config.vocab_size, spec.tokenizer)
 
-    def write(self, path: Path, model: Transformer, quant: str) -> None:
+    def write(self, path: Path, model: Transformer, quant: str, reporter: Reporter) -> None:
         writer, unquantized = self._writer, 0
         writer.add_file_type(_FILE_TYPES[quant])
         writer.add_quantization_version(GGML_QUANT_VERSION)
@@ -38,7 +38,9 @@ class Gguf:
             writer.add_tensor(name, array, raw_dtype=kind)
             unquantized += array.ndim > 1 and kind == GGMLQuantizationType.F32 and not name.endswith(_ALWAYS_FLOATS)
         if unquantized and quant != "none":
-            say(f"Stored as floats, because their rows are not whole blocks of 32: {count(unquantized, 'tensor')}.")
+            reporter.say(
+                f"Stored as floats, because their rows are not whole blocks of 32: {count(unquantized, 'tensor')}."
+            )
         with atomic_write(path) as partial:
             try:
                 writer.write_header_to_file(partial)

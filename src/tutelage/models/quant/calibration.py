@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from tutelage.backends import kernels
 from tutelage.batch import Example, pack
-from tutelage.console import progress
+from tutelage.console import Reporter
 from tutelage.models.gated_deltanet import GATES
 from tutelage.models.linear import Linear, named_linears
 from tutelage.models.packed import attention_for, positioned
@@ -29,7 +29,7 @@ Inputs = dict[str, Tensor]
 
 
 @torch.no_grad()
-def calibrate(model: Transformer, texts: Sequence[list[int]]) -> None:
+def calibrate(model: Transformer, texts: Sequence[list[int]], reporter: Reporter) -> None:
     """Round the layers' matrices to 4 bits, in place."""
     config = model.config
     batch = positioned(config, pack([Example.at_end(tokens) for tokens in texts]))
@@ -37,7 +37,7 @@ def calibrate(model: Transformer, texts: Sequence[list[int]]) -> None:
     exact, waves, embeddings = model.embed(batch.tokens, batch.positions)
     inexact = exact
     adds_to = {} if config.output_norms else _ADDS_TO  # an output norm would undo the correction
-    with progress("Calibrating", len(model.layers)) as show:
+    with reporter.progress("Calibrating", len(model.layers)) as show:
         for done, (layer, embedding) in enumerate(zip(model.layers.values(), embeddings, strict=True), 1):
             matrices = dict(named_linears(layer))
             with _inputs_of(layer, [*matrices, *adds_to.values()]) as first:
