@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 THREADS = 2
 ANSWER_TOKENS, GROUP = 64, 8  # in RL
@@ -72,6 +73,21 @@ def server(model: object, quant: str, *flags: object) -> Iterator[int]:
         finally:
             process.terminate()
             sys.stderr.write(process.stderr.read())
+
+
+def rounded_int4(model: str | Path, folder: Path) -> Path:
+    """Saves a model rounded to nearest, as llama.cpp's Q4_0 is. `--quant int4` would calibrate a small one."""
+    from tutelage.engine.loading import load_for_serving
+    from tutelage.formats.hf_model import raw_config
+    from tutelage.formats.hf_text import load_encoder, save_encoder
+    from tutelage.formats.hub import locate
+    from tutelage.formats.quantized import save_quantized
+
+    source = locate(model)
+    folder.mkdir(exist_ok=True)
+    save_encoder(folder, load_encoder(source), source)
+    save_quantized(folder, load_for_serving(source, "int4"), raw_config(source), 4)
+    return folder
 
 
 def spread(values: Iterable[float]) -> str:

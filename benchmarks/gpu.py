@@ -10,7 +10,7 @@ from pathlib import Path
 import peft
 import torch
 import transformers
-from common import print_table
+from common import print_table, rounded_int4
 from public_data import write
 
 import tutelage
@@ -87,7 +87,8 @@ def _decoding(folder: Path, device: str) -> list[str]:
         return NEW_TOKENS / (time.perf_counter() - began)
 
     def ours(quant: str) -> float:
-        model = tutelage.load(folder, quant=quant, device=device)
+        weights = rounded_int4(folder, folder.with_name("rounded")) if quant == "int4" else folder
+        model = tutelage.load(weights, quant=quant, device=device)
         return rate(lambda count: model.complete(_words(16), count, logit_bias={0: -100}))
 
     peer, prompt = (

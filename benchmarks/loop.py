@@ -36,9 +36,10 @@ def loop(data: Path, model: str, scratch: Path, name: str) -> None:
         client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="unused", max_retries=0)
 
         def ask(question: str):
+            """Sampled both before and after, though an improved model is greedy by default."""
             messages = [{"role": "user", "content": question}]
             return client.chat.completions.create(
-                model="", messages=messages, max_tokens=MAX_TOKENS, seed=questions.index(question)
+                model="", messages=messages, max_tokens=MAX_TOKENS, temperature=1, seed=questions.index(question)
             )
 
         def following() -> str:

@@ -27,9 +27,9 @@ def main(stage: str, rows: str, model: str, settings: dict) -> None:
     times, trainable, record = [], TrainableModel.trainable, Run.record
 
     def loaded(*arguments: object, **keywords: object) -> object:
-        student = trainable(*arguments, **keywords)
+        placement = trainable(*arguments, **keywords)
         times.append(time.perf_counter())
-        return student
+        return placement
 
     def stepped(*arguments: object, **keywords: object) -> None:
         before = time.perf_counter()
@@ -43,13 +43,14 @@ def main(stage: str, rows: str, model: str, settings: dict) -> None:
         usual = {"reward": lambda completion, row: len(completion), "batch_size": len(read(Path(rows))), "steps": 100}
         settings = usual | {"max_tokens": ANSWER_TOKENS, "ppo_epochs": 1, "minibatches": 1, "max_kl": 0} | settings
     with (
-        tempfile.TemporaryDirectory() as out,
+        tempfile.TemporaryDirectory() as scratch,
         patch.object(TrainableModel, "trainable", loaded),
         patch.object(Run, "record", stepped),
         patch("tutelage.rl.rollouts.Request", lambda *a: replace(Request(*a), stop_ids=frozenset())),  # none ends early
+        patch("tutelage.methods.sft.APP_PROMPTS", [None]),  # so that the tokens are the rows' own, as TRL's are
         suppress(KeyboardInterrupt),
     ):
-        getattr(tutelage, stage)(rows, model=model or None, out=out, eval_rows=0, **settings)
+        getattr(tutelage, stage)(rows, model=model or None, out=Path(scratch, "model"), eval_rows=0, **settings)
     seconds = (times[-1] - times[1]) / (len(times) - 2) if by_step else times[-1] - times[0]
     print(json.dumps({"seconds": [seconds]}))
 

@@ -1,4 +1,4 @@
-"""`tutelage serve`, over HTTP with the default sampler, beside llama.cpp."""
+"""`tutelage serve`, over HTTP, beside llama.cpp. INT4 is rounded to nearest on both sides."""
 
 import http.client
 import json
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import quoting
-from common import Comparison, print_table, server, spread
+from common import Comparison, print_table, rounded_int4, server, spread
 from llama_cpp_peer import Llama, quantize
 
 from tutelage.formats.hf_text import load_encoder
@@ -37,7 +37,8 @@ class Timing(NamedTuple):
 
 
 def timed_request(port: int, messages: list[dict], **fields: object) -> Timing:
-    body = {"messages": messages, "stream": True, "stream_options": {"include_usage": True}} | fields
+    """At temperature 1 unless `fields` has another, whatever the model's own default."""
+    body = {"messages": messages, "temperature": 1, "stream": True, "stream_options": {"include_usage": True}} | fields
     connection, sent = http.client.HTTPConnection("127.0.0.1", port), time.perf_counter()
     connection.request("POST", "/v1/chat/completions", json.dumps(body))
     events = [(time.perf_counter(), line) for line in connection.getresponse() if line[:7] == b"data: {"]
@@ -92,7 +93,8 @@ def _beside(model: str, quant: str, path: Path, works: list[str], rounds: int) -
     def decoding(tokens: list[int]) -> Callable[[Llama], float]:
         return lambda peer: peer.decode_speed(tokens, PEER_TOKENS)
 
-    with server(model, quant) as usual, server(model, quant, "--speculation", "off") as plain:
+    served = rounded_int4(model, path.with_name("rounded")) if quant == "int4" else model
+    with server(served, quant) as usual, server(served, quant, "--speculation", "off") as plain:
         sides = {
             ONE: (partial(_decode_speed, plain, QUESTION, 1, encoder), 1, 1024, decoding(prompt)),
             ORDINARY: (partial(_decode_speed, usual, QUESTION, 1, encoder), 1, 1024, decoding(prompt)),

@@ -41,7 +41,9 @@ def _their_seconds(model: str) -> float:
 
 
 def _resident_mb(model: str) -> float:
-    """After STREAMS clients have had an answer at once."""
+    """After STREAMS concurrent requests."""
+    with server(model, "int4"):  # a first start calibrates the model in fp32, and later ones load the cached result
+        pass
     chats = [[{"role": "user", "content": quoting.REQUESTS[n % len(quoting.REQUESTS)]}] for n in range(STREAMS)]
     with server(model, "int4") as port, ThreadPoolExecutor(STREAMS) as pool:
         list(pool.map(lambda chat: timed_request(port, chat, max_tokens=128), chats))
