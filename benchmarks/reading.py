@@ -57,7 +57,7 @@ def write(path: Path, rows: int, rounds: int, joined: int) -> None:
 def as_training_does(path: Path, model: str) -> dict[str, float]:
     """The seconds of a job's two steps, after the imports."""
     from tutelage.console import Terminal
-from tutelage.methods.job import Job, read_rows
+    from tutelage.methods.job import Job, read_rows
     from tutelage.options import SftOptions
 
     options = SftOptions(model=model, out=path.with_suffix(".out"), max_length=MAX_LENGTH)
