@@ -105,3 +105,18 @@ def test_a_prompt_never_expects_a_guessed_answer(load):
 def test_values_that_look_like_column_names_are_not_the_header(load, header, lookalike):
     with pytest.raises(UserError, match=f"{header.split(',')[1]}, {header.split(',')[2]}"):
         load("a.csv", f"Tickets\n{header}\nCard declined,complaint,email\n{lookalike}\nCrash,bug,email\n")
+
+
+def test_a_short_resolution_is_not_passed_over_for_the_category(load):
+    with pytest.raises(UserError, match=r"could be Category, or another column \(Resolution\)"):
+        load("a.csv", "Category,Message,Resolution\nBilling,My card failed twice,Try again\n")
+
+
+@pytest.mark.parametrize("header", ["text,label,label_text", "question,category,difficulty"])
+def test_a_column_that_describes_the_label_or_the_row_raises_no_doubt(load, said, header):
+    assert said(load("a.csv", f"{header}\nQ,A,somewhere in between\n")) == [("Q", "A")]
+
+
+def test_lists_of_labels_are_answers_even_if_all_are_as_long(load, said):
+    rows = [{"text": "Q", "labels": ["a", "b"]}, {"text": "R", "labels": ["c", "d"]}]
+    assert said(load("a.jsonl", rows)) == [("Q", '["a", "b"]'), ("R", '["c", "d"]')]

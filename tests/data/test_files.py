@@ -76,6 +76,7 @@ def test_a_stray_line_in_another_encoding_costs_only_its_row(load, said, refused
     line = f"{','.join(row)}\n".encode()
     data = load("a.csv", b"question,answer\n" + line * before + b"Caf\xe9s,Oui\n" + line * (60 - before))
     assert (said(data), list(refused(data))) == ([row] * 60, [f"a.csv:{before + 2}"])
+    assert "in another encoding than the rest (0xe9)" in data.unusable[0].reason
     assert f"a.csv: lines that are not utf-8, from line {before + 2}: 1" in data.understood
 
 

@@ -51,6 +51,23 @@ SAME_CONVERSATION = [
         "text": "<|begin_of_text|>"
         + "".join(f"<|start_header_id|>{m['role']}<|end_header_id|>\n\n{m['content']}<|eot_id|>" for m in (S, Q, A))
     },
+    {"text": "".join(f"<|start_of_role|>{m['role']}<|end_of_role|>{m['content']}<|end_of_text|>" for m in (S, Q, A))},
+    {
+        "text": "<BOS_TOKEN>"
+        + "".join(
+            f"<|START_OF_TURN_TOKEN|><|{role}_TOKEN|>{text}<|END_OF_TURN_TOKEN|>"
+            for role, text in [("SYSTEM", "S"), ("USER", "Q"), ("CHATBOT", "A")]
+        )
+    },
+    {"system": "S", "Definition": ["Q"], "Instances": [{"input": "", "output": ["A", "B"]}]},
+    {"system": json.dumps([{"text": "S"}]), "prompt": "Q", "response": repr(COMPLETION)},
+    {"system": "S", "Query": "Q", "Answer": {"text": "A", "answer_start": 0}},
+    {"system": "S", "question": "Q", "answers": json.dumps([{"text": "A", "answer_start": 0}])},
+    {
+        "system": "S",
+        "question": "Q",
+        "answers": "{'text': array(['A'], dtype=object), 'answer_start': array([0], dtype=int32)}",
+    },
     {"text": "<|system|>\nS</s>\n<|user|>\nQ</s>\n<|assistant|>\nA</s>\n"},
     {"text": "<｜begin▁of▁sentence｜>S<｜User｜>Q<｜Assistant｜>A<｜end▁of▁sentence｜>"},
     {"text": "### System: S### Human: Q### Assistant: A"},
@@ -90,6 +107,8 @@ def test_every_spelling_of_an_untrained_turn(load, name, off, on):
         ({"messages": [Q, A | {"loss_weight": 0.5}]}, "loss_weight must be 0 or 1"),
         ({"messages": [Q, A | {"train_detail": [{"end_offset": 3}]}]}, "'train_detail' may say what is trained"),
         ({"messages": [Q, A | {"content": [{"text": "A", "train": False}]}]}, "'train' may say"),
+        ({"messages": [Q, A | {"is_target": False}]}, "'is_target' may say"),
+        ({"messages": [Q, A | {"metadata": {"loss": False}}]}, "'metadata' may say"),
         ({"contents": [{"role": "user", "parts": [{"fileData": {}}]}, GEMINI_A]}, "'fileData' is not supported"),
         ({"messages": [Q | {"content": "<image>Q"}, A], "images": ["a.png"]}, "'image' is not supported"),
         ({"request": {"messages": [Q, A, Q]}, "response": {"error": "busy"}}, "may have failed"),
@@ -116,6 +135,10 @@ def test_what_is_not_understood_is_refused_by_name(load, record, reason):
         ({"prompt": [Q], "reward_model": {"ground_truth": "42"}, "extra_info": {"index": 3}}, "42"),
         ({"messages": [Q], "solution": "A", "id": 3}, "A"),
         ({"messages": [Q, A], "label": False}, "A"),
+        ({"messages": [Q, A], "loss_mask": [0, 1]}, "A"),
+        ({"prompt": "Q", "response": {"error": {"message": "Busy"}}}, '{"error": {"message": "Busy"}}'),
+        ({"prompt": "Q", "response": '{"object": "chat.completion"}'}, '{"object": "chat.completion"}'),
+        ({"question": "Q", "answer_a": "Yes", "answer_b": "No", "answer": "b"}, "b"),
     ],
     ids=lambda value: str(value)[:40],
 )

@@ -56,6 +56,14 @@ def test_two_sheets_of_data_need_a_choice(load, said):
         load("a.xlsx", book, sheet="Newer")
 
 
+def test_a_small_parquet_file_that_unpacks_to_too_much_is_refused(load, monkeypatch):
+    monkeypatch.setattr("tutelage.data.limits.MAX_BYTES", 10**6)
+    content = parquet([{"question": "Q", "answer": "a" * 2 * 10**6}])
+    assert len(content) < 10**6
+    with pytest.raises(UserError, match=r"a\.parquet holds more than 1 MB once unpacked"):
+        load("a.parquet", content)
+
+
 def test_parquet_rows_have_positions_and_typed_cells(load, said, refused):
     data = load("a.parquet", parquet([{"question": "Q", "answer": date(2024, 1, 31)}, {"question": "R"}]))
     assert said(data) == [("Q", "2024-01-31")]

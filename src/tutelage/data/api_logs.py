@@ -1,13 +1,11 @@
 """Logged API calls and batch files: a request's messages, and the answer inside the response's envelope."""
 
-from contextlib import suppress
 from typing import Any
 
 from tutelage.data.names import PROMPT, RESPONSE, matching_columns
-from tutelage.data.records import Record, Source, without
+from tutelage.data.records import Record, Source, decoded, without
 from tutelage.data.turns import is_message
 from tutelage.errors import UserError
-from tutelage.text.messages import from_json
 
 REQUESTS = ("request", "request_body", "body", "params", "payload", "modelInput", "input")
 _RESPONSES = ("response", "response_body", "result", "modelOutput", "output", "completion")
@@ -59,7 +57,7 @@ def _bare_answer(request: Record, column: str, response: object) -> list[list[An
 
 def answers_in(response: object) -> list[list[Any]]:
     """The turns of each choice in an API's response. Any other value has none."""
-    match _decoded(response):
+    match decoded(response):
         case {"choices": [{"message": {"role": _}} | {"text": _, "finish_reason": _}, *_] as choices}:  # OpenAI
             return [
                 _finished(c.get("message") or {"role": "assistant", "content": c.get("text")}, c.get("finish_reason"))
@@ -78,6 +76,14 @@ def answers_in(response: object) -> list[list[Any]]:
         case {"status_code": _, "body": dict(inner)} | {"type": "succeeded", "message": dict(inner)}:  # batch results
             return answers_in(inner)
     return []
+
+
+def is_envelope(response: object) -> bool:
+    """Whether a value is an API's response, if only an error or a piece of a stream."""
+    match response:
+        case {"error": {"message": _}} | {"object": "chat.completion" | "chat.completion.chunk" | "text_completion"}:
+            return True
+    return False
 
 
 def join_batches(sources: list[Source]) -> list[Source]:
@@ -103,7 +109,7 @@ def join_batches(sources: list[Source]) -> list[Source]:
 
 
 def _request(value: object) -> Record | None:
-    match _decoded(value):
+    match decoded(value):
         case ({"messages": list()} | {"contents": [{"parts": _}, *_]}) as request:
             return dict(request)
         case {"model": _, "input": str(asked) | list(asked), **rest} | {"model": _, "prompt": str(asked), **rest}:
@@ -119,12 +125,3 @@ def _finished(turn: object, reason: object) -> list[Any]:
     if isinstance(turn, dict) and "parts" in turn:
         turn = {"role": "model"} | turn
     return [turn | {"finish_reason": "length"} if isinstance(turn, dict) and reason in _TRUNCATED else turn]
-
-
-def _decoded(value: object) -> Any:
-    """Logs often store a request or a response as a JSON string."""
-    if isinstance(value, str) and value.startswith("{"):
-        with suppress(UserError):
-            if isinstance(decoded := from_json(value, ""), dict):
-                return decoded
-    return value

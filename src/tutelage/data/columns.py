@@ -7,8 +7,8 @@ from functools import cached_property
 
 from tutelage.data import names
 from tutelage.data.names import format_names, matching_columns, normalize_name
-from tutelage.data.preferences import read_transcript
 from tutelage.data.records import Record, is_blank
+from tutelage.data.transcripts import read_transcript
 from tutelage.errors import UserError
 
 ColumnMap = dict[str, str]  # `--columns`, parsed: part of a row -> one column, or several joined by +
@@ -122,6 +122,11 @@ def find_layout(columns: list[str], records: list[Record], choice: ColumnMap, fo
         find("history", names.HISTORY)
         if "response" in parts and not for_prompts:
             find("reasoning", names.REASONING, needed=False)
+    elif masks := [c for c in free if re.search("loss|mask", c.lower()) and isinstance(records[0].get(c), list)]:
+        raise UserError(
+            f"{masks[0]} may say which turns are trained, but is not understood. Use weight: 0 on a turn, "
+            f"or train every answer with {_option(f'messages={parts["messages"][0]}')}"
+        )
     find("system", names.SYSTEM)
     find("tools", names.TOOLS)
     for part in ("prompt", "response"):
@@ -161,12 +166,15 @@ def _rivals(part: str, parts: Parts, free: list[str], records: list[Record]) -> 
     else:
         return []
     understood = names.KNOWN - names.LOOSE_PROMPT | names.REASONING | names.THUMB_COLUMNS
-    unknown = [
-        c
-        for c in free
-        if normalize_name(c) not in understood and normalize_name(c).rpartition("_")[2] not in names.NOTE_WORDS
-    ]
-    return [column for column in unknown if length(column) > shortest]
+
+    def is_rival(column: str) -> bool:
+        name = normalize_name(column)
+        last_word = name.rpartition("_")[2]
+        if name in understood or last_word in names.NOTE_WORDS or name == f"{normalize_name(found)}_text":
+            return False
+        return length(column) > (0 if part == "response" and last_word in names.ANSWER_WORDS else shortest)
+
+    return list(filter(is_rival, free))
 
 
 def _check_paired(parts: Parts, columns: list[str]) -> None:

@@ -10,13 +10,15 @@ from typing import Any
 
 from tutelage.data.api_logs import REQUESTS, logged_call
 from tutelage.data.names import CHOSEN, matching_columns, thumb
-from tutelage.data.records import Record, Source, is_blank, without
+from tutelage.data.records import Record, Source, decoded, is_blank, without
 from tutelage.errors import UserError
 
 Converter = Callable[[Record], list[Record] | None]
 
 # The columns by which a format is known in a table, where every cell is text.
-_TEXT_KEYS = {"input_text", "chosen_messages", "image", "images", "audio", "audios", "video", "videos", *REQUESTS}
+_TEXT_KEYS = {"input_text", "chosen_messages", "image", "images", "audio", "audios", "video", "videos"}
+_TEXT_KEYS |= {"answers", "Answers"}
+_USUAL_SHAPES = {"messages", "conversations", "system", "tools", "id"}
 
 
 def convert(record: Record, ranking: bool, notes: Counter[str]) -> list[Record] | None:
@@ -24,7 +26,7 @@ def convert(record: Record, ranking: bool, notes: Counter[str]) -> list[Record] 
 
     `ranking` says that the stage compares answers.
     """
-    if not any(isinstance(value, dict | list) for value in record.values()) and record.keys().isdisjoint(_TEXT_KEYS):
+    if record.keys() <= _USUAL_SHAPES or not any(_may_be_foreign(*column) for column in record.items()):
         return None  # most records, which this spares every converter
     converters = _CONVERTERS | {"OpenAssistant trees": _rankings if ranking else _best_path}
     records, changed = [record], False
@@ -34,6 +36,12 @@ def convert(record: Record, ranking: bool, notes: Counter[str]) -> list[Record] 
             records = [new for old, result in zip(records, results, strict=True) for new in result or [old]]
             changed = True
     return records if changed else None
+
+
+def _may_be_foreign(column: str, value: object) -> bool:
+    if column in REQUESTS and isinstance(value, str):  # such as Alpaca's `input`
+        return value.startswith("{")
+    return column in _TEXT_KEYS or isinstance(value, dict | list)
 
 
 def is_foreign(record: Record) -> bool:
@@ -133,11 +141,13 @@ def _squad_articles(record: Record) -> list[Record] | None:
 
 def _squad_answers(record: Record) -> list[Record] | None:
     """SQuAD lists an answer from each annotator. The first is trained, and a question with none is unusable."""
+    for column in matching_columns(record, ("answer", "answers")):
+        match decoded(record[column]):
+            case {"text": texts, "answer_start": _} | [{"text": texts, "answer_start": _}, *_]:
+                return [record | {column: _first(texts)}]
     match record:
-        case {"question": _, "answers": {"text": texts, "answer_start": _} | {"text": list(texts)}}:
+        case {"question": _, "answers": {"text": list(texts)}}:
             return [record | {"answers": _first(texts)}]
-        case {"question": _, "answers": [{"text": text, "answer_start": _}, *_]}:
-            return [record | {"answers": text}]
         case {"question": _, "context": _, "answers": [] | [str() | int() | float(), *_] as texts}:
             return [record | {"answers": _first(texts)}]
     return None

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Collection, Iterable
+from functools import lru_cache
 
 
 def _names(words: str) -> frozenset[str]:
@@ -35,11 +36,13 @@ LABEL = _names("label labels category intent sentiment class 标签 类别 分�
 METADATA = _names("id idx index uuid url title source meta metadata date timestamp language lang column_1 编号 序号")
 
 # Columns that describe a row and cannot be its answer, by the last word of their names.
-NOTE_WORDS = METADATA | _names("at by time name email author annotator split file link")
+NOTE_WORDS = METADATA | _names("at by time name email author annotator split file link difficulty level priority")
+# Columns that may be its answer, however short their cells are.
+ANSWER_WORDS = RESPONSE | _names("resolution fix remedy advice action 解决方案 处理结果")
 
 # A multiple-choice question's options: a list, or a column each, such as "A", "option_b" or "choice 3".
 OPTION_LIST = _names("choices options endings 选项")
-OPTION = re.compile(r"[a-j]|(option|choice|ending|opt?|选项)_?[a-j\d]")
+OPTION = re.compile(r"(answer_)?[a-j]|(option|choice|ending|opt?|选项)_?[a-j\d]")
 
 # Feedback.
 CHOSEN = _names(
@@ -70,6 +73,7 @@ LOG_DATE = _names("date day datum fecha 日期")
 KNOWN = MESSAGES | PROMPT | RESPONSE | SYSTEM | LOOSE_PROMPT | LABEL | CHOSEN | REJECTED | LOG_ID | LOG_ROLE
 
 
+@lru_cache(1024)
 def normalize_name(name: str) -> str:
     """Fold "System Prompt ", "systemPrompt" and "system-prompt (optional)" into "system_prompt"."""
     plain = re.sub(r"(?<=\S)\s*\([^()]*\)\s*$", "", unicodedata.normalize("NFKC", name))

@@ -4,7 +4,6 @@ import reprlib
 
 from tutelage.data.names import thumb
 from tutelage.data.records import Record, is_blank
-from tutelage.data.transcripts import read_transcript as read_transcript
 from tutelage.errors import UserError
 from tutelage.text.messages import Message
 

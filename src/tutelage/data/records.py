@@ -1,15 +1,22 @@
 """What every file format is read into, before any column has a meaning."""
 
+import ast
+import json
+import re
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime, time, timedelta
 from decimal import Decimal
 from typing import Any
 
 from tutelage.data.rows import Unusable
-from tutelage.text.messages import to_json
+from tutelage.errors import UserError
+from tutelage.text.messages import from_json, to_json
 
 Record = dict[str, Any]
+
+_NUMPY_ARRAY = re.compile(r"\barray\((?=\[)|(?<=\]),\s*dtype=\w+\)")  # what NumPy prints around a list
 
 
 @dataclass
@@ -59,6 +66,25 @@ def json_as_written(value: object) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(json_as_written, value))}]"
     return str(value) if isinstance(value, WrittenFloat) else to_json(value)
+
+
+def from_cell(value: object, column: str) -> object:
+    """A list or an object that a table holds as text: JSON, or Python's spelling, which is how dataframes save it."""
+    try:
+        return from_json(value, column)
+    except UserError as error:
+        try:
+            return json.loads(json.dumps(ast.literal_eval(_NUMPY_ARRAY.sub("", str(value)))))
+        except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+            raise error from None
+
+
+def decoded(value: object) -> Any:
+    """Like `from_cell`, for a value that may just as well be prose."""
+    if isinstance(value, str) and value.startswith(("{", "[{")):
+        with suppress(UserError):
+            return from_cell(value, "")
+    return value
 
 
 def without(record: Record, *columns: str | None) -> Record:

@@ -1,7 +1,5 @@
 """Makes a row from a record, once its columns have their meanings."""
 
-import ast
-import json
 import re
 import shlex
 import statistics
@@ -11,17 +9,17 @@ from contextlib import suppress
 from typing import Any
 
 from tutelage.data import names
-from tutelage.data.api_logs import answers_in
+from tutelage.data.api_logs import answers_in, is_envelope
 from tutelage.data.columns import Layout
 from tutelage.data.nested import as_reference, lookup, reference_column
 from tutelage.data.preferences import as_ranking, as_thumb
-from tutelage.data.records import Record, is_blank, json_as_written
+from tutelage.data.records import Record, decoded, from_cell, is_blank, json_as_written
 from tutelage.data.rows import Row, cut_off, thoughts_of
 from tutelage.data.stages import accepted_kinds, columns_option
 from tutelage.data.transcripts import read_transcript, shared_ending, special_tokens, unknown_marker, without_end_marker
 from tutelage.data.turns import is_message, read_messages, read_tools, roles_inside
 from tutelage.errors import UserError
-from tutelage.text.messages import Message, Tool, as_text, check_json, from_json, kind_of
+from tutelage.text.messages import Message, Tool, as_text, check_json, kind_of
 from tutelage.text.thoughts import answer_of, with_thought
 
 _LISTED_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']""")
@@ -51,7 +49,8 @@ class RowMaker:
             "assistant": shared_ending(values(layout.response or layout.chosen, str), legacy),
         }
         lists = [items for items in values(layout.response, list) if all(isinstance(item, str) for item in items)]
-        self.lists_are_answers = _are_answers(lists, "ranking" in kinds, "response" in named)
+        is_clear = "response" in named or bool(names.matching_columns(layout.response, names.LABEL))
+        self.lists_are_answers = _are_answers(lists, "ranking" in kinds, is_clear)
 
     def __call__(self, place: str, record: Record) -> Row:
         """Raise a `UserError` if the record is unusable."""
@@ -119,13 +118,13 @@ class RowMaker:
         """The turns before the response column's, and the tools."""
         layout, messages = self.layout, []
         for column in layout.history:
-            if history := _from_cell(record.get(column), column):
+            if history := from_cell(record.get(column), column):
                 if not isinstance(history, list) or not all(_is_exchange(item) for item in history):
                     raise UserError(f"{column} must be a list of [prompt, response] pairs")
                 messages += self._messages(history)
-        tools = [tool for column in layout.tools for tool in read_tools(_from_cell(record.get(column), column))]
+        tools = [tool for column in layout.tools for tool in read_tools(from_cell(record.get(column), column))]
         for column in layout.messages:
-            given = _from_cell(record.get(column), column)
+            given = from_cell(record.get(column), column)
             messages += [] if given == [] and (layout.chosen or layout.ranked) else self._messages(given)
         if layout.prompt:
             request = record.get(layout.prompt[0])
@@ -142,7 +141,7 @@ class RowMaker:
         if len(layout.ranked) > 1:
             return [self._turns(record, (c,), "assistant") for c in layout.ranked if not is_blank(record.get(c))]
         for column in layout.ranked or (() if self.lists_are_answers else layout.response[:1]):
-            items = _from_cell(record.get(column), column) if layout.ranked else record.get(column)
+            items = from_cell(record.get(column), column) if layout.ranked else record.get(column)
             kinds = str | list if layout.ranked else str  # a ranked answer may be a list of its turns
             if isinstance(items, list) and len(items) > 1 and all(isinstance(item, kinds) for item in items):
                 return [self._turns({column: item}, (column,), "assistant") for item in items]
@@ -158,7 +157,7 @@ class RowMaker:
             return self._messages(answers[0])
         if isinstance(value, str) and _LISTED_MESSAGES.match(value):
             with suppress(UserError):  # an answer that only writes a conversation out stays text
-                turns = self._messages(_from_cell(value, columns[0]))
+                turns = self._messages(from_cell(value, columns[0]))
                 if turns[-1]["role"] == role and (role == "user" or compared or turns[0]["role"] == role):
                     return turns
         if isinstance(value, list | dict) and value:
@@ -204,6 +203,12 @@ class RowMaker:
 
     def _text(self, value: object, column: str, part: str) -> str:
         """A structured prompt or response becomes its JSON, which is what someone who extracts fields wants."""
+        if part != "prompt" and part not in self.named and (inner := decoded(value)) is not value:
+            match part, inner:
+                case "system", [{"text": _}, *_]:
+                    value = inner
+                case "response", _ if is_envelope(inner):
+                    value = inner
         if not isinstance(value, dict | list | bool):
             return as_text(value, column)
         check_json(value, column)
@@ -215,10 +220,13 @@ class RowMaker:
                 return str(read_messages([{"role": "system", "content": parts}], self.notes)[0]["content"])
         if part not in self.named and not isinstance(value, bool):
             roles = roles_inside(value)
-            is_envelope = (
-                roles == {"assistant"} if part == "response" else roles and column not in self.layout.prompt[1:]
-            )
-            if is_envelope or part not in ("prompt", "response"):
+            if part == "response" and is_envelope(value):
+                raise UserError(
+                    f"{column} holds an API's response with no answer. The call may have failed. "
+                    f"To train on its JSON, pass {columns_option(self.layout)}"
+                )
+            wraps = roles == {"assistant"} if part == "response" else roles and column not in self.layout.prompt[1:]
+            if wraps or part not in ("prompt", "response"):
                 what = "messages in a format that is not known" if roles else f"{kind_of(value)}, not text"
                 raise UserError(
                     f"{column} holds {what}. Name the value inside it, as in --columns "
@@ -228,13 +236,13 @@ class RowMaker:
         return json_as_written(value)
 
 
-def _are_answers(lists: list[list[str]], ranking_stage: bool, named: bool) -> bool:
+def _are_answers(lists: list[list[str]], ranking_stage: bool, is_clear: bool) -> bool:
     """Whether each of a response column's lists is one answer, such as a row's tags, and not a ranking of answers."""
     if all(len(items) == 1 for items in lists):  # a text that is only wrapped in a list
         return False
     if 20 * sum(len(items) < 2 for items in lists) >= len(lists):  # too many have nothing to rank
         return True
-    if ranking_stage or named:
+    if ranking_stage or is_clear:
         return not ranking_stage
     items = [item for each in lists for item in set(each)]
     is_short = statistics.median(map(len, items)) <= _MAX_TAG_LENGTH
@@ -270,14 +278,3 @@ def _with_system(messages: list[Message], system: str) -> list[Message]:
         if first["content"] != system:
             system = f"{system}\n\n{first['content']}"
     return [{"role": "system", "content": system}, *messages]
-
-
-def _from_cell(value: object, column: str) -> object:
-    """A list that a table holds as text: JSON, or Python's spelling, which is how dataframes save it."""
-    try:
-        return from_json(value, column)
-    except UserError as error:
-        try:
-            return json.loads(json.dumps(ast.literal_eval(str(value))))
-        except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
-            raise error from None

@@ -28,6 +28,7 @@ _LOSS_FLAGS = dict.fromkeys(["weight", "loss", "loss_weight", "loss_scale", "los
 _LOSS_FLAGS |= {"train": True, "training": True, "trainable": True, "mask": False, "masked": False}
 _FLAG_VALUES = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _MAY_AFFECT_LOSS = re.compile("loss|train|mask|weight|learn|ignore|skip")
+_MAY_MARK_TARGETS = re.compile("target|label|supervis")  # with any value but false, these only describe a turn
 
 # One object may hold a whole exchange, as in Firefly's {"human": ..., "assistant": ...} and XTuner's input and output.
 _EXCHANGE_KEYS = {
@@ -82,6 +83,8 @@ def roles_inside(value: object) -> set[str]:
 
 def _converted(item: Any, notes: Counter[str]) -> list[Any]:
     match item:
+        case {"role": str(), "content": str()} | {"from": str(), "value": str()} if len(item) == 2:
+            return [item]
         case [question, reply]:
             return [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
         case {"type": "function_call" | "function_call_output"} if "role" not in item:
@@ -135,7 +138,8 @@ def _weight(name: str, value: object) -> int:
 def _note_unused(keys: dict[str, Any], notes: Counter[str]) -> None:
     for name, value in keys.items():
         if value not in (None, "", [], {}):
-            if _MAY_AFFECT_LOSS.search(name):
+            flags = [key for key in value if key in _LOSS_FLAGS] if isinstance(value, dict) else []
+            if flags or _MAY_AFFECT_LOSS.search(name) or (value is False and _MAY_MARK_TARGETS.search(name)):
                 raise UserError(f"{name!r} may say what is trained, but is not understood. Use weight: 0 on a turn")
             notes[f"unused key in messages, {reprlib.repr(name)}"] += 1
 

@@ -71,6 +71,8 @@ def as_text(value: object, what: str) -> str:
         try:
             value.encode()
         except UnicodeEncodeError as error:
+            if 0 <= (byte := ord(value[error.start]) - 0xDC80) < 128:  # as "surrogateescape" keeps it
+                raise UserError(f"{what} holds a byte in another encoding than the rest ({byte + 128:#x})") from None
             raise UserError(f"{what} holds half of a character (lone surrogate {value[error.start]!a})") from None
         return value
     if type(value) is int or (isinstance(value, float) and math.isfinite(value)):
@@ -118,6 +120,8 @@ def _alias(client: str) -> str:
 def _message(raw: object, strict: bool) -> Message:
     if not isinstance(raw, dict):
         raise UserError(f"must be an object with a role and content, not {kind_of(raw)}")
+    if len(raw) == 2 and raw.get("role") in ("system", "user", "assistant") and isinstance(raw.get("content"), str):
+        return {"role": raw["role"], "content": as_text(raw["content"], "content")}  # most messages, in half the time
     given = {str(key).strip().lower(): value for key, value in raw.items() if value is not None}
     client = as_text(given.get("role", given.get("from")), "role")
     if not (role := role_of(client)):
