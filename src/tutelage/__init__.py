@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from tutelage.engine.llm import LLM
     from tutelage.evals.quantization_error import QuantizationReport
     from tutelage.evals.report import EvalReport
-    from tutelage.feedback.promotions import Switch
+    from tutelage.feedback.promotions import Promotion
     from tutelage.methods.job import Result
     from tutelage.rl.reward_model import RewardModel
     from tutelage.workflows.improve import Improvement
@@ -203,7 +203,7 @@ def improve(model: str | Path, **options: Any) -> Improvement:
     return improve(model, ImproveOptions.of(options), Terminal())
 
 
-def rollback(**options: Any) -> Switch:
+def rollback(**options: Any) -> Promotion:
     """Undo a `workspace`'s last promotion."""
     from tutelage.feedback.promotions import Promotions
     from tutelage.feedback.workspace import Workspace

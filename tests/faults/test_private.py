@@ -1,6 +1,7 @@
 """A model's folder can be handed out: all that quotes a row is in the private folder beside it."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -8,7 +9,8 @@ from tiny import write_rows
 
 import tutelage
 from tutelage.errors import UserError
-from tutelage.formats.private import forget_rows, private_folder
+from tutelage.feedback.erasure import forget_rows
+from tutelage.formats.private import private_folder
 
 
 def quoting(folder, text=b"Bike"):
@@ -26,6 +28,7 @@ def test_no_row_is_in_the_models_folder_and_the_verdict_is_shown_again(train, st
     options = {"rows": 12, "tensorboard": True} | ({} if stage == "improve" else {"eval_rows": 4})
     result = train(stage, out := tmp_path / "desk", **options)
     assert not quoting(out)
+    assert os.name == "nt" or (tmp_path / "desk.private").stat().st_mode & 0o777 == 0o700
     assert {path.name for path in out.iterdir() if path.is_dir()} <= {"adapter", "checkpoints", "tensorboard"}
     assert "Answers" not in (out / "report.html").read_text("utf-8")
     assert "sample" not in (out / "metrics.jsonl").read_text()

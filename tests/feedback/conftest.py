@@ -16,6 +16,6 @@ def give(workspace):
         *messages, answer = chat(*texts)
         answer |= {"finish_reason": "length"} if cut else {}
         loser = rejected and {"role": "assistant", "content": rejected}
-        return Entries(Workspace(workspace)).save(Entry("tiny", messages, None, answer, rejected=loser, **feedback))
+        return Entries(Workspace(workspace)).save(Entry("tiny", messages, None, answer, rejected=loser, **feedback))[0]
 
     return save

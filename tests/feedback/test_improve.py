@@ -21,7 +21,8 @@ from tutelage.evals.results import Score
 from tutelage.feedback.entries import Entries, Entry
 from tutelage.feedback.erasure import erase_copies
 from tutelage.feedback.promotions import Promotions
-from tutelage.feedback.training_rows import digest, is_held_out, matches_version_1, training_rows
+from tutelage.feedback.training_rows import digest, is_held_out, training_rows
+from tutelage.feedback.version_1 import matches_digest
 from tutelage.feedback.workspace import Workspace
 from tutelage.train.run import read_metrics
 from tutelage.workflows.replay import replay_rows
@@ -170,8 +171,8 @@ def test_the_digest_is_the_same_in_every_process():
     ]
     assert {found.decode() for found, _ in runs} == {digest(rows)}
     assert runs[0][1] != runs[1][1]  # these seeds do order the set differently
-    assert all(matches_version_1(hashlib.sha256(text.strip()).hexdigest(), rows) for _, text in runs)
-    assert not matches_version_1(hashlib.sha256(b"other rows").hexdigest(), [])
+    assert all(matches_digest(hashlib.sha256(text.strip()).hexdigest(), rows) for _, text in runs)
+    assert not matches_digest(hashlib.sha256(b"other rows").hexdigest(), [])
 
 
 def test_votes_on_one_answer_add_up_and_a_prompt_stays_on_its_side(give, workspace):

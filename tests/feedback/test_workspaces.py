@@ -21,6 +21,7 @@ from tutelage.feedback.promotions import Promotions, check_replaceable
 from tutelage.feedback.workspace import Workspace
 from tutelage.formats.hub import Source, locate
 
+RECORD = {"made_by": "tutelage", "format_version": 2, "stage": "sft", "models": {}}
 pytestmark = pytest.mark.usefixtures("project")
 
 
@@ -47,7 +48,7 @@ def train(folder, weights=None, **run):
     """Nothing here loads a model, so any bytes do for weights."""
     (folder := Path(folder).resolve()).mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text("{}")
-    (folder / "run.json").write_text(json.dumps({"stage": "sft", "models": {}} | run))
+    (folder / "run.json").write_text(json.dumps(RECORD | run))
     (folder / "model.safetensors").write_text(weights or str(folder))
     return str(folder)
 
@@ -157,7 +158,7 @@ def test_migrating_keeps_the_entries_and_never_reuses_an_id():
     entries = Entries(Workspace("desk"))
     assert entries.all() == [Entry("old", [], None, None, correction="Thanks!", created=1000, id=7)]
     entries.delete(7)
-    assert entries.save(Entry("old", [], None, None, correction="Again")).id == 8
+    assert entries.save(Entry("old", [], None, None, correction="Again"))[0].id == 8
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -173,6 +174,13 @@ def test_a_model_in_service_or_kept_for_a_rollback_is_not_replaced(project, monk
     tutelage.rollback(workspace=project / "far/away")
     for model in models:
         check_replaceable(project / model)
+
+
+def test_another_programs_database_nearby_does_not_stop_an_overwrite():
+    Path("app").mkdir()
+    with closing(sqlite3.connect("app/feedback.db")) as other:
+        other.execute("CREATE TABLE votes (text)")
+    assert check_replaceable(Path(train("desk"))) is None
 
 
 def test_a_released_project_opens_in_another_place_and_deleting_reaches_its_reports(project):

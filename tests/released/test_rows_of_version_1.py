@@ -8,7 +8,7 @@ import pytest
 
 import tutelage
 from tutelage.evals.report import EvalReport
-from tutelage.formats.private import move_rows_out
+from tutelage.formats.version_1 import move_rows_out
 
 
 @pytest.fixture

@@ -14,6 +14,8 @@ from serving import running
 import tutelage
 from tutelage.feedback.entries import Entries
 from tutelage.feedback.workspace import Workspace
+from tutelage.formats.hf_model import raw_config
+from tutelage.formats.hub import locate
 from tutelage.train.shards import Shards
 from tutelage.train.teacher import Teacher
 
@@ -82,6 +84,16 @@ def test_a_model_folder_gives_the_same_answer(expected, name):
 @pytest.mark.parametrize("name", ["desk", "desk/adapter", "desk-2", "int8", "int4"])
 def test_a_tuned_folder_is_greedy_by_default(expected, name):
     assert tutelage.load(name, quant="none").sampling().temperature == 0
+
+
+def test_a_reward_adapter_has_the_shift_of_its_merged_model(expected):
+    out = resume(expected, "reward").out
+    run = json.loads((out / "run.json").read_text())
+    (out / "run.json").write_text(json.dumps(run | {"format_version": 1}))
+    weights = out / "adapter/adapter_model.safetensors"
+    save_file(load_file(weights), out / "bare")  # version 1 wrote no metadata
+    (out / "bare").replace(weights)
+    assert raw_config(locate(out / "adapter"))["reward_shift"] == raw_config(locate(out))["reward_shift"] != 0
 
 
 def test_every_rating_is_still_there(expected):

@@ -69,6 +69,22 @@ def test_others_feedback_needs_the_admin_key(serve, monkeypatch, capsys, given):
     assert call("DELETE", "/2", "b").status_code == call("DELETE", "/1", key="admin-secret").status_code == 200
 
 
+def test_a_completions_id_does_not_open_anothers_entry(serve):
+    http, issued = serve(api_key="secret").http, f"chatcmpl-{'0' * 32}"
+
+    def rate(token, completion_id, **body):
+        headers = {"Authorization": "Bearer secret"} | ({"X-Feedback-Token": token * 16} if token else {})
+        return http.post("/v1/feedback", headers=headers, json={"completion_id": completion_id, "rating": "up"} | body)
+
+    for token, name in ("a", issued), (None, "ticket-1"), (None, issued.replace("0", "1")):
+        rate(token, name, messages=chat("Hi", "Hello"), correction="Secret")
+    assert {rate(token, name).status_code for token in ("b", None) for name in (issued, "ticket-1")} == {404}
+    assert rate("b", issued, messages=chat("Hi", "Hello"), rating="down").json()["correction"] is None
+    assert (
+        rate("a", issued).json()["correction"] == rate(None, issued.replace("0", "1")).json()["correction"] == "Secret"
+    )
+
+
 @pytest.mark.parametrize("key", ["api_key", "admin_key"])
 def test_either_key_alone_closes_the_list(serve, key):
     headers = {"Authorization": "Bearer secret" if key == "api_key" else "Bearer"}

@@ -7,7 +7,10 @@ import pytest
 from tiny import chat, make_model, until
 
 import tutelage
+from tutelage.feedback.entries import Entries
+from tutelage.feedback.export import lines_of
 from tutelage.feedback.promotions import Promotions
+from tutelage.feedback.training_rows import training_rows
 from tutelage.feedback.workspace import Workspace
 
 
@@ -71,6 +74,13 @@ def test_a_changed_vote_replaces_the_first_however_it_is_sent(serve):
         for name, rating in ("ann", "up"), ("bob", "down"):
             rate(server, messages=chat("Hi", "Hello"), rating=rating, **{person: name})
         assert votes() == ["down", "up"]
+    for name, rating in ("ann", "up"), ("bob", "up"), ("bob", "down"):
+        rate(server, completion_id="shared", messages=chat("Hi", "Hello"), rating=rating, user=name)
+    assert votes() == ["down", "up"]
+    for _ in "ann", "bob":
+        winner, loser = complete(server, seed=1, temperature=1), complete(server, seed=2, temperature=1)
+        rate(server, completion_id=winner.id, rejected_id=loser.id)
+    assert len(votes()) == 2
     for correction in "One", "Two", "Two":
         rate(server, messages=chat("Hi", "Hello"), correction=correction)
     assert len(votes()) == 2
@@ -92,6 +102,17 @@ def test_a_correction_is_withdrawn_from_the_database_and_from_exports(serve):
     rate(server, messages=chat("Private?", "No"), rating="up")
     assert server.http.delete(f"/v1/feedback/{entry}/rating").json()["deleted"]
     assert held() == ([], 1)
+
+
+def test_an_answer_whose_call_was_cut_off_gives_no_row(server, script):
+    script('Well.<tool_call>{"name": "look", "arguments": {"at": "' + "far " * 99)
+    tools = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}]
+    cut = server.client.chat.completions.create(model="", messages=chat("Cut?"), tools=tools, max_tokens=90)
+    assert (cut.choices[0].finish_reason, cut.choices[0].message.content) == ("length", "Well.")
+    entries = Entries(server.models.workspace)
+    for vote in {"rating": "up"}, {"rejected": "No."}:
+        entry = entries.get(rate(server, completion_id=cut.id, **vote).json()["id"])
+        assert (training_rows([entry]), [line for line in lines_of([entry]) if b"Well." in line]) == ([], [])
 
 
 def test_a_deleted_conversation_leaves_the_servers_memory(server):
@@ -188,7 +209,7 @@ def test_a_promotion_and_a_rollback_drop_no_request(serve, tiny):
 def test_a_model_that_does_not_load_is_not_promoted(serve, tiny, tmp_path):
     server, broken = serve(), make_model(tmp_path / "broken")
     (broken / "model.safetensors").write_bytes(b"cut off")
-    switches = Promotions(server.models.workspace)
+    promotions = Promotions(server.models.workspace)
     with pytest.raises(tutelage.UserError, match="damaged"):
-        switches.promote(str(tiny()), str(broken))
-    assert (complete(server).model, switches.standing()) == (tiny().name, [])
+        promotions.promote(str(tiny()), str(broken))
+    assert (complete(server).model, promotions.standing()) == (tiny().name, [])

@@ -68,9 +68,13 @@ def test_a_run_writes_its_verdicts_settings_and_they_are_inferred_for_an_older_r
     assert saved("copy of the base", locate(base)) == PUBLISHED
 
     quantized, run = shutil.copytree(base, tmp_path / "quantized"), {"made_by": "tutelage", "format_version": 1}
+    run["models"] = {str(shutil.copytree(base, tmp_path / "published")): "hash"}
     (base / "run.json").write_text(json.dumps(run | {"stage": stage, "options": {"temperature": 0.6}}))
     (quantized / "run.json").write_text(json.dumps(run | {"stage": "quantize", "models": {str(base): "hash"}}))
     assert load_sampling(locate(base)) == load_sampling(locate(quantized)) == saved("copy", locate(base)) == expected
+    for folder in quantized, base:
+        edit_json(folder / "generation_config.json", temperature=0.2)
+        assert load_sampling(locate(folder)) == PUBLISHED | {"temperature": 0.2}
 
 
 def test_the_modelfile_has_the_folders_settings_and_turns_off_ollamas_own(base, tmp_path):

@@ -7,7 +7,7 @@ from filelock import FileLock
 
 from tutelage.console import SILENT, Reporter
 from tutelage.errors import UserError
-from tutelage.feedback.identity import stamp
+from tutelage.feedback import version_1
 from tutelage.feedback.promotions import Promotions
 from tutelage.feedback.workspace import Workspace, relocate
 from tutelage.formats.files import check_version, read_json, write_json
@@ -28,7 +28,7 @@ def default_workspace(source: Source, reporter: Reporter = SILENT) -> Workspace:
         home.mkdir(exist_ok=True)
         with FileLock(home / ".lock"):
             workspace = _choose(home, source, reporter)
-            owner = {"model": source.name, "root": str(workspace.folder), "stamp": stamp(source)}
+            owner = {"model": source.name, "root": str(workspace.folder), "stamp": source.stamp()}
             write_json(workspace.folder / _OWNER, {"format_version": FORMAT_VERSION} | owner)
             return workspace
     except (OSError, UserError):  # a server that cannot write here can still answer
@@ -48,36 +48,18 @@ def _owns(source: Source, file: Path) -> bool:
     check_version(file, owner["format_version"], FORMAT_VERSION)
     places = relocate(owner["model"], owner["root"], file.parent), owner["model"]
     renamed = Path(owner["model"]).is_absolute() and not any(Path(place).exists() for place in places)
-    return source.name in places or (renamed and owner["stamp"] == stamp(source))
+    return source.name in places or (renamed and owner["stamp"] == source.stamp())
 
 
 def _is_free(folder: Path, source: Source, reporter: Reporter) -> bool:
-    """Version 1 recorded no owner, so its workspace is free for a model unless something shows that it is another's."""
+    """A workspace of version 1 names no owner, so its promotions or else its ratings have to tell whose it is."""
     if (folder / _OWNER).exists():
         return False
-    workspace, name = Workspace(folder), Path(source.name).name
-    switches = Promotions(workspace)
-    if promotions := [switch for switch in switches.standing() if Path(switch.old).name == name]:
+    promotions = Promotions(workspace := Workspace(folder))
+    if namesakes := [each for each in promotions.standing() if Path(each.old).name == Path(source.name).name]:
         return any(
-            source.name == relocate(switch.old, switch.root or "", folder)
-            or (switches.replaces(switch, source) and (switch.root or not Path(switch.old).exists()))
-            for switch in promotions
+            source.name == relocate(each.old, each.root or "", folder)
+            or (promotions.replaces(each, source) and (each.root or not Path(each.old).exists()))
+            for each in namesakes
         )
-    rated = dict(map(tuple, workspace.read("SELECT model, max(created) FROM feedback GROUP BY model")))
-    if source.short_name not in rated:  # a model on the Hub is recorded with its owner's name
-        return not any(Path(model).name == name for model in rated)
-    configs = (
-        [] if source.revision else [c for depth in range(3) for c in Path().glob(f"{'*/' * depth}{name}/config.json")]
-    )
-    if namesakes := [config for config in configs if config.parent.resolve() != source.folder.resolve()]:
-        if min(map(_written, namesakes)) <= rated[name] < _written(source.file("config.json")):
-            return False
-        reporter.say(
-            f"{folder} does not record which model named {name} its ratings are on, and now belongs to {source.name}. "
-            f"If they are on {namesakes[0].parent}, delete {folder / _OWNER} and serve that model first."
-        )
-    return True
-
-
-def _written(path: Path) -> int:
-    return int(path.stat().st_mtime)
+    return version_1.ratings_may_be_on(source, workspace, folder / _OWNER, reporter)

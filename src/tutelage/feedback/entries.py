@@ -11,6 +11,7 @@ from tutelage.feedback.workspace import Workspace
 from tutelage.text.messages import Message, Tool
 
 _JSON_COLUMNS = "messages", "tools", "answer", "rejected"
+_NOT_SHOWN = "owner", "voter", "rejected_id"
 _OWNED = "(?1 IS NULL OR owner = ?1)"
 
 
@@ -31,11 +32,10 @@ class Entry:
     id: int | None = None
     owner: str | None = None  # the hash of the token that may read and delete it
     voter: str | None = None  # the hash of the request's `user`
+    rejected_id: str | None = None
 
     def as_json(self) -> dict[str, Any]:
-        return {"object": "feedback"} | {
-            key: value for key, value in vars(self).items() if key not in ("owner", "voter")
-        }
+        return {"object": "feedback"} | {key: value for key, value in vars(self).items() if key not in _NOT_SHOWN}
 
     def revises(self, earlier: "Entry") -> bool:
         """Whether both are one person's feedback on the same answer, or on the same two answers in either order."""
@@ -44,6 +44,8 @@ class Entry:
         if self.completion_id and not self.rejected:  # a client may leave out the system prompt, or early turns
             same_completion = (self.completion_id, self.choice) == (earlier.completion_id, earlier.choice)
             return same_completion and _normalized(self.messages[-1]) == _normalized(earlier.messages[-1])
+        if self.rejected_id and earlier.rejected_id:  # a greedy model gives two people the same texts
+            return {self.completion_id, self.rejected_id} == {earlier.completion_id, earlier.rejected_id}
         if self.correction and earlier.correction and not (self.owner or self.voter):  # maybe two people's
             return self.correction == earlier.correction and self.messages == earlier.messages
         return (self.messages, self.tools) == (earlier.messages, earlier.tools)
@@ -55,10 +57,7 @@ class Entries:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
 
-    def save(self, entry: Entry) -> Entry:
-        return self.upsert(entry)[0]
-
-    def upsert(self, entry: Entry) -> tuple[Entry, list[Entry]]:
+    def save(self, entry: Entry) -> tuple[Entry, list[Entry]]:
         """Store an entry in place of those that it revises, so a changed or repeated vote counts once.
 
         Returns it as stored, and the entries that it replaced.
@@ -72,15 +71,12 @@ class Entries:
             insert = f"INSERT INTO feedback ({', '.join(values)}) VALUES ({', '.join('?' * len(values))})"
             return replace(entry, id=database.execute(insert, [*values.values()]).lastrowid), replaced
 
-    def about(self, completion_id: str, choice: int) -> Entry | None:
-        found = self._workspace.read(
-            "SELECT * FROM feedback WHERE completion_id = ? AND choice = ?", completion_id, choice
-        )
-        return _entry(found[-1]) if found else None
+    def about(self, completion_id: str, choice: int) -> list[Entry]:
+        return self._select("WHERE completion_id = ? AND choice = ? ORDER BY id DESC", completion_id, choice)
 
     def all(self) -> list[Entry]:
         """Oldest first."""
-        return list(map(_entry, self._workspace.read("SELECT * FROM feedback ORDER BY id")))
+        return self._select("ORDER BY id")
 
     def required(self) -> list[Entry]:
         """`all`, for a command that needs some."""
@@ -89,8 +85,7 @@ class Entries:
         raise UserError(f"{self._workspace.folder} holds no feedback. Check --workspace, or rate some answers first.")
 
     def newest(self, limit: int, before: int, owner: str | None = None) -> list[Entry]:
-        query = f"SELECT * FROM feedback WHERE {_OWNED} AND id < ?2 ORDER BY id DESC LIMIT ?3"
-        return list(map(_entry, self._workspace.read(query, owner, before, limit)))
+        return self._select(f"WHERE {_OWNED} AND id < ?2 ORDER BY id DESC LIMIT ?3", owner, before, limit)
 
     def counts(self, owner: str | None = None) -> dict[str, int]:
         sums = "total(rating = 'up'), total(rating = 'down'), count(correction), count(rejected)"
@@ -99,8 +94,7 @@ class Entries:
         return dict(zip(("up", "down", "corrections", "comparisons"), totals, strict=True))
 
     def get(self, number: int, owner: str | None = None) -> Entry | None:
-        found = self._workspace.read(f"SELECT * FROM feedback WHERE {_OWNED} AND id = ?2", owner, number)
-        return _entry(found[0]) if found else None
+        return next(iter(self._select(f"WHERE {_OWNED} AND id = ?2", owner, number)), None)
 
     def delete(self, number: int) -> None:
         self._workspace.read("DELETE FROM feedback WHERE id = ?", number)
@@ -114,13 +108,16 @@ class Entries:
             )
         return self.get(number)
 
+    def _select(self, clauses: str, *values: Any) -> list[Entry]:
+        return list(map(_entry, self._workspace.read(f"SELECT * FROM feedback {clauses}", *values)))
+
 
 def _candidates(database: sqlite3.Connection, entry: Entry) -> list[Entry]:
-    """The entries of the same person, oldest first. A completion has one reader, so its id stands for the person."""
-    values: list[str | None]
+    """The same person's entries, oldest first. One that names no person is taken to be theirs if it has their id."""
     if entry.completion_id and not entry.rejected:
-        where, values = "completion_id = ?", [entry.completion_id]
-    else:  # a comparison that is reversed has the other answer's id
+        where = "(owner IS NULL OR owner = ?) AND (voter IS NULL OR voter = ?) AND completion_id = ?"
+        values = [entry.owner, entry.voter, entry.completion_id]
+    else:  # a reversed comparison has the other answer's id
         where = "owner IS ? AND voter IS ? AND messages = ? AND (completion_id IS NULL OR rejected IS NOT NULL)"
         values = [entry.owner, entry.voter, _to_json(entry.messages)]
     return list(map(_entry, database.execute(f"SELECT * FROM feedback WHERE {where} ORDER BY id", values)))
@@ -129,7 +126,7 @@ def _candidates(database: sqlite3.Connection, entry: Entry) -> list[Entry]:
 def _merged(earlier: Entry, later: Entry) -> Entry:
     if later.rejected:
         return replace(later, id=earlier.id, created=earlier.created)
-    given = {name: value for name in ("rating", "correction", "owner") if (value := getattr(later, name))}
+    given = {name: value for name in ("rating", "correction", "owner", "voter") if (value := getattr(later, name))}
     return replace(earlier, **given)
 
 

@@ -6,12 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 from threading import Lock
 
+from tutelage.feedback import version_1
 from tutelage.feedback.entries import Entries, Entry
 from tutelage.feedback.export import lines_of
 from tutelage.feedback.promotions import Promotions
-from tutelage.feedback.workspace import Workspace, relocate, workspace_of
-from tutelage.formats.files import atomic_write, read_json
-from tutelage.formats.private import forget_rows
+from tutelage.feedback.workspace import Workspace, relocate
+from tutelage.formats import private
+from tutelage.formats.files import atomic_write, remove_all
+from tutelage.formats.record import read_record
+from tutelage.formats.version_1 import move_rows_out
 
 _REWRITING = Lock()  # or two deletions could each write back the other's rows
 
@@ -19,15 +22,23 @@ _REWRITING = Lock()  # or two deletions could each write back the other's rows
 def erase_copies(workspace: Workspace, gone: Entry, served: Path) -> None:
     """`gone` is an entry as it was, before it was deleted or lost its correction."""
     with _REWRITING:
-        for folder in recorded_runs(workspace) | set(_unrecorded_runs(workspace, served)):
-            if read_json(folder / "run.json").get("last_feedback", -1) >= (gone.id or 0):
+        version_1.add_identities(workspace)
+        promoted = {each.new: each.root for each in Promotions(workspace).after(0) if each.root}
+        for folder in recorded_runs(workspace) | version_1.improve_runs(workspace, promoted, served):
+            if read_record(folder).get("last_feedback", -1) >= (gone.id or 0):
                 forget_rows(folder)
         _erase_from_exports(workspace, gone)
 
 
+def forget_rows(out: Path) -> None:
+    """Erase the rows that a run's report and samples quote. Its figures stay."""
+    move_rows_out(out)
+    remove_all(private.private_folder(out), [private.REPORT, private.SAMPLES, private.STEP_SAMPLES])
+
+
 @contextmanager
 def quoting(workspace: Workspace, out: Path, entries: list[Entry]) -> Iterator[None]:
-    """For a run whose report will quote these entries, any of which may be deleted before it is written."""
+    """Record a run that quotes these entries. If one is deleted while it trains, its report is erased at the end."""
     workspace.write("REPLACE INTO runs VALUES (?, ?)", str(out.resolve()), str(workspace.folder))
     try:
         yield
@@ -48,18 +59,8 @@ def recorded_runs(workspace: Workspace) -> set[Path]:
     return folders
 
 
-def _unrecorded_runs(workspace: Workspace, served: Path) -> Iterator[Path]:
-    """Version 1 recorded no runs. They are looked for beside the models, by the workspace that run.json names."""
-    switches = Promotions(workspace)
-    known = [(switch.new, switch.root) for switch in (*switches.standing(), *switches.after(0)) if switch.root]
-    roots = {str(workspace.folder), *(root for _, root in known)}
-    models = [Path(relocate(new, root, workspace.folder)) for new, root in known]
-    for parent in {Path.cwd(), Path.cwd() / "runs", served.parent, *(model.parent for model in models)}:
-        yield from (folder for folder in parent.glob("*/") if workspace_of(folder) in roots)
-
-
 def _erase_from_exports(workspace: Workspace, gone: Entry) -> None:
-    """Only the lines that an export wrote for this entry go, under either rating, unless another entry gives them."""
+    """Remove each line that the entry can have been exported as, under any vote, unless another entry gives it."""
     if paths := list(workspace.folder.rglob("*.jsonl")):
         lines = lines_of([gone, replace(gone, rating="up", correction=None), replace(gone, rating="down")])
         if gone.rejected:

@@ -17,12 +17,8 @@ from tutelage.options import ExportFeedbackOptions
 
 
 def _for_sft(entry: Entry) -> Iterator[Row]:
-    liked = entry.answer if entry.rating == "up" else None
-    if (
-        (answer := corrected(entry) or liked)
-        and is_trainable(answer)
-        and (is_text_answer(answer) or "tool_calls" in answer)
-    ):
+    answer = corrected(entry) or (entry.answer if entry.rating == "up" else None)
+    if answer and is_trainable(answer) and (is_text_answer(answer) or "tool_calls" in answer):
         yield example(entry, answer)
 
 

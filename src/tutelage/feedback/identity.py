@@ -6,20 +6,20 @@ from pathlib import Path
 from tutelage.errors import UserError
 from tutelage.feedback.workspace import Workspace
 from tutelage.formats.hf_model import check_weights
-from tutelage.formats.hub import Source
+from tutelage.formats.hub import Source, locate
 
 
-def stamp(source: Source) -> str:
-    """The weight files' sizes and times, which a rename keeps and a rewrite changes."""
-    stats = [path.stat() for each in source.lineage for path in sorted(each.folder.glob("*.safetensors"))]
-    return " ".join(f"{stat.st_size}:{stat.st_mtime_ns}" for stat in stats)
+def located(name: str) -> Source | None:
+    with suppress(UserError):
+        return locate(name)
+    return None
 
 
 def identity(source: Source, workspace: Workspace) -> str:
     """`Source.identity`, cached in the workspace: hashing the weights would add seconds to each start."""
     if source.revision and not source.base:
-        return source.revision
-    key = source.name, stamp(source)
+        return source.identity()
+    key = source.name, source.stamp()
     if cached := workspace.read("SELECT identity FROM identities WHERE folder = ? AND stamp = ?", *key):
         return cached[0][0]
     found = source.identity()

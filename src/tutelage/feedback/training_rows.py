@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tutelage.data.preferences import is_text_answer
 from tutelage.data.rows import Row, cut_off, thoughts_of
@@ -27,24 +28,20 @@ def is_trainable(answer: Message) -> bool:
     return answer.get("weight") != 0
 
 
+def _is_text(answer: Message) -> bool:
+    return is_text_answer(answer) and is_trainable(answer)
+
+
 def thumb(entry: Entry, answer: Message | None, good: bool) -> Iterator[Row]:
-    if answer and is_text_answer(answer) and is_trainable(answer):
+    if answer and _is_text(answer):
         yield example(entry, answer, good)
 
 
 def pair(entry: Entry, better: Message | None, worse: Message | None) -> Iterator[Row]:
-    if better and worse and is_text_answer(better) and is_text_answer(worse) and better["content"] != worse["content"]:
+    if better and worse and _is_text(better) and _is_text(worse) and better["content"] != worse["content"]:
         ranked = better["content"], worse["content"]
-        yield Row(
-            f"feedback {entry.id}",
-            entry.messages,
-            entry.tools,
-            None,
-            {},
-            ranked,
-            unfinished=cut_off(better, worse),
-            thoughts=thoughts_of(better, worse),
-        )
+        row = Row(f"feedback {entry.id}", entry.messages, entry.tools, None, {}, ranked)
+        yield replace(row, unfinished=cut_off(better, worse), thoughts=thoughts_of(better, worse))
 
 
 def corrected(entry: Entry) -> Message | None:
@@ -74,13 +71,3 @@ def digest(rows: list[Row]) -> str:
     """The same in every process and Python version, which a repr is not."""
     contents = [[row.as_json(), sorted(row.unfinished)] for row in rows]
     return "sha256:" + hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest()
-
-
-def matches_version_1(recorded: str, rows: list[Row]) -> bool:
-    """Version 1 hashed the rows' repr. A set of two has no fixed order there, so such a digest cannot be checked."""
-    if recorded.startswith("sha256:"):
-        return False
-    names = "place", "messages", "tools", "text", "record", "ranked", "label", "expected", "unfinished"
-    reprs = (", ".join(f"{name}={getattr(row, name)!r}" for name in names) for row in rows)
-    text = f"[{', '.join(f'Row({each})' for each in reprs)}]"
-    return recorded == hashlib.sha256(text.encode()).hexdigest() or any(len(row.unfinished) > 1 for row in rows)

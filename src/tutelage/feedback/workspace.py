@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tutelage.errors import UserError
-from tutelage.formats.files import check_version, read_json
+from tutelage.formats.files import check_version
 
 DATABASE = "feedback.db"
 _APPLICATION_ID = 0x54555445  # "TUTE"
@@ -43,6 +43,7 @@ _MIGRATIONS = [
     [
         "ALTER TABLE feedback ADD owner TEXT",
         "ALTER TABLE feedback ADD voter TEXT",
+        "ALTER TABLE feedback ADD rejected_id TEXT",
         "ALTER TABLE switches ADD old_identity TEXT",
         "ALTER TABLE switches ADD new_identity TEXT",
         "ALTER TABLE switches ADD root TEXT",  # where the workspace was when the row's paths were recorded
@@ -61,6 +62,12 @@ class Workspace:
         self.path = self.folder / DATABASE
         if self.folder.is_file():
             raise UserError(f"--workspace {folder} is a file. Name a folder.")
+
+    def is_ours(self) -> bool:
+        """Whether there is a readable database whose header has our application id."""
+        with suppress(OSError), self.path.open("rb") as file:
+            return int.from_bytes(file.read(72)[68:]) == _APPLICATION_ID
+        return False
 
     def read(self, statement: str, *values: Any) -> Sequence[sqlite3.Row]:
         """Like `write`, but returns no rows where there is no database, and creates none."""
@@ -114,11 +121,3 @@ def relocate(path: str, before: str, after: str | Path) -> str:
     if not (Path(path).is_absolute() and Path(path).anchor == Path(before).anchor):  # on the Hub, or another drive
         return path
     return os.path.normpath(Path(after, os.path.relpath(path, before)))
-
-
-def workspace_of(folder: Path) -> str | None:
-    """If `improve` wrote this folder, where its workspace was then. Any path may be asked about."""
-    with suppress(UserError, OSError, AttributeError, KeyError):  # another program's run.json can hold anything
-        if (run := read_json(folder / "run.json")).get("stage") == "improve":
-            return str(Path(next(iter(run["data"]))).parent)
-    return None

@@ -58,7 +58,7 @@ def matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
 
 
 def remove_partial(folder: Path, patterns: Iterable[str]) -> None:
-    """Delete what a killed process left while `atomic_write` these files."""
+    """Delete what a killed process left while it wrote these files with `atomic_write`."""
     for path in matching(folder, [str(_partial(Path(pattern))) for pattern in patterns]):
         remove(path)
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from tutelage.formats import version_1
 from tutelage.formats.files import read_json, write_json
 from tutelage.formats.hub import Source
 from tutelage.options import PretrainOptions, RlOptions, TrainOptions
@@ -33,19 +34,9 @@ def save_generation_config(folder: Path, source: Source, stops: list[int], tuned
 
 def _read(source: Source) -> dict[str, Any]:
     config = read_json(source.file("generation_config.json"))
-    # A run of format version 1 copied its base's file, so its run.json has to say how it was evaluated.
-    run = _version_1_run(source.folder.parent if source.base else source.folder)  # a run keeps its adapter/ inside
-    if run.get("stage") == "quantize":
-        run = _version_1_run(Path(next(iter(run["models"]))))
-    if run.get("stage") in (None, "quantize"):
-        return config
-    rl_temperature = run["options"]["temperature"] if run["stage"] in ("ppo", "grpo") else None
-    return _as_evaluated(config, source.folder, rl_temperature, run["stage"] == "pretrain")
-
-
-def _version_1_run(folder: Path) -> dict[str, Any]:
-    run = read_json(folder / "run.json")
-    return run if (run.get("made_by"), run.get("format_version")) == ("tutelage", 1) else {}
+    if run := version_1.inherited_sampling(source, _DECODING):
+        return _as_evaluated(config, source.folder, *run)
+    return config
 
 
 def _as_evaluated(
@@ -55,8 +46,5 @@ def _as_evaluated(
     config = {name: value for name, value in config.items() if name not in _DECODING}
     if rl_temperature is None and not pretrained and (folder / "chat_template.jinja").is_file():
         return config | {"do_sample": False}  # transformers warns of a temperature beside this
-    return config | {
-        "do_sample": True,
-        "temperature": float(rl_temperature or 1),
-        "top_k": 0,
-    }  # its default top_k is 50
+    # Without top_k, transformers would use 50.
+    return config | {"do_sample": True, "temperature": float(rl_temperature or 1), "top_k": 0}

@@ -16,6 +16,7 @@ from torch import Tensor
 from tutelage.config import ModelConfig
 from tutelage.console import Reporter
 from tutelage.errors import UserError
+from tutelage.formats import version_1
 from tutelage.formats.adapter import Adapter, Weights
 from tutelage.formats.files import read_json, write_json
 from tutelage.formats.hf_config import family_of, parse_config, text_family, text_model, with_layers
@@ -42,7 +43,7 @@ def raw_config(source: Source) -> dict[str, Any]:
         raw |= {"vocab_size": adapter.vocab_size(load_config(source.base).vocab_size)}
         if adapter.scalar:
             raw |= {"architectures": [family.architecture(scalar=True)]} | _ONE_LABEL
-        raw |= json.loads(adapter.metadata.get("config", "{}"))
+        raw |= version_1.adapter_facts(source) | json.loads(adapter.metadata.get("config", "{}"))
     else:
         raw = text_model(read_json(source.folder / "config.json"))
     if stored_bits(source):

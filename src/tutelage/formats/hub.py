@@ -54,6 +54,11 @@ class Source:
             return _hash([self.folder / ADAPTER_CONFIG, self.weights(ADAPTER_WEIGHTS)], self.base.identity())
         return self.revision or _hash_of_weights(self.folder)
 
+    def stamp(self) -> str:
+        """The weight files' sizes and times, which a rename keeps and a rewrite changes."""
+        stats = [path.stat() for each in self.lineage for path in sorted(each.folder.glob("*.safetensors"))]
+        return " ".join(f"{stat.st_size}:{stat.st_mtime_ns}" for stat in stats)
+
     def unchanged_since(self, commit: str) -> bool:
         """Whether an earlier commit in the cache has these same weights, as it does if only the card has changed."""
         if self.base or not self.revision:
@@ -107,6 +112,16 @@ def _locate(model: str | Path, revision: str | None, adapters: tuple[str, ...]) 
     if not (folder / "config.json").is_file():
         raise UserError(f"{name} holds no model: it has no config.json. If its training was stopped, add --resume.")
     return source
+
+
+def cached_file(model: str, revision: str, name: str) -> Path:
+    """A file of a model that run.json names, without a download. It may not exist."""
+    from huggingface_hub import try_to_load_from_cache
+
+    with suppress(ValueError):  # a folder's path is not a valid name on the Hub
+        if isinstance(found := try_to_load_from_cache(model, name, revision=revision), str):
+            return Path(found)
+    return Path(model, name)
 
 
 def _hash_of_weights(folder: Path) -> str:

@@ -1,16 +1,18 @@
 """The routes."""
 
 import asyncio
+import mimetypes
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
-from importlib.resources import files
-from pathlib import PurePath
+from pathlib import Path
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import FileResponse
+from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -35,7 +37,8 @@ from tutelage.server.response_request import ResponseRequest
 from tutelage.server.responses import Response as ResponseExchange
 from tutelage.server.worker import EngineWorker
 
-_MEDIA = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_WEB = Path(__file__).with_name("web")
+mimetypes.add_type("text/javascript", ".js")  # Windows' registry may say text/plain, which browsers refuse to run
 
 
 def create_app(models: ServedModels, options: ServeOptions) -> ASGIApp:
@@ -51,7 +54,11 @@ def create_app(models: ServedModels, options: ServeOptions) -> ASGIApp:
     app = FastAPI(lifespan=lifespan, openapi_url=None, exception_handlers=dict.fromkeys(failures, _error_response))
     app.include_router(_generation_routes(models, worker, recent), prefix="/v1")
     app.include_router(feedback_routes(models, recent, keys), prefix="/v1/feedback")
-    app.include_router(_page_routes())
+    app.mount("/web", StaticFiles(directory=_WEB))
+
+    @app.get("/")
+    async def page() -> Response:
+        return FileResponse(_WEB / "index.html")
 
     @app.get("/health")
     async def health() -> Json:
@@ -74,9 +81,8 @@ async def _error_response(request: Request, error: Exception) -> Response:
             return error.response()
         case HTTPException():
             hint = "Under /v1 this server has chat/completions, completions, responses, models and feedback."
-            return ApiError(
-                error.status_code, f"{error.detail}: {request.method} {request.url.path}. {hint}"
-            ).response()
+            message = f"{error.detail}: {request.method} {request.url.path}. {hint}"
+            return ApiError(error.status_code, message).response()
         case RequestValidationError():
             param, reason = str(error.errors()[0]["loc"][-1]), error.errors()[0]["msg"]
             return ApiError(400, f"{param}: {reason}.", param).response()
@@ -103,7 +109,7 @@ def _generation_routes(models: ServedModels, worker: EngineWorker, recent: Conve
             return make(models.named(request.model), request)
 
         body = await read_body(http)
-        worker.check_room(1)  # before any work is spent on it
+        worker.check_room(1)  # a full queue refuses before the prompt is tokenized
         return Delivery(await asyncio.to_thread(prepare), worker, recent)
 
     @router.post("/chat/completions")
@@ -127,22 +133,5 @@ def _generation_routes(models: ServedModels, worker: EngineWorker, recent: Conve
         recent.response(key)
         recent.remove(key)
         return {"id": key, "object": "response", "deleted": True}
-
-    return router
-
-
-def _page_routes() -> APIRouter:
-    router = APIRouter()
-    contents = {file.name: file.read_bytes() for file in (files(__package__) / "web").iterdir() if file.is_file()}
-
-    @router.get("/web/{name}")
-    async def asset(name: str) -> Response:
-        if name not in contents:
-            raise HTTPException(404)
-        return Response(contents[name], media_type=_MEDIA.get(PurePath(name).suffix))
-
-    @router.get("/")
-    async def page() -> Response:
-        return await asset("index.html")
 
     return router

@@ -9,7 +9,7 @@ from tutelage.console import Reporter
 from tutelage.engine.llm import LLM
 from tutelage.errors import UserError
 from tutelage.feedback.default_workspace import default_workspace
-from tutelage.feedback.promotions import Promotions, Switch
+from tutelage.feedback.promotions import Promotions, Promotion
 from tutelage.feedback.workspace import Workspace
 from tutelage.formats.hub import locate
 from tutelage.hardware import return_free_memory, trim_heap
@@ -24,10 +24,10 @@ class ServedModels:
     def __init__(self, model: str | Path, options: ServeOptions, reporter: Reporter) -> None:
         source, self._options, self._reporter = locate(model), options, reporter
         self.workspace = Workspace(options.workspace) if options.workspace else default_workspace(source, reporter)
-        self._switches = Promotions(self.workspace, reporter)
-        self._seen = max((switch.id for switch in self._switches.after(0)), default=0)
+        self._promotions = Promotions(self.workspace, reporter)
+        self._seen = max((promotion.id for promotion in self._promotions.after(0)), default=0)
         self.rival: LLM | None = None
-        if (name := self._switches.in_place_of(source)) != source.name:
+        if (name := self._promotions.in_place_of(source)) != source.name:
             self._reporter.say(f"{name} was promoted in place of {source.name}.")
         self.current = self._load(name)
         if options.compare:
@@ -63,22 +63,24 @@ class ServedModels:
         last_error = None
         while not self._closing.wait(POLL_SECONDS):
             try:
-                for switch in self._switches.after(self._seen):
-                    if switch.old == self.current.source.name or self._switches.replaces(switch, self.current.source):
-                        self._switch(switch)
-                    self._seen = switch.id
+                for promotion in self._promotions.after(self._seen):
+                    if promotion.old == self.current.source.name or self._promotions.replaces(
+                        promotion, self.current.source
+                    ):
+                        self._carry_out(promotion)
+                    self._seen = promotion.id
             except UserError as error:
                 if last_error != (last_error := str(error)):
                     self._reporter.say(last_error)
 
-    def _switch(self, switch: Switch) -> None:
-        self._switches.report(switch, "loading")
+    def _carry_out(self, promotion: Promotion) -> None:
+        self._promotions.report(promotion, "loading")
         try:
-            self.current = self._with_unique_name(self._load(self._switches.target(switch)))
+            self.current = self._with_unique_name(self._load(self._promotions.target(promotion)))
         except Exception as error:
             self._reporter.say(f"Still serving {self.current.name}: {error}")
-            self._switches.report(switch, "failed", str(error))
+            self._promotions.report(promotion, "failed", str(error))
         else:
             self._reporter.say(f"Now serving {self.current.name}.")
-            self._switches.report(switch, "switched")
+            self._promotions.report(promotion, "switched")
         return_free_memory()

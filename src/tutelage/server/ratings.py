@@ -2,7 +2,10 @@
 
 import asyncio
 import hashlib
+import re
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Header, Path, Query, Request
@@ -20,6 +23,7 @@ from tutelage.server.recent import ConversationCache
 from tutelage.text.messages import parse_messages, parse_tools
 
 _MAX_ID = 2**63 - 1
+_OUR_ID = re.compile(r"(chatcmpl-|resp_)[0-9a-f]{32}")  # random, unlike one that a client may make up
 _Id = Annotated[int, Path(ge=0, le=_MAX_ID)]
 # A secret that the caller makes up and sends with its feedback. Everyone shares the API key, so that proves nothing.
 _Token = Annotated[str | None, Header(alias="X-Feedback-Token", min_length=16)]
@@ -42,6 +46,18 @@ def feedback_routes(models: ServedModels, recent: ConversationCache, keys: Keys)
             return entry
         raise ApiError(404, f"There is no feedback {number}{' of yours' if owner else ''}.")
 
+    def find(admin: bool, caller: str | None, completion_id: str, choice: int, param: str) -> Entry:
+        """A completion that is in memory, or was rated before by this caller."""
+        if kept := recent.get(completion_id):
+            if choice >= len(kept.answers):
+                raise ApiError(400, f"That completion has no choice {choice}.", "choice")
+            return Entry(kept.model, kept.messages, kept.tools, kept.answers[choice], completion_id, choice)
+        for rated in entries.about(completion_id, choice):
+            if admin or (rated.owner == caller if rated.owner else _OUR_ID.fullmatch(completion_id)):
+                return Entry(rated.model, rated.messages, rated.tools, rated.answer, completion_id, choice)
+        missing = f"No chat completion or response {completion_id!r} is in memory any more."
+        raise ApiError(404, f"{missing} Send the conversation as messages.", param, "completion_not_found")
+
     def erase(gone: Entry, left: Entry | None) -> None:
         """Remove from our other copies what the database no longer has of an entry."""
         if not left:
@@ -55,8 +71,8 @@ def feedback_routes(models: ServedModels, recent: ConversationCache, keys: Keys)
     async def rate(http: Request, token: _Token = None) -> Json:
         def save() -> Json:
             request = FeedbackRequest.parse(body)
-            entry = request.entry(recent, entries, models.current.name)
-            entry, replaced = entries.upsert(replace(entry, owner=_hashed(token), voter=_hashed(request.user)))
+            entry = request.entry(partial(find, keys.allow_admin(http.headers), _hashed(token)), models.current.name)
+            entry, replaced = entries.save(replace(entry, owner=_hashed(token), voter=_hashed(request.user)))
             for earlier in replaced:
                 erase(earlier, entry)
             return entry.as_json()
@@ -111,21 +127,21 @@ class FeedbackRequest(Body):
     rejected_choice: int = Field(0, ge=0, lt=128)
     user: Any = None
 
-    def entry(self, recent: ConversationCache, entries: Entries, model: str) -> Entry:
-        """`model` is the one in service."""
+    def entry(self, find: Callable[[str, int, str], Entry], model: str) -> Entry:
+        """`find` looks up a completion's id and choice. `model` is the one in service."""
         if self.messages is not None:
             entry = self._from_messages(model)
         elif self.completion_id is not None:
-            entry = _from_id(self.completion_id, self.choice, "completion_id", recent, entries)
+            entry = find(self.completion_id, self.choice, "completion_id")
         else:
             raise ApiError(400, "Give the answer's completion_id, or the conversation as messages.", "completion_id")
         entry.rating, entry.correction = self.rating, ((self.correction or "").strip() and self.correction) or None
 
         if self.rejected_id is not None:
-            loser = _from_id(self.rejected_id, self.rejected_choice, "rejected_id", recent, entries)
+            loser = find(self.rejected_id, self.rejected_choice, "rejected_id")
             if loser.messages != entry.messages:
                 raise ApiError(400, "The two answers are not to the same conversation.", "rejected_id")
-            entry.rejected = loser.answer
+            entry.rejected, entry.rejected_id = loser.answer, self.rejected_id
         elif self.rejected is not None:
             with as_bad_request("rejected"):
                 given = {"content": self.rejected} if isinstance(self.rejected, str) else self.rejected
@@ -148,16 +164,3 @@ class FeedbackRequest(Body):
             if not any(message["role"] == "user" for message in messages):
                 raise UserError("messages has no user turn.")
         return Entry(self.model or model, messages, tools, answer, self.completion_id, self.choice)
-
-
-def _from_id(completion_id: str, choice: int, param: str, recent: ConversationCache, entries: Entries) -> Entry:
-    if kept := recent.get(completion_id):
-        if choice >= len(kept.answers):
-            raise ApiError(400, f"That completion has no choice {choice}.", "choice")
-        return Entry(kept.model, kept.messages, kept.tools, kept.answers[choice], completion_id, choice)
-    if rated := entries.about(completion_id, choice):
-        return Entry(rated.model, rated.messages, rated.tools, rated.answer, completion_id, choice)
-    message = (
-        f"No chat completion or response {completion_id!r} is in memory any more. Send the conversation as messages."
-    )
-    raise ApiError(404, message, param, "completion_not_found")

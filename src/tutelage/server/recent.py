@@ -24,11 +24,11 @@ class Conversation:
     @classmethod
     def of(cls, model: str, messages: list[Message], tools: list[Tool] | None, replies: list[Reply]) -> "Conversation":
         answers = []
-        for reply in replies:  # a call that the limit may have cut is left out
-            calls = [call.as_json() for call in reply.calls[: -1 if reply.finish == "length" else None]]
-            answers.append(
-                reply.message() | {"content": reply.text, "tool_calls": calls, "finish_reason": reply.finish}
-            )
+        for reply in replies:
+            cut = bool(reply.calls) and reply.finish == "length"  # its last call is dropped, and it is never trained on
+            calls = [call.as_json() for call in (reply.calls[:-1] if cut else reply.calls)]
+            answer = reply.message() | {"content": reply.text, "tool_calls": calls, "finish_reason": reply.finish}
+            answers.append(answer | {"weight": 0} if cut else answer)
         return cls(model, messages, tools, parse_messages(answers))
 
 
@@ -37,15 +37,15 @@ class ConversationCache:
 
     def __init__(self, limit: int) -> None:
         self._entries: OrderedDict[str, str] = OrderedDict()
-        self._limit, self.size, self._lock = limit, 0, threading.Lock()
+        self._limit, self._size, self._lock = limit, 0, threading.Lock()
 
     def add(self, key: str, conversation: Conversation) -> None:
         text = json.dumps(vars(conversation))
         with self._lock:
             self._entries[key] = text
-            self.size += len(text) + _OVERHEAD
-            while self.size > self._limit:
-                self.size -= len(self._entries.popitem(last=False)[1]) + _OVERHEAD
+            self._size += len(text) + _OVERHEAD
+            while self._size > self._limit:
+                self._size -= len(self._entries.popitem(last=False)[1]) + _OVERHEAD
 
     def get(self, key: str) -> Conversation | None:
         with self._lock:
@@ -62,7 +62,7 @@ class ConversationCache:
     def remove(self, key: str) -> None:
         with self._lock:
             if text := self._entries.pop(key, None):
-                self.size -= len(text) + _OVERHEAD
+                self._size -= len(text) + _OVERHEAD
 
     def remove_answer(self, messages: list[Message], answer: Message) -> None:
         """Remove the conversations in which these messages got this answer."""

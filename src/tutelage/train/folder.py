@@ -13,16 +13,14 @@ from typing import Any
 from tutelage.console import Reporter
 from tutelage.distributed import world
 from tutelage.errors import Changed, UserError
-from tutelage.formats import files, private
+from tutelage.formats import files, private, version_1
 from tutelage.formats.files import STAGING
 from tutelage.formats.hf_model import check_weights
 from tutelage.formats.hub import Source
+from tutelage.formats.record import FORMAT_VERSION, RECORD, Record, read_record
 from tutelage.options import FitOptions, FolderOptions, flag
 from tutelage.train import checkpoints
 
-Record = dict[str, Any]
-
-FORMAT_VERSION = 2
 LOCK = ".lock"
 EVENTS_SUFFIX = ".tutelage"  # tells our TensorBoard files from other programs'
 
@@ -36,7 +34,7 @@ _FREE |= {"saver", "micro_batch", "memory", "compile", "dp", "zero", "tp", "pp"}
 
 def latest_record(out: Path) -> Record:
     """The record of the last run that was started in a folder, even if it has not yet replaced an earlier one."""
-    return _read_record(out / STAGING) or _read_record(out)
+    return read_record(out / STAGING) or read_record(out)
 
 
 class RunFolder:
@@ -75,7 +73,7 @@ class RunFolder:
         record |= {"options": json.loads(json.dumps(vars(options), default=_name))}
         with files.locked(self.out, self.out / LOCK):
             self._check_options(options)
-            if not _read_record(self._staging):  # only what a kill left
+            if not read_record(self._staging):  # a run was killed before it wrote its record
                 files.remove(self._staging)
             elif _has_model(self._staging) and not _has_model(self.out):  # `publish` was interrupted
                 self._swap()
@@ -86,7 +84,7 @@ class RunFolder:
     def update(self, **facts: Any) -> None:
         self.record |= facts
         if world.is_main_process():
-            files.write_json(self.path / "run.json", self.record)
+            files.write_json(self.path / RECORD, self.record)
 
     def publish(self) -> None:
         """Put the saved model in the place of the earlier run, if there is one."""
@@ -102,7 +100,7 @@ class RunFolder:
 
     def _check_options(self, options: FolderOptions) -> None:
         out = self.out
-        if not _read_record(out):
+        if not read_record(out):
             if out.is_file() or (out.exists() and {entry.name for entry in out.iterdir()} - _LITTER):
                 raise UserError(f"{out} holds something else, and is never overwritten. Choose another --out.")
         elif self._has_results() and not (options.resumes or options.overwrite):
@@ -111,24 +109,24 @@ class RunFolder:
 
     def _has_results(self) -> bool:
         """Whether an earlier run left a model, a checkpoint, or a teacher's answers, which may have been paid for."""
-        if not (earlier := _read_record(self.out)):
+        if not (earlier := read_record(self.out)):
             return False
+        saved = files.matching(self.out, ["config.json", f"checkpoints/{checkpoints.PATTERN}", f"{STAGING}/{RECORD}"])
         cache = self.private if private.cache_owner(self.private) == earlier.get("run_id", "") else self.out
-        saved = files.matching(self.out, ["config.json", f"checkpoints/{checkpoints.PATTERN}", f"{STAGING}/run.json"])
-        return bool(saved or (earlier["stage"] == "distill" and files.matching(cache, private.CACHES["distill"])))
+        return bool(saved or files.matching(cache, private.TEACHER_CACHE))
 
     def _resume(self, record: Record, models: Sequence[Source]) -> bool:
-        """Take up the interrupted overwriting run, or else the one in --out, whichever has these inputs and options."""
+        """Resume the staged run or else the one in --out, whichever has these inputs and options."""
         refusals = []
         for path in self._staging, self.out:
-            if not (earlier := _read_record(path)):
+            if not (earlier := read_record(path)):
                 continue
-            if differences := _differences(earlier, record) or _changed_weights(earlier, record, models):
+            if differences := _differences(earlier, record, models):
                 refusals.append("; ".join(differences))
                 continue
-            private.move_rows_out(path)
+            version_1.move_rows_out(path)
             files.remove_partial(path, _written(earlier))
-            self.path, self.record = path, _read_record(path)
+            self.path, self.record = path, read_record(path)
             self.record["finished"] &= _has_model(path)
             return True
         if self._has_results():
@@ -136,7 +134,7 @@ class RunFolder:
         return False
 
     def _start(self, record: Record) -> None:
-        earlier = _read_record(self.out)
+        earlier = read_record(self.out)
         ours = files.matching(self.out, _written(earlier))
         if theirs := [path for path in files.matching(self.out, _written(record)) if path not in ours]:
             raise UserError(f"{theirs[0]} is not the earlier run's, and this one would replace it. Move it away.")
@@ -153,10 +151,10 @@ class RunFolder:
         files.remove_all(self.private, [private.REPORT, private.SAMPLES] * bool(earlier))
 
     def _swap(self) -> None:
-        """The staged model stays whole throughout, and `locate` finds it, so there is always a model to load."""
-        record = _read_record(self._staging)
-        self._clear(_read_record(self.out))
-        files.write_json(self.out / "run.json", record)
+        """Move the staged run into --out. Until that is done, `locate` loads the staged model, which stays whole."""
+        record = read_record(self._staging)
+        self._clear(read_record(self.out))
+        files.write_json(self.out / RECORD, record)
         for path in reversed(files.matching(self._staging, _written(record))):
             files.link(path, self.out / path.relative_to(self._staging))
         files.remove(self._staging)
@@ -166,13 +164,6 @@ def _has_model(folder: Path) -> bool:
     return (folder / "config.json").exists()
 
 
-def _read_record(folder: Path) -> Record:
-    if (record := files.read_json(folder / "run.json")).get("made_by") != "tutelage":
-        return {}
-    files.check_version(folder / "run.json", record["format_version"], FORMAT_VERSION)
-    return record
-
-
 def _written(record: Record) -> list[str]:
     """Patterns for the files that a run writes, and so for all that --overwrite deletes.
 
@@ -180,16 +171,13 @@ def _written(record: Record) -> list[str]:
     """
     if not record:
         return []
-    if record["stage"] == "quantize":
+    if "full" not in record["options"]:  # it trains nothing, and only quantizes
         return ["config.json", *_TOKENIZER, "model.quantized.safetensors"]
     names = ["config.json", *_TOKENIZER, *_WEIGHTS, "metrics.jsonl", "report.html"]
     names += [f"checkpoints/{checkpoints.PATTERN}", f"tensorboard/events.out.tfevents.*{EVENTS_SUFFIX}"]
     if not (record["options"]["full"] or record["options"].get("student_layers")):
         names += [f"adapter/{name}" for name in ("adapter_config.json", "adapter_model.safetensors", *_TOKENIZER)]
-    if "run_id" not in record:  # from before there were private folders
-        names += private.CACHES.get(record["stage"], [])
-        names += ["tensorboard/events.out.tfevents.*[0-9]"] * bool(record["options"].get("tensorboard"))
-    return names
+    return names + version_1.extra_files(record)
 
 
 def _name(value: object) -> str:
@@ -197,24 +185,21 @@ def _name(value: object) -> str:
     return str(value) if isinstance(value, Path) else getattr(value, "__qualname__", type(value).__name__)
 
 
-def _differences(earlier: dict[str, Any], now: dict[str, Any]) -> list[str]:
+def _differences(earlier: Record, now: Record, models: Sequence[Source]) -> list[str]:
+    """The reasons why the run `now` cannot resume the earlier one."""
     if earlier["stage"] != now["stage"]:
         return [f"it is a run of `tutelage {earlier['stage']}`"]
-    differences = [
+    data = [
+        f"the {key.replace('_', ' ')} is not that of before ({', '.join(earlier[key]) or 'none'})"
+        for key in ("eval_data", "data")
+        if list(earlier[key].values()) != list(now[key].values())
+    ]
+    options = [
         f"{flag(name)} was {earlier['options'][name]} and is now {value}"
         for name, value in now["options"].items()
         if name not in _FREE and earlier["options"].get(name, value) != value
     ]
-    for key in "data", "eval_data":
-        if list(earlier[key].values()) != list(now[key].values()):
-            differences.insert(
-                0, f"the {key.replace('_', ' ')} is not that of before ({', '.join(earlier[key]) or 'none'})"
-            )
-    return differences
-
-
-def _changed_weights(earlier: dict[str, Any], now: dict[str, Any], models: Sequence[Source]) -> list[str]:
-    return [
+    return data + options or [
         f"the weights of {source.name} have changed"
         for source in models
         if (then := earlier["models"].get(source.name, "")) != now["models"][source.name]

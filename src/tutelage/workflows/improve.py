@@ -26,8 +26,9 @@ from tutelage.evals.report import EvalReport
 from tutelage.feedback.entries import Entries, Entry
 from tutelage.feedback.erasure import quoting, recorded_runs
 from tutelage.feedback.identity import is_model
-from tutelage.feedback.promotions import Promotions, Switch
-from tutelage.feedback.training_rows import digest, is_held_out, matches_version_1, training_rows
+from tutelage.feedback.promotions import Promotion, Promotions
+from tutelage.feedback.training_rows import digest, is_held_out, training_rows
+from tutelage.feedback.version_1 import matches_digest
 from tutelage.feedback.workspace import Workspace
 from tutelage.formats.hub import locate
 from tutelage.formats.private import REPORT
@@ -51,7 +52,7 @@ _METHODS = {"answer": ("correction", "SFT"), "ranking": ("comparison", "DPO"), "
 class Improvement:
     out: Path | None  # None if there was nothing to train on
     verdict: EvalReport
-    switch: Switch | None = None  # if the model was promoted
+    switch: Promotion | None = None  # if the model was promoted
     report: Path | None = None
 
 
@@ -91,7 +92,7 @@ def improve(model: str | Path, options: ImproveOptions, reporter: Reporter) -> I
     data_hash, changed = digest(rows := train + held + replay), False
     if run and run["options"]["seed"] == options.seed:  # which chooses `replay`; the job refuses another seed
         [recorded] = run["data"].values()
-        changed = recorded != data_hash and not matches_version_1(recorded, rows)
+        changed = recorded != data_hash and not matches_digest(recorded, rows)
         data_hash = data_hash if changed else recorded
     if run.get("finished") and (changed or current not in run["models"]):
         reporter.say(f"{out} is already finished." + " It was trained on feedback that has changed since." * changed)

@@ -7,7 +7,7 @@ from tutelage.console import SILENT, Reporter
 from tutelage.data.reader import read
 from tutelage.data.rows import Row
 from tutelage.errors import UserError
-from tutelage.formats.files import read_json
+from tutelage.formats.record import read_record
 from tutelage.options import TrainOptions
 from tutelage.train.plan import choose_rows
 
@@ -19,7 +19,7 @@ def replay_rows(model: str, reporter: Reporter = SILENT) -> tuple[list[Row], lis
     trained: list[Row] = []
     held: list[Row] = []
     seen = {""}
-    while model not in seen and (record := read_json(Path(model, "run.json"))).get("made_by") == "tutelage":
+    while model not in seen and (record := read_record(Path(model))):
         seen.add(model)
         if record["stage"] in ("sft", "dpo", "kto"):
             options = TrainOptions(**{name: record["options"][name] for name in _SPLIT_OPTIONS})
