@@ -1,25 +1,28 @@
-"""Each loss against values worked by hand, and against TRL's trainer on the same model and rows."""
+"""Each loss against values worked by hand, and the objective that a command trains on against TRL's trainer."""
 
 import math
 from copy import deepcopy
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
 import trl
 from datasets import Dataset
-from tiny import CHATML, chat, make_model, make_tokenizer, ours, theirs
+from tiny import CHATML, chat, make_model, make_tokenizer, ours, their_logits, theirs, write_rows
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+import tutelage
 from tutelage.batch import Example, pack
+from tutelage.distributed.placement import Placement
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import locate
-from tutelage.methods.dpo import dpo_loss
-from tutelage.methods.kto import kto_loss, with_z
-from tutelage.methods.reward import reward_loss
+from tutelage.methods.kto import with_z
 from tutelage.rl.losses import gae, kl_penalty, policy_loss, standardised, value_loss
 from tutelage.train.logprobs import target_logprobs
 from tutelage.train.preferences import ranking_loss, with_reference
+from tutelage.train.run import read_metrics
+from tutelage.train.trainer import Trainer
 
 ROWS = [("Where is my bike?", "At the dock.", "Who knows, really"), ("Hi", "Hello there", "No")]
 
@@ -88,6 +91,19 @@ def trl_loss(trainer):
     return trainer.compute_loss(trainer.model, trainer.data_collator(list(trainer.train_dataset))).item()
 
 
+@pytest.fixture
+def objective_of(models, tmp_path):
+    """What a command gives its trainer, so that the test also covers how its options and terms are put together."""
+
+    def start(stage, records, **options):
+        data = write_rows(tmp_path / "rows.jsonl", records)
+        with patch.object(Trainer, "update", autospec=True, side_effect=EOFError) as update, pytest.raises(EOFError):
+            getattr(tutelage, stage)(data, model=models[0], out=tmp_path / stage, precision="fp32", **options)
+        return update.call_args.args[0].objective
+
+    return start
+
+
 def mean(objective, *arguments):
     total, count = objective(*arguments)
     return total.item() / count
@@ -96,18 +112,18 @@ def mean(objective, *arguments):
 PAIRS = [{"prompt": chat(q), "chosen": chat(q, a)[1:], "rejected": chat(q, b)[1:]} for q, a, b in ROWS]
 
 
-def test_dpo_matches_trl(models, tmp_path):
+def test_dpo_matches_trl(models, objective_of, tmp_path):
     encoder = load_encoder(locate(models[0]))
     rows = [tuple(encoder.continuation(chat(q), answer) for answer in answers) for q, *answers in ROWS]
-    batch = pack(with_reference(ours(models[1]), rows, [[0, 1]]))
+    batch = pack(with_reference(Placement(ours(models[1])), rows, [[0, 1]]))
     expected = trl_loss(
         trl_trainer("DPO", models[0], PAIRS, tmp_path, trainer={"ref_model": theirs(models[1])}, beta=0.5)
     )
     assert abs(expected - math.log(2)) > 0.01
-    assert mean(dpo_loss, ours(models[0]), batch, 0.5) == pytest.approx(expected, abs=1e-4)
+    assert mean(objective_of("dpo", PAIRS, beta=0.5), ours(models[0]), batch) == pytest.approx(expected, abs=1e-4)
 
 
-def test_kto_matches_trl_whether_or_not_z_is_floored(models, tmp_path):
+def test_kto_matches_trl_whether_or_not_z_is_floored(models, objective_of, tmp_path):
     encoder, zs = load_encoder(locate(models[0])), []
     records = [{"prompt": chat(q), "completion": chat(q, a)[1:], "label": q == "Hi"} for q, a, _ in ROWS]
     rows = []
@@ -116,31 +132,31 @@ def test_kto_matches_trl_whether_or_not_z_is_floored(models, tmp_path):
         own, wrong = (encoder.continuation(chat(question), text) for text in (answer, other))
         rows.append((own.with_columns(**columns), wrong))
     settings = {"beta": 0.5, "desirable_weight": 1.5, "undesirable_weight": 0.75, "per_device_train_batch_size": 2}
+    objective = objective_of("kto", records, beta=0.5)
     for policy, reference in models, models[::-1]:
-        batch = pack(with_z(ours(policy), with_reference(ours(reference), rows, [[0, 1]])))
+        batch = pack(with_z(Placement(ours(policy)), with_reference(Placement(ours(reference)), rows, [[0, 1]])))
         expected = trl_trainer("KTO", policy, records, tmp_path, trainer={"ref_model": theirs(reference)}, **settings)
-        assert mean(kto_loss, ours(policy), batch, 0.5) == pytest.approx(trl_loss(expected), abs=1e-4)
+        assert mean(objective, ours(policy), batch) == pytest.approx(trl_loss(expected), abs=1e-4)
         zs.append(batch.column("z")[0])
     assert min(zs) == 0 < max(zs)
 
 
-def test_the_reward_loss_matches_trl(models, tmp_path):
+def test_the_reward_loss_matches_trl(models, objective_of, tmp_path):
     torch.manual_seed(0)
     model = AutoModelForSequenceClassification.from_pretrained(models[0], num_labels=1)
     model.save_pretrained(tmp_path)
     encoder = load_encoder(locate(models[0]))
     batch = pack([tuple(Example.at_end(encoder.whole(chat(q), a)) for a in answers) for q, *answers in ROWS])
     expected = trl_loss(trl_trainer("Reward", models[0], PAIRS, tmp_path / "trl", model=model))
-    assert mean(reward_loss, ours(tmp_path), batch) == pytest.approx(expected, abs=1e-4)
+    assert mean(objective_of("reward", PAIRS), ours(tmp_path), batch) == pytest.approx(expected, abs=1e-4)
 
 
-def test_grpos_advantages_and_loss_match_trl_on_its_own_rollouts(models, tmp_path):
+def test_grpos_advantages_and_loss_match_trl_on_its_own_rollouts(models, objective_of, tmp_path):
     rewards = [0.0, 1.0, 3.0, 0.5]
     settings = {"num_generations": 4, "per_device_train_batch_size": 4, "max_completion_length": 6, "temperature": 0.7}
+    settings |= {"beta": 0.3, "epsilon": 0.1}
     functions = {"reward_funcs": lambda **_: rewards}
-    trainer = trl_trainer(
-        "GRPO", models[0], [{"prompt": chat("Hi")}], tmp_path, trainer=functions, beta=0.3, **settings
-    )
+    trainer = trl_trainer("GRPO", models[0], [{"prompt": chat("Hi")}], tmp_path, trainer=functions, **settings)
     trainer.model.train()
     trainer.current_gradient_accumulation_steps = 1
     inputs = trainer._generate_and_score_completions([{"prompt": chat("Hi")} for _ in rewards])
@@ -149,12 +165,46 @@ def test_grpos_advantages_and_loss_match_trl_on_its_own_rollouts(models, tmp_pat
     mask, torch_random = inputs["completion_mask"].bool(), torch.Generator().manual_seed(0)
     prompt = inputs["prompt_ids"][0].tolist()
     rows = [prompt + ids[kept].tolist() for ids, kept in zip(inputs["completion_ids"], mask, strict=True)]
-    new = target_logprobs(ours(models[0]), pack([Example(row, [*range(len(prompt), len(row))]) for row in rows]), 0.7)
+    batch = pack([Example(row, [*range(len(prompt), len(row))]) for row in rows])
+    new = target_logprobs(ours(models[0]), batch, 0.7)
     old, reference = new.detach() + 0.3 * torch.randn(2, len(new), generator=torch_random)
     inputs = deepcopy(inputs)
     for name, values in ("old_per_token_logps", old), ("ref_per_token_logps", reference):
         inputs[name] = torch.zeros(mask.shape).masked_scatter(mask, values)
     trainer.args.use_bias_correction_kl = False  # the paper's estimator
     advantage = inputs["advantages"][:, None].expand_as(mask)[mask]
-    loss = policy_loss(new, old, old, advantage, 0.2) + 0.3 * kl_penalty(new, reference)
-    assert loss.mean().item() == pytest.approx(trainer._compute_loss(trainer.model, inputs).item(), abs=1e-4)
+    columns = {"old": old, "engine": old, "reference": reference, "advantage": advantage}
+    examples = [
+        example.with_columns(**{name: batch.by_example(values)[at].tolist() for name, values in columns.items()})
+        for at, example in enumerate(batch.examples)
+    ]
+    options = {"reward": "number", "kl": 0.3, "clip": 0.1, "temperature": 0.7, "max_tokens": 2, "rollouts": "exact"}
+    objective = objective_of("grpo", [{"prompt": "Hi", "answer": "1"}], **options)
+    expected = trainer._compute_loss(trainer.model, inputs).item()
+    assert mean(objective, ours(models[0]), pack(examples)) == pytest.approx(expected, abs=1e-4)
+
+
+def test_ppos_rewards_and_advantages_are_those_of_instructgpt(rl, tiny):
+    """The second step, in which the policy has left the reference and the critic's values are no longer 0."""
+    options = {"steps": 2, "lr": 1e-2, "kl": 0.5, "target_kl": 0, "gae_lambda": 0.7, "temperature": 0.8, "max_kl": 0}
+    options |= {"reward": lambda *_: 2.0, "batch_size": 4, "minibatches": 1, "eval_rows": 0}
+    with patch.object(Trainer, "update", autospec=True, side_effect=Trainer.update) as update:
+        rl("ppo", **options)
+    examples, start, advantages = pack(update.call_args.args[1]).examples, theirs(tiny()), []
+    for example in examples:
+        tokens, targets = torch.tensor(example.tokens), torch.tensor(example.targets)
+        reference = (their_logits(start, example.tokens) / 0.8).log_softmax(-1)[targets - 1, tokens[targets]]
+        old, values = (np.array(example.columns[name]) for name in ("old", "value"))
+        assert min(np.abs(old - reference.numpy()).max(), np.abs(values).max()) > 0.01
+        rewards = -0.5 * (old - reference.numpy())
+        rewards[-1] += 2.0
+        errors = rewards + np.append(values[1:], 0) - values
+        advantages += [errors[t:] @ 0.7 ** np.arange(len(errors) - t) for t in range(len(errors))]
+    found = [advantage for example in examples for advantage in example.columns["advantage"]]
+    assert found == pytest.approx((advantages - np.mean(advantages)) / np.std(advantages, ddof=1), abs=2e-3)
+
+
+def test_ppos_critic_learns_the_old_value_plus_the_advantage(rl):
+    """With one update a step, the critic's values are the old ones, so its loss is half the squared advantage."""
+    metrics = read_metrics(rl("ppo", steps=2, lr=1e-2, ppo_epochs=1, minibatches=1, batch_size=4, eval_rows=0).out)
+    assert metrics[1]["value_loss"] == pytest.approx(metrics[1]["value_error"] ** 2 / 2, rel=1e-4)
