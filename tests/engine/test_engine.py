@@ -63,6 +63,7 @@ def test_an_answer_does_not_depend_on_batching_chunking_or_preemption(model, lim
     engine = Engine(model, **limits)
     assert tokens_of(engine.complete(requests())) == alone
     assert tokens_of(engine.complete(requests())) == alone  # now from the prefix cache
+    assert bool(engine.scheduler.preemptions) == ("cache_bytes" in limits)
     assert engine.scheduler.pool.available == engine.scheduler.pool.count
 
 
@@ -71,6 +72,15 @@ def test_a_cached_prefix_is_not_computed_again(model):
     engine.complete([Request(prompt, Sampler(SamplingParams()), 1)])
     engine.add(Request(prompt, Sampler(SamplingParams()), 1))
     assert [(span.start, span.stop) for span in engine.scheduler.plan()] == [(96, 100)]
+
+
+def test_a_cached_page_is_reused_only_after_the_tokens_that_it_followed(model):
+    engine, (first, second, page) = Engine(model), (random_tokens(16, seed) for seed in (1, 2, 3))
+    prompts = first + page, second, second + page, page
+    asked = [Request([*prompt, 5], Sampler(SamplingParams()), 1) for prompt in prompts]
+    for request in asked:
+        engine.complete([request])
+    assert [request.cached_tokens for request in asked] == [0, 0, 16, 0]
 
 
 def test_scores_are_the_models_own_even_for_a_cached_prompt(model):

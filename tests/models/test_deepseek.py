@@ -14,8 +14,8 @@ from tutelage.train.trainer import Trainer
 @pytest.mark.parametrize("quant", ["none", "int8"])
 def test_the_cache_holds_only_the_latent_and_the_rotary_key(tiny, quant):
     engine = tutelage.load(tiny("deepseek"), quant=quant).engine
-    for keys, values in engine._runner.pages.values():
-        assert keys.numel() + values.numel() == engine.scheduler.pool.count * 16 * (20 + 8)
+    sizes = [keys.numel() + values.numel() for keys, values in engine._runner.pages.values()]
+    assert sizes == [engine.scheduler.pool.count * 16 * (20 + 8)] * 2
 
 
 def test_a_shared_token_counts_once_for_each_of_its_rows(tiny):

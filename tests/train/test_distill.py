@@ -76,13 +76,13 @@ def test_the_teacher_reads_each_row_once_however_many_epochs_and_stops(
     )
     settings = {"teacher": teacher, "model": tiny(), "epochs": 3, "eval_rows": 0}
     tutelage.distill(colours, out=tmp_path / "whole", **settings)
-    assert read == sorted(read, reverse=True)
+    assert read == sorted(read, reverse=True) and set(read) == {True, False}
     during_step(5, lambda: os.kill(os.getpid(), signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         tutelage.distill(colours, out=tmp_path / "broken", **settings)
     read.clear()
     tutelage.distill(colours, out=tmp_path / "broken", resume=True, **settings)
-    assert not any(read)
+    assert set(read) == {False}
     assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("whole", "broken")}) == 1
 
 

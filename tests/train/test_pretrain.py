@@ -57,9 +57,7 @@ def test_each_preset_learns_and_loads_in_transformers(text, tmp_path, preset):
     torch.testing.assert_close(our_logits(model, tokens), their_logits(theirs(tmp_path), tokens), atol=1e-4, rtol=0)
     if preset == "classic":
         assert model.learned.weight[37, 0].item() == pytest.approx(0.08 * math.sin(37))
-    for router in model.train().routers:
-        our_logits(model, load_encoder(locate(tmp_path)).tokenizer.ids(text.read_text("utf-8"))[:64])
-        assert router.bias.abs().sum() > 0
+    assert {bool(router.bias.any()) for router in model.routers} == ({True} if preset == "deepseek" else set())
 
 
 def test_a_new_model_feeds_the_other_stages(text, colours, tmp_path):

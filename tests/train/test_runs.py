@@ -50,6 +50,19 @@ def test_a_crash_resumes_from_the_last_checkpoint(sft, during_step, tmp_path):
     assert outcome(sft(resume=True)) == outcome(sft("unbroken"))
 
 
+def test_a_run_that_is_resumed_past_its_best_step_still_saves_that_step(sft, during_step, tmp_path):
+    train = write_rows(tmp_path / "a.jsonl", [{"prompt": f"Q{n}", "completion": "Yes, we do."} for n in range(4)])
+    held = write_rows(tmp_path / "b.jsonl", [{"prompt": "R", "completion": "No, not any"}])
+    options = {"data": train, "eval_data": held, "epochs": 30, "full": True, "lr": 1e-2}
+    unbroken = sft("unbroken", **options)
+    metrics = read_metrics(unbroken)
+    assert min(metrics, key=lambda line: line.get("eval_loss", 99))["step"] < len(metrics) - 1
+    during_step(len(metrics) - 1, lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        sft(**options)
+    assert outcome(sft(resume=True, **options)) == outcome(unbroken)
+
+
 @pytest.mark.parametrize("change", [{"dropout": 0.1}, {"augment": True}, {"seed": 1}], ids=str)
 def test_an_option_takes_effect_and_so_may_not_change_on_resuming(sft, change):
     assert outcome(sft()) != outcome(sft("other", **change))
