@@ -13,8 +13,8 @@ from huggingface_hub import constants
 from stand_in_hub import parquet
 
 import tutelage
-from tutelage.console import Terminal
 from tutelage.cli import main
+from tutelage.console import Terminal
 from tutelage.data.corpus import Corpus
 from tutelage.data.hub import CONVERSION
 from tutelage.data.reader import read

@@ -93,6 +93,11 @@ def test_models_of_one_name_keep_their_own_workspaces(go, how):
     assert [workspace_name(train("new/sft")), workspace_name("people/sft")] == ["new-sft", "sft"]
 
 
+def test_serving_from_inside_a_models_folder_puts_no_ratings_there(project, monkeypatch):
+    monkeypatch.chdir(train("runs/desk"))
+    assert default_workspace(locate(".")).folder == project / "runs/workspaces/desk"
+
+
 def test_servers_that_start_together_get_different_workspaces():
     with ThreadPoolExecutor(8) as pool:
         assert len(set(pool.map(workspace_name, [train(f"{team}/sft") for team in range(8)]))) == 8

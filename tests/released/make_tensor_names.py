@@ -30,9 +30,9 @@ def main(released):
         for name in [name for name in sys.modules if name.partition(".")[0] == "tutelage"]:
             del sys.modules[name]
         sys.path.insert(0, released)
+        from tutelage.engine.assistant import load_for_serving
         from tutelage.lora import add_lora
 
-        from tutelage.engine.assistant import load_for_serving
         from tutelage.formats.hf_model import load_model
         from tutelage.formats.hub import locate
 

@@ -1,6 +1,7 @@
 """The workspace of a model that is served without --workspace: a folder of its own in workspaces/."""
 
 import itertools
+import os
 from pathlib import Path
 
 from filelock import FileLock
@@ -23,7 +24,9 @@ def default_workspace(source: Source, reporter: Reporter = SILENT) -> Workspace:
     It goes by the model's path, so a retrained model keeps its ratings. The name is taken when the server starts,
     or two servers would both choose it before either had a rating.
     """
-    home = Path("workspaces").resolve()
+    home, model = Path("workspaces").resolve(), source.folder.resolve()
+    if home.is_relative_to(model) and not home.exists() and os.access(model.parent, os.W_OK):
+        home = model.with_name("workspaces")  # `serve .` must not put ratings in a folder that is handed out
     try:
         home.mkdir(exist_ok=True)
         with FileLock(home / ".lock"):

@@ -34,14 +34,15 @@ def _for_kto(entry: Entry) -> Iterator[Row]:
 
 
 _ROWS = {"sft": _for_sft, "dpo": _for_dpo, "kto": _for_kto}
+_FITS = {"sft": "correction", "dpo": "rejected"}  # a stage is the default if every entry has this field
 
 
 def export(options: ExportFeedbackOptions, reporter: Reporter) -> Path:
     out, entries = Path(options.out).expanduser(), Entries(Workspace(options.workspace)).required()
     if out.suffix.lower() != ".jsonl":
         raise UserError(f"Feedback is exported as JSON lines. Name the file {out.stem or 'feedback'}.jsonl.")
-    fitting = {"sft" if entry.correction else "dpo" if entry.rejected else "kto" for entry in entries}
-    stage = options.stage or (fitting.pop() if len(fitting) == 1 else "kto")
+    fitting = (name for name, part in _FITS.items() if all(getattr(entry, part) for entry in entries))
+    stage = options.stage or next(fitting, "kto")
     found = {name: [list(rows(entry)) for entry in entries] for name, rows in _ROWS.items()}
     sizes = {name: sum(map(len, rows)) for name, rows in found.items()}
     others = "".join(f" --stage {name} gives {size:,}." for name, size in sizes.items() if size and name != stage)

@@ -139,9 +139,10 @@ class Promotions:
         """Whether a standing promotion serves the model in this folder, or could be rolled back to it."""
         source = locate(folder)
         return any(
-            is_model(source, name, wanted, self._workspace) and is_same(folder, self.find(name, wanted, root) or folder)
-            for _, _, old, new, _, _, old_identity, new_identity, root in self.standing()
-            for name, wanted in [(old, old_identity), (new, new_identity)]
+            is_model(source, name, wanted, self._workspace)
+            and is_same(folder, self.find(name, wanted, each.root) or folder)  # not a backup of it
+            for each in self.standing()
+            for name, wanted in [(each.old, each.old_identity), (each.new, each.new_identity)]
         )
 
     def _chain(self, source: Source, standing: list[Promotion]) -> list[Promotion]:

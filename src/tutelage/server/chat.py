@@ -71,19 +71,19 @@ class Chat(Exchange):
 
     def opening(self) -> str:
         """With tools, content starts as null, so that the deltas of a calls-only answer add up to its message."""
-        delta = {"role": "assistant", "content": None if self._tools else ""}
-        return "".join(self._event(index, delta) for index in range(len(self.replies)))
+        fields = {"role": "assistant", "content": None if self._tools else ""}
+        return "".join(self._event(index, fields) for index in range(len(self.replies)))
 
-    def chunk(self, index: int, piece: Delta) -> str:
-        reply, logprobs = self.replies[index], self._logprobs([piece])
-        delta: Json = {"content": piece.text} if piece.text else {}
-        if piece.finish and self._tools and not (reply.text or reply.calls):
-            delta = {"content": ""}
-        text = self._event(index, {"reasoning_content": piece.thought}) if piece.thought else ""
-        text += self._event(index, delta, logprobs) if delta or (logprobs and logprobs["content"]) else ""
-        for part in piece.calls:
+    def chunk(self, index: int, delta: Delta) -> str:
+        reply, logprobs = self.replies[index], self._logprobs([delta])
+        fields: Json = {"content": delta.text} if delta.text else {}
+        if delta.finish and self._tools and not (reply.text or reply.calls):
+            fields = {"content": ""}
+        text = self._event(index, {"reasoning_content": delta.thought}) if delta.thought else ""
+        text += self._event(index, fields, logprobs) if fields or (logprobs and logprobs["content"]) else ""
+        for part in delta.calls:
             text += self._event(index, {"tool_calls": [_call_delta(reply, part)]})
-        return text + (self._event(index, {}, finish=_finish_reason(reply)) if piece.finish else "")
+        return text + (self._event(index, {}, finish=_finish_reason(reply)) if delta.finish else "")
 
     def conversation(self) -> Conversation:
         return self._request.conversation(self.llm.name, self._messages, self.replies)
@@ -92,10 +92,10 @@ class Chat(Exchange):
         choice = {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish}
         return event(self.chunk_head | {"choices": [choice]})
 
-    def _logprobs(self, pieces: Iterable[Delta]) -> Json | None:
+    def _logprobs(self, deltas: Iterable[Delta]) -> Json | None:
         if self._top is None:
             return None
-        return {"content": self.logprobs(piece.output for piece in pieces if not piece.thinking), "refusal": None}
+        return {"content": self.logprobs(delta.output for delta in deltas if not delta.thinking), "refusal": None}
 
 
 def _finish_reason(reply: Reply) -> str | None:

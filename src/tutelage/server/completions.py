@@ -89,22 +89,22 @@ class Completion(Exchange):
         choices = [self._choice(index, list(self.replies[index].pieces)) | {"index": i} for i, index in enumerate(kept)]
         return self.head(self.chunk_kind) | {"choices": choices, "usage": self.usage()}
 
-    def chunk(self, index: int, piece: Delta) -> str:
-        return event(self.chunk_head | {"choices": [self._choice(index, [piece])]})
+    def chunk(self, index: int, delta: Delta) -> str:
+        return event(self.chunk_head | {"choices": [self._choice(index, [delta])]})
 
     def completion_tokens(self) -> int:
         return super().completion_tokens() if self._request.max_tokens else 0
 
-    def _choice(self, index: int, pieces: list[Delta]) -> Json:
+    def _choice(self, index: int, deltas: list[Delta]) -> Json:
         request, prompt, offsets = self._request, self._prompts[index // self._best_of], self._offsets[index]
         text, tokens = "", []
         if request.echo and not offsets.started:
             outputs = [None, *self.replies[index].scored]
             text, tokens = prompt.text, list(map(_Token, prompt.tokens, outputs))[prompt.added :]
-        offsets.started, finish = True, pieces[-1].finish if request.max_tokens else "length"
+        offsets.started, finish = True, deltas[-1].finish if request.max_tokens else "length"
         if request.max_tokens:
-            text += "".join(piece.text for piece in pieces)
-            tokens += [_Token(piece.output.token, piece.output) for piece in pieces if piece.output.finish != "stop"]
+            text += "".join(delta.text for delta in deltas)
+            tokens += [_Token(delta.output.token, delta.output) for delta in deltas if delta.output.finish != "stop"]
         logprobs = None if request.logprobs is None else self._logprobs(tokens, offsets)
         return {"text": text, "index": index, "logprobs": logprobs, "finish_reason": finish}
 
@@ -123,7 +123,7 @@ class Completion(Exchange):
 
 
 def _mean_logprob(reply: Reply) -> float:
-    return statistics.fmean(piece.output.logprob for piece in reply.pieces)
+    return statistics.fmean(delta.output.logprob for delta in reply.pieces)
 
 
 def _listed(prompt: object) -> list[object]:

@@ -80,8 +80,8 @@ class Delivery(Response):
                 else:
                     for index, reply in enumerate(exchange.replies):
                         while reply.pieces and reply.pieces[0].finish != "error":
-                            text += exchange.chunk(index, piece := reply.pieces.popleft())
-                            unfinished -= bool(piece.finish)
+                            text += exchange.chunk(index, delta := reply.pieces.popleft())
+                            unfinished -= bool(delta.finish)
                     if not unfinished:
                         self._store()
                         text += exchange.closing()

@@ -24,7 +24,9 @@ def event(value: Json, name: str | None = None) -> str:
 
 
 class Exchange(ABC):
-    """A stream is `opening`, a `chunk` for each piece, and `closing`. Without streaming, `whole` is called."""
+    """A stream is `opening`, a `chunk` for each delta, and `closing`. Without streaming, `whole` is called."""
+
+    chunk_kind = ""  # the `object` of each streamed event
 
     def __init__(self, prefix: str, llm: LLM, request: GenerationRequest, replies: list[Reply]) -> None:
         self.id, self.created = prefix + uuid.uuid4().hex, int(time.time())
@@ -35,7 +37,7 @@ class Exchange(ABC):
     def whole(self) -> Json: ...
 
     @abstractmethod
-    def chunk(self, index: int, piece: Delta) -> str: ...
+    def chunk(self, index: int, delta: Delta) -> str: ...
 
     def opening(self) -> str:
         return ""
@@ -53,8 +55,6 @@ class Exchange(ABC):
 
     def head(self, kind: str) -> Json:
         return {"id": self.id, "object": kind, "created": self.created, "model": self.llm.name}
-
-    chunk_kind = ""
 
     @property
     def chunk_head(self) -> Json:

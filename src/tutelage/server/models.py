@@ -9,7 +9,7 @@ from tutelage.console import Reporter
 from tutelage.engine.llm import LLM
 from tutelage.errors import UserError
 from tutelage.feedback.default_workspace import default_workspace
-from tutelage.feedback.promotions import Promotions, Promotion
+from tutelage.feedback.promotions import Promotion, Promotions
 from tutelage.feedback.workspace import Workspace
 from tutelage.formats.hub import locate
 from tutelage.hardware import return_free_memory, trim_heap
@@ -39,7 +39,7 @@ class ServedModels:
         return [self.current, self.rival] if self.rival else [self.current]
 
     def named(self, name: str) -> LLM:
-        """Any name but the rival's reaches the current model, so that a program need not be edited to use it."""
+        """Any name but that of --compare's model reaches the current one, so a client's `model` can stay as it is."""
         return self.rival if self.rival and name == self.rival.name else self.current
 
     def __enter__(self) -> None:

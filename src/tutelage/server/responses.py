@@ -38,7 +38,7 @@ class Response(Exchange):
 
     def whole(self) -> Json:
         reply, usage = self._reply, self.usage()
-        self._logprobs += [entry for piece in reply.pieces for entry in self._logprobs_of(piece)]
+        self._logprobs += [entry for delta in reply.pieces for entry in self._logprobs_of(delta)]
         reply.pieces.clear()
         return self._in_progress() | {
             "status": self._status,
@@ -56,16 +56,16 @@ class Response(Exchange):
     def opening(self) -> str:
         return "".join(self._event(kind, response=self._in_progress()) for kind in ("created", "in_progress"))
 
-    def chunk(self, index: int, piece: Delta) -> str:
-        text, logprobs = "", self._logprobs_of(piece)
-        if piece.thought:
+    def chunk(self, index: int, delta: Delta) -> str:
+        text, logprobs = "", self._logprobs_of(delta)
+        if delta.thought:
             text += "" if self._opened else self._open_item()
-            text += self._item_event("reasoning_text.delta", content_index=0, delta=piece.thought)
-        if piece.text or (logprobs and self._has_message and self._opened == self._has_reasoning + 1):
+            text += self._item_event("reasoning_text.delta", content_index=0, delta=delta.thought)
+        if delta.text or (logprobs and self._has_message and self._opened == self._has_reasoning + 1):
             text += "" if self._opened > self._has_reasoning else self._open_item()
-            text += self._item_event("output_text.delta", content_index=0, delta=piece.text, logprobs=logprobs)
+            text += self._item_event("output_text.delta", content_index=0, delta=delta.text, logprobs=logprobs)
         self._logprobs += logprobs
-        for part in piece.calls:
+        for part in delta.calls:
             if part.name:
                 text += self._open_item()
             else:
@@ -148,8 +148,8 @@ class Response(Exchange):
         text, logprobs = (self._reply.text, self._logprobs) if done else ("", [])
         return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
 
-    def _logprobs_of(self, piece: Delta) -> list[Json]:
-        return [] if self._reply.request.top_logprobs is None or piece.thinking else self.logprobs([piece.output])
+    def _logprobs_of(self, delta: Delta) -> list[Json]:
+        return [] if self._reply.request.top_logprobs is None or delta.thinking else self.logprobs([delta.output])
 
     def _open_item(self) -> str:
         """Close the current item and announce the next. Clients need that before any of its deltas."""

@@ -78,20 +78,20 @@ class TurnRequest(GenerationRequest):
             prompt = encoder.tokenizer.ids(text)
             thought = None if continued else encoder.thought_after(messages, prompt)
         with as_bad_request("tool_choice"):
-            shape = replace(self._calls(), thought=thought)
+            spec = replace(self._tool_spec(), thought=thought)
         with as_bad_request(params[1]):
             if (schema := _schema(answer_format)) is not None and continued:
                 raise UserError(
                     "A JSON format applies to a whole answer. Leave out continue_final_message or the format."
                 )
             constraint = _compiled(llm, OutputSpec(schema, thought=thought))
-        if shape.tools:
+        if spec.tools:
             with as_bad_request("tools"):
-                constraint = _compiled(llm, replace(shape, schema=schema))
-        sampling, shape = self.sampling(llm), replace(shape, schema=schema)
+                constraint = _compiled(llm, replace(spec, schema=schema))
+        sampling, spec = self.sampling(llm), replace(spec, schema=schema)
         samplers = (Sampler(sampling, choice, constraint and constraint.copy()) for choice in range(n))
         with as_bad_request(params[0]):
-            return [llm.reply(prompt, each, limit, self.stop, top_logprobs, shape, continued) for each in samplers]
+            return [llm.reply(prompt, each, limit, self.stop, top_logprobs, spec, continued) for each in samplers]
 
     def conversation(self, model: str, messages: list[Message], replies: list[Reply]) -> Conversation:
         """The finished conversation. A message that was continued is the start of each answer."""
@@ -103,7 +103,7 @@ class TurnRequest(GenerationRequest):
         answers = [begun | answer | {"content": start["content"] + answer["content"]} for answer in kept.answers]
         return replace(kept, messages=before, answers=answers)
 
-    def _calls(self) -> OutputSpec:
+    def _tool_spec(self) -> OutputSpec:
         functions = {tool["function"]["name"]: tool["function"] for tool in self.offered() or []}
         choice, names, parallel = self.tool_choice, list(functions), self.parallel_tool_calls
         if isinstance(choice, str):
@@ -121,8 +121,8 @@ class TurnRequest(GenerationRequest):
         return OutputSpec(None, schemas, must_call, parallel, lenient)
 
 
-def _compiled(llm: LLM, shape: OutputSpec) -> Constraint | None:
-    return llm.grammars.compile(shape) if shape.tools or shape.schema is not None else None
+def _compiled(llm: LLM, spec: OutputSpec) -> Constraint | None:
+    return llm.grammars.compile(spec) if spec.tools or spec.schema is not None else None
 
 
 def _fields(typed: dict[str, Any]) -> dict[str, Any]:
