@@ -15,10 +15,11 @@ from tutelage.distributed.launch import on_ranks
 from tutelage.formats.hf_model import load_config
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import locate
+from tutelage.methods.defaults import resolve
+from tutelage.methods.stages import SFT
 from tutelage.options import SftOptions
 from tutelage.train.logprobs import negative_log_likelihood
 from tutelage.train.memory import plan_memory
-from tutelage.train.plan import resolve
 from tutelage.train.trainable_model import TrainableModel
 from tutelage.train.trainer import Trainer
 
@@ -40,7 +41,7 @@ def _steps(text: str, options: SftOptions) -> dict:
     """Steps of one row for each rank. The first is not timed."""
     source = locate(options.model)
     config, encoder = load_config(source), load_encoder(source)
-    options, tokens = resolve("sft", options, config, 1), encoder.tokenizer.ids(Path(text).read_text("utf-8")[:100_000])
+    options, tokens = resolve(SFT, options, config, 1), encoder.tokenizer.ids(Path(text).read_text("utf-8")[:100_000])
     rows = (Example(tokens[at : at + LENGTH], list(range(1, LENGTH))) for at in range(0, len(tokens), LENGTH))
     plan = plan_memory(config, options, LENGTH)
     placement = TrainableModel(source, encoder, encoder, options, plan=plan).trainable()

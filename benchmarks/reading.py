@@ -58,13 +58,14 @@ def as_training_does(path: Path, model: str) -> dict[str, float]:
     """The seconds of a job's two steps, after the imports."""
     from tutelage.console import Terminal
     from tutelage.methods.job import Job, read_rows
+    from tutelage.methods.stages import SFT
     from tutelage.options import SftOptions
 
     options = SftOptions(model=model, out=path.with_suffix(".out"), max_length=MAX_LENGTH)
     began = time.perf_counter()
-    rows = read_rows("sft", [path], options, Terminal())
+    rows = read_rows(SFT.kinds, [path], options, Terminal())
     reading = time.perf_counter() - began
-    job = Job("sft", rows, options, Terminal())
+    job = Job(SFT, rows, options, Terminal())
     began = time.perf_counter()
     job.encode(job.original)
     encoding = time.perf_counter() - began

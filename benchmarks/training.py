@@ -15,6 +15,7 @@ from public_data import write
 from tutelage.backends import choose_precision
 from tutelage.data.reader import read
 from tutelage.data.rows import Row
+from tutelage.data.stages import PROMPTS
 from tutelage.formats.hf_model import load_config
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import locate
@@ -130,7 +131,7 @@ def _pairs(data: Path, scratch: Path, count: int) -> Path:
 
 
 def _gsm8k_prompts(data: Path, scratch: Path, count: int) -> Path:
-    rows = read([data / "gsm8k/train_first2000.jsonl"], "grpo").rows[:count]
+    rows = read([data / "gsm8k/train_first2000.jsonl"], PROMPTS).rows[:count]
     return write(scratch / "prompts.jsonl", map(Row.as_json, rows))
 
 

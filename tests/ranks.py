@@ -14,10 +14,11 @@ from tutelage.distributed.launch import on_ranks
 from tutelage.formats.hf_model import load_config
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import locate
+from tutelage.methods.defaults import resolve
+from tutelage.methods.stages import SFT
 from tutelage.options import SftOptions
 from tutelage.train.logprobs import negative_log_likelihood
 from tutelage.train.memory import plan_memory
-from tutelage.train.plan import resolve
 from tutelage.train.trainable_model import TrainableModel
 from tutelage.train.trainer import Trainer
 
@@ -37,7 +38,7 @@ def five_steps(model, **settings):
     """The first step's raw gradients, each step's metrics, the last weights, and the bytes that a rank holds."""
     source = locate(model)
     config, encoder = load_config(source), load_encoder(source)
-    options = resolve("sft", SftOptions(out="", precision="fp32", micro_batch=64, **settings), config, 1)
+    options = resolve(SFT, SftOptions(out="", precision="fp32", micro_batch=64, **settings), config, 1)
     student = TrainableModel(source, encoder, encoder, options, plan=plan_memory(config, options, 64))
     trainer = Trainer(student.trainable(), negative_log_likelihood, steps=5, lr=1e-3, seed=0)
     with torch.no_grad():  # or LoRA's A would have no gradient

@@ -6,30 +6,24 @@ that you can mend. Torch is imported only by the first call that needs it.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tutelage.console import Terminal
 from tutelage.errors import UserError
+from tutelage.methods import stages
 from tutelage.options import (
     AnswerOptions,
     Device,
-    DistillOptions,
     EvalOptions,
     ExportFeedbackOptions,
     ExportOptions,
-    GrpoOptions,
     ImproveOptions,
     InspectOptions,
     LoadOptions,
-    PpoOptions,
-    PreferenceOptions,
-    PretrainOptions,
     QuantizeOptions,
     ServeOptions,
-    SftOptions,
-    TrainOptions,
     WorkspaceOptions,
 )
 
@@ -77,60 +71,22 @@ def inspect(data: Data, **options: Any) -> Inspection:
     return inspect(_paths(data), InspectOptions.of(options), Terminal())
 
 
-def pretrain(data: Data, **options: Any) -> Result:
-    """Train a new tokenizer and model on files or folders of text, or go on training a `model`."""
-    from tutelage.methods.pretrain import pretrain
+def _training(stage: stages.Stage) -> Callable[..., Result]:
+    def train(data: Data, **options: Any) -> Result:
+        return stage.train(_paths(data), stage.options.of(options), Terminal())
 
-    return pretrain(_paths(data), PretrainOptions.of(options), Terminal())
-
-
-def sft(data: Data, **options: Any) -> Result:
-    """Fine-tune `model` on the data, save it in `out`, and compare it with the starting model."""
-    from tutelage.methods.sft import sft
-
-    return sft(_paths(data), SftOptions.of(options), Terminal())
+    train.__name__, train.__qualname__, train.__doc__ = stage.name, stage.name, stage.summary
+    return train
 
 
-def reward(data: Data, **options: Any) -> Result:
-    """Train a reward model on pairs or rankings of answers."""
-    from tutelage.methods.reward import reward
-
-    return reward(_paths(data), TrainOptions.of(options), Terminal())
-
-
-def dpo(data: Data, **options: Any) -> Result:
-    """Tune a model towards the better answers of pairs or rankings."""
-    from tutelage.methods.dpo import dpo
-
-    return dpo(_paths(data), PreferenceOptions.of(options), Terminal())
-
-
-def kto(data: Data, **options: Any) -> Result:
-    """Tune a model on answers that are labelled good or bad."""
-    from tutelage.methods.kto import kto
-
-    return kto(_paths(data), PreferenceOptions.of(options), Terminal())
-
-
-def ppo(data: Data, **options: Any) -> Result:
-    """Tune a model to earn a `reward` on prompts, with a critic. A reward may be a function, as well as a string."""
-    from tutelage.methods.ppo import ppo
-
-    return ppo(_paths(data), PpoOptions.of(options), Terminal())
-
-
-def grpo(data: Data, **options: Any) -> Result:
-    """Tune a model to earn a `reward` on prompts, by comparing several answers to each."""
-    from tutelage.methods.grpo import grpo
-
-    return grpo(_paths(data), GrpoOptions.of(options), Terminal())
-
-
-def distill(data: Data, **options: Any) -> Result:
-    """Train a model to follow a `teacher`."""
-    from tutelage.methods.distill import distill
-
-    return distill(_paths(data), DistillOptions.of(options), Terminal())
+pretrain = _training(stages.PRETRAIN)
+sft = _training(stages.SFT)
+reward = _training(stages.REWARD)
+dpo = _training(stages.DPO)
+kto = _training(stages.KTO)
+ppo = _training(stages.PPO)
+grpo = _training(stages.GRPO)
+distill = _training(stages.DISTILL)
 
 
 def run(recipe: str | Path, *, out: str | Path | None = None, overwrite: bool = False) -> dict[str, Result]:

@@ -3,17 +3,18 @@ import json
 import pytest
 
 from tutelage.data.reader import read
+from tutelage.methods.stages import STAGES
 
 
 @pytest.fixture
 def load(tmp_path):
     """Write a file and read it. The content is bytes, text, or a list of records to save as JSONL."""
 
-    def write_and_read(name, content, **options):
+    def write_and_read(name, content, stage=None, **options):
         if isinstance(content, list):
             content = "".join(json.dumps(record) + "\n" for record in content)
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read([tmp_path / name], **options)
+        return read([tmp_path / name], STAGES[stage].kinds if stage else (), **options)
 
     return write_and_read
 

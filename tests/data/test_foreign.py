@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from tutelage.data.reader import read, rows_of
 from tutelage.data.records import Source
+from tutelage.data.stages import ANSWERS
 from tutelage.errors import UserError
 
 S, Q, A = ({"role": role, "content": text} for role, text in (("system", "S"), ("user", "Q"), ("assistant", "A")))
@@ -223,7 +224,7 @@ def test_a_batch_is_joined_across_its_two_files(tmp_path, said):
     }
     for name, records in files.items():
         (tmp_path / name).write_text("\n".join(map(json.dumps, records)))
-    data = read([tmp_path / name for name in files], "sft")
+    data = read([tmp_path / name for name in files], ANSWERS)
     assert said(data) == [("Q", "A"), ("R", "B")]
     assert [row.unfinished for row in data.rows] == [set(), {"B"}]
 
@@ -329,7 +330,7 @@ def test_a_damaged_record_is_read_or_refused(record, damage, data):
     holder[at] = damage
     source = Source("a", records=[("a:1", record)])
     try:
-        rows, _ = rows_of(source, {}, "sft")
+        rows, _ = rows_of(source, {}, ANSWERS)
     except UserError:
         return
     assert len(rows) + len(source.unusable) == 1

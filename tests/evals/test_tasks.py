@@ -9,6 +9,7 @@ from tiny import chat, make_tokenizer, their_logits, theirs, write_rows
 
 import tutelage
 from tutelage.data.reader import read
+from tutelage.data.stages import PROMPTS
 from tutelage.engine.clients import Answer, EndpointClient, LocalClient
 from tutelage.evals.judge import _case
 
@@ -130,7 +131,7 @@ def test_a_judge_sees_both_orders(tiny, colours, monkeypatch, favourite, rate):
 def test_a_local_judges_votes_are_its_log_odds_in_transformers(tiny, tmp_path, monkeypatch):
     judge = tiny(max_position_embeddings=1024)
     data = write_rows(tmp_path / "a.jsonl", [{"prompt": text} for text, _, _ in QUESTIONS[:7]])
-    rows, model = read([data], "answer").rows, theirs(judge)
+    rows, model = read([data], PROMPTS).rows, theirs(judge)
     ours, others = [choices[0] for _, choices, _ in QUESTIONS[:7]], [choices[1] for _, choices, _ in QUESTIONS[:7]]
 
     def margin(*case):
@@ -149,7 +150,7 @@ def test_a_local_judges_votes_are_its_log_odds_in_transformers(tiny, tmp_path, m
 def test_a_judge_behind_our_server_that_always_writes_a_gives_ties(tiny, colours, tmp_path):
     rows = [
         {"messages": [*_case(row, WORDS[n % 6], WORDS[n % 5]).messages, chat("", "A")[1]]}
-        for n, row in enumerate(read([colours], "answer").rows[:20])
+        for n, row in enumerate(read([colours], PROMPTS).rows[:20])
     ]
     start = tiny(max_position_embeddings=1024)
     judge = tutelage.sft(

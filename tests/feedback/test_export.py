@@ -9,6 +9,7 @@ from tutelage.data.examples import encode_rows
 from tutelage.data.reader import read
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import locate
+from tutelage.methods.stages import STAGES
 
 TRAINED = {
     "sft": ["Good<|im_end|>", "Better 猫<|im_end|>", "Cut of"],
@@ -29,7 +30,7 @@ def mixed(give):
 @pytest.mark.parametrize("stage", TRAINED)
 def test_our_stages_and_trl_train_on_the_export(mixed, workspace, tmp_path, tiny, stage):
     out = tutelage.export_feedback(workspace=workspace, out=tmp_path / "rows.jsonl", stage=stage)
-    dataset, encoder = read([out], stage), load_encoder(locate(tiny()))
+    dataset, encoder = read([out], STAGES[stage].kinds), load_encoder(locate(tiny()))
     examples = encode_rows(dataset.rows, encoder, 256).examples
     assert [encoder.tokenizer.decode(e.tokens[index] for index in e.targets) for e in examples] == TRAINED[stage]
     if stage == "kto":

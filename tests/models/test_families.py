@@ -97,8 +97,8 @@ def test_a_checkpoint_with_a_tower_is_tuned_as_its_text_model(tiny, colours, tmp
     make_tokenizer().save_pretrained(start)
 
     torch.testing.assert_close(our_logits(ours(start), TOKENS), their_logits(both.eval(), TOKENS), atol=1e-4, rtol=0)
-    assert "Only its text model is loaded" in capsys.readouterr().err
     tuned = tutelage.sft(colours, model=start, out=tmp_path / "out", steps=3, lr=1e-2, **QUICK).out
+    assert capsys.readouterr().err.count("Only its text model is loaded") == 1
     assert type(theirs(tuned)) is type(text)
     adapted = PeftModel.from_pretrained(theirs(start) if kind == "qwen3_5" else both, tuned / "adapter")
     for found in their_logits(adapted, TOKENS), our_logits(ours(tuned / "adapter"), TOKENS):

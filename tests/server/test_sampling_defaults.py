@@ -13,6 +13,7 @@ from tutelage.engine.clients import LocalClient
 from tutelage.formats.generation_config import load_sampling
 from tutelage.formats.hf_text import load_encoder, save_encoder
 from tutelage.formats.hub import Source, locate
+from tutelage.methods import stages
 from tutelage.options import GrpoOptions, PreferenceOptions, PretrainOptions, SftOptions
 
 PUBLISHED = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "min_p": 0.05, "repetition_penalty": 0.3}
@@ -64,7 +65,7 @@ def test_a_run_writes_its_verdicts_settings_and_they_are_inferred_for_an_older_r
         transformers.GenerationConfig.from_pretrained(tmp_path / name).validate(strict=True)
         return load_sampling(Source(name, tmp_path / name))
 
-    assert saved("tuned", locate(base), options) == expected
+    assert saved("tuned", locate(base), stages.STAGES[stage].temperature(options)) == expected
     assert saved("copy of the base", locate(base)) == PUBLISHED
 
     quantized, run = shutil.copytree(base, tmp_path / "quantized"), {"made_by": "tutelage", "format_version": 1}

@@ -4,6 +4,7 @@ import gc
 import importlib
 import shlex
 import sys
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,23 +14,17 @@ from cyclopts import App, Parameter
 import tutelage
 from tutelage.cli.sections import Sections
 from tutelage.console import Terminal, is_heard, printable, printable_json
+from tutelage.methods.stages import STAGES, Stage
 from tutelage.options import (
     AnswerOptions,
-    DistillOptions,
     EvalOptions,
     ExportFeedbackOptions,
     ExportOptions,
-    GrpoOptions,
     ImproveOptions,
     InspectOptions,
     LoadOptions,
-    PpoOptions,
-    PreferenceOptions,
-    PretrainOptions,
     QuantizeOptions,
     ServeOptions,
-    SftOptions,
-    TrainOptions,
     WorkspaceOptions,
 )
 
@@ -69,10 +64,16 @@ def _print(result: object) -> None:
         print(printable(str(result)), flush=True)
 
 
-def _print_result(result: "Result") -> None:
-    if result.verdict:
-        _print(f"{result.verdict}\n")
-    _print(f"Saved in {result.out}. The report is {result.report}.")
+def _print_results(results: Iterable["Result"]) -> None:
+    """If an evaluation has failed, the run has said why, and the exit status is 1."""
+    failed = False
+    for result in results:
+        if result.verdict:
+            _print(f"{result.verdict}\n")
+        _print(f"Saved in {result.out}. The report is {result.report}.")
+        failed |= bool(result.evaluation_error)
+    if failed:
+        sys.exit(1)
 
 
 def _print_json(value: Any) -> None:
@@ -116,87 +117,19 @@ def inspect(*data: Path, options: Annotated[InspectOptions, FLAGS] = InspectOpti
         _print(tutelage.inspect(data, **asdict(options)))
 
 
-@app.command(sort_key=2)
-def pretrain(*data: Path, options: Annotated[PretrainOptions, FLAGS]) -> None:
-    """Train a new tokenizer and model on plain text, or go on training a model.
+def _add_training_command(stage: Stage, position: int) -> None:
+    def command(*data: Path, options: Annotated[stage.options, FLAGS]) -> None:  # type: ignore[name-defined]
+        _print_results([getattr(tutelage, stage.name)(data, **asdict(options))])
 
-    Args:
-        data: Text files, JSONL files, tables with a text column, folders of them, or hf://owner/name.
-    """
-    _print_result(tutelage.pretrain(data, **asdict(options)))
+    command.__doc__ = f"{stage.summary}\n\nArgs:\n    data: {stage.data}\n"
+    app.command(command, name=stage.name, sort_key=2 + position / len(STAGES))
+
+
+for position, stage in enumerate(STAGES.values()):
+    _add_training_command(stage, position)
 
 
 @app.command(sort_key=3)
-def sft(*data: Path, options: Annotated[SftOptions, FLAGS]) -> None:
-    """Fine-tune a model on example answers, and say how much better it got.
-
-    Args:
-        data: JSONL, JSON, CSV, TSV, Excel, Parquet or text files, or hf://owner/name for a data set on the Hub.
-    """
-    _print_result(tutelage.sft(data, **asdict(options)))
-
-
-@app.command(sort_key=4)
-def reward(*data: Path, options: Annotated[TrainOptions, FLAGS]) -> None:
-    """Train a reward model, which scores answers as people would rank them.
-
-    Args:
-        data: Files of chosen and rejected answers, or of ranked lists; or hf://owner/name.
-    """
-    _print_result(tutelage.reward(data, **asdict(options)))
-
-
-@app.command(sort_key=5)
-def dpo(*data: Path, options: Annotated[PreferenceOptions, FLAGS]) -> None:
-    """Tune a model towards the answers that people chose.
-
-    Args:
-        data: Files of chosen and rejected answers, or of ranked lists; or hf://owner/name.
-    """
-    _print_result(tutelage.dpo(data, **asdict(options)))
-
-
-@app.command(sort_key=6)
-def kto(*data: Path, options: Annotated[PreferenceOptions, FLAGS]) -> None:
-    """Tune a model on thumbs up and down.
-
-    Args:
-        data: Files of answers that are labelled good or bad; or hf://owner/name.
-    """
-    _print_result(tutelage.kto(data, **asdict(options)))
-
-
-@app.command(sort_key=7)
-def ppo(*data: Path, options: Annotated[PpoOptions, FLAGS]) -> None:
-    """Tune a model to earn a reward, with a critic. It suits a reward model.
-
-    Args:
-        data: Files of prompts, with any other columns; or hf://owner/name.
-    """
-    _print_result(tutelage.ppo(data, **asdict(options)))
-
-
-@app.command(sort_key=8)
-def grpo(*data: Path, options: Annotated[GrpoOptions, FLAGS]) -> None:
-    """Tune a model to earn a reward, by comparing answers to each prompt. It suits a check.
-
-    Args:
-        data: Files of prompts, with any other columns; or hf://owner/name.
-    """
-    _print_result(tutelage.grpo(data, **asdict(options)))
-
-
-@app.command(sort_key=9)
-def distill(*data: Path, options: Annotated[DistillOptions, FLAGS]) -> None:
-    """Train a small model to follow a larger one.
-
-    Args:
-        data: Files of conversations, of plain text, or of prompts for the teacher to answer; or hf://owner/name.
-    """
-    _print_result(tutelage.distill(data, **asdict(options)))
-
-
-@app.command(sort_key=10)
 def run(recipe: Path, /, *, out: Path | None = None, overwrite: bool = False) -> None:
     """Run the stages of a recipe in order, skipping those that are finished.
 
@@ -207,11 +140,10 @@ def run(recipe: Path, /, *, out: Path | None = None, overwrite: bool = False) ->
     """
     from tutelage.workflows.recipe import run
 
-    for _, result in run(recipe, out, overwrite, Terminal()):
-        _print_result(result)
+    _print_results(result for _, result in run(recipe, out, overwrite, Terminal()))
 
 
-@app.command(name="eval", sort_key=11)
+@app.command(name="eval", sort_key=4)
 def evaluate(
     model: str, /, *data: Path, options: Annotated[EvalOptions, FLAGS] = EvalOptions(), json: bool = False
 ) -> None:
@@ -226,7 +158,7 @@ def evaluate(
     _print_json(verdict.as_json()) if json else _print(verdict)
 
 
-@app.command(sort_key=12)
+@app.command(sort_key=5)
 def answer(model: str, /, *data: Path, options: Annotated[AnswerOptions, FLAGS]) -> None:
     """Answer every row of a file. If it is stopped, the same command goes on where it was.
 
@@ -237,7 +169,7 @@ def answer(model: str, /, *data: Path, options: Annotated[AnswerOptions, FLAGS])
     _print(f"Saved in {tutelage.answer(model, data, **asdict(options))}.")
 
 
-@app.command(sort_key=13)
+@app.command(sort_key=6)
 def quantize(model: str, /, *, options: Annotated[QuantizeOptions, FLAGS]) -> None:
     """Save a model in 8 or 4 bits, and say what that costs.
 
@@ -247,7 +179,7 @@ def quantize(model: str, /, *, options: Annotated[QuantizeOptions, FLAGS]) -> No
     _print(f"{tutelage.quantize(model, **asdict(options))}\n\nSaved in {options.out}.")
 
 
-@app.command(sort_key=14)
+@app.command(sort_key=7)
 def export(model: str, /, *, options: Annotated[ExportOptions, FLAGS]) -> None:
     """Write a model as a GGUF file, for llama.cpp and Ollama.
 
@@ -259,7 +191,7 @@ def export(model: str, /, *, options: Annotated[ExportOptions, FLAGS]) -> None:
     _print(f"Saved in {path}. For Ollama: ollama create NAME -f {modelfile}")
 
 
-@app.command(sort_key=15)
+@app.command(sort_key=8)
 def chat(
     model: str,
     prompt: str | None = None,
@@ -287,7 +219,7 @@ def chat(
     converse(tutelage.load(model, **asdict(options)), prompt, system, max_tokens, temperature=temperature, seed=seed)
 
 
-@app.command(sort_key=16)
+@app.command(sort_key=9)
 def serve(model: str, /, *, options: Annotated[ServeOptions, FLAGS] = ServeOptions()) -> None:
     """Serve a model on the OpenAI API, with a page on which to chat and rate its answers.
 
@@ -298,7 +230,7 @@ def serve(model: str, /, *, options: Annotated[ServeOptions, FLAGS] = ServeOptio
     tutelage.serve(model, **asdict(options))
 
 
-feedback = App(name="feedback", help="Work with the ratings that `tutelage serve` has collected.", sort_key=17)
+feedback = App(name="feedback", help="Work with the ratings that `tutelage serve` has collected.", sort_key=10)
 app.command(feedback)
 
 
@@ -308,7 +240,7 @@ def export_feedback(*, options: Annotated[ExportFeedbackOptions, FLAGS]) -> None
     _print(f"Saved in {tutelage.export_feedback(**asdict(options))}.")
 
 
-@app.command(sort_key=18)
+@app.command(sort_key=11)
 def improve(model: str, /, *, options: Annotated[ImproveOptions, FLAGS]) -> None:
     """Train on people's feedback, and say whether the result is better than the model in service.
 
@@ -323,9 +255,11 @@ def improve(model: str, /, *, options: Annotated[ImproveOptions, FLAGS]) -> None
         _print(result.switch or "It was not promoted.")
     elif result.verdict.outcome == "better":
         _print("To serve it, run the same command with --resume --promote.")
+    if result.evaluation_error:
+        sys.exit(1)
 
 
-@app.command(sort_key=19)
+@app.command(sort_key=12)
 def rollback(*, options: Annotated[WorkspaceOptions, FLAGS]) -> None:
     """Switch the server back to the model that the last promotion replaced."""
     _print(tutelage.rollback(**asdict(options)))

@@ -20,6 +20,7 @@ from tutelage.data.limits import MAX_LINE
 from tutelage.data.reader import MAX_ROW, read, rows_of
 from tutelage.data.records import Source
 from tutelage.data.rows import Row
+from tutelage.data.stages import TEXTS
 from tutelage.errors import UserError
 from tutelage.options import ReadOptions
 
@@ -74,7 +75,7 @@ class Corpus:
             binary = gzip.open(raw) if raw.peek(2).startswith(GZIP) else raw  # noqa: SIM115
             head = binary.read(HEAD)
             if suffix in _WHOLE or head.startswith((ZIP, OLE)) or (suffix in _LINES and len(head) < HEAD):
-                dataset = read([file], "pretrain", **options.reading)
+                dataset = read([file], TEXTS, **options.reading)
                 yield from _row_pieces((dataset if quiet else announce(dataset, self.reporter)).rows)
                 return
             check_type(file.name, head)
@@ -99,7 +100,7 @@ class Corpus:
     def _rows(self, parts: Iterator[Source], quiet: bool) -> Iterator[Chunk]:
         choice, left_out, first = parse_column_map(self._options.columns), 0, None
         for source in parts:
-            yield from _row_pieces(rows_of(source, choice, "pretrain")[0])
+            yield from _row_pieces(rows_of(source, choice, TEXTS)[0])
             left_out += len(source.unusable)
             first = first or next(iter(source.unusable), None)
         if first and not quiet:

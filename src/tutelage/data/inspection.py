@@ -10,7 +10,7 @@ from tutelage.console import count
 from tutelage.data.account import list_unusable
 from tutelage.data.examples import Encoded
 from tutelage.data.rows import Dataset
-from tutelage.data.stages import purpose
+from tutelage.data.stages import PURPOSES
 from tutelage.text.tokenizer import Tokenizer
 
 SHOWN_ROWS = 2
@@ -27,7 +27,7 @@ class Inspection:
         examples = self.encoded.examples
         lines = [*self.dataset.understood, f"Usable: {count(len(self.encoded.distinct_rows()), 'row')}."]
         kinds = Counter(row.kind for row in self.encoded.distinct_rows())
-        lines += [f"  {count(rows, 'row')}: {purpose(kind)}." for kind, rows in kinds.items()]
+        lines += [f"  {count(rows, 'row')}: {PURPOSES[kind]}." for kind, rows in kinds.items()]
         if examples:
             lines.append(_length_stats("Tokens in a row", [len(example.tokens) for example in examples]))
             lines.append(_length_stats("Trained tokens", [len(example.targets) for example in examples]))

@@ -19,8 +19,8 @@ from tutelage.data.names import normalize_name
 from tutelage.data.nested import lookup
 from tutelage.data.records import Record, Source
 from tutelage.data.row_maker import RowMaker
-from tutelage.data.rows import Dataset, Row, Unusable
-from tutelage.data.stages import accepted_kinds, wrong_kind_reason
+from tutelage.data.rows import Dataset, Kind, Row, Unusable
+from tutelage.data.stages import TEXTS, wrong_kind_reason
 from tutelage.errors import UserError
 
 MAX_ROW = 2_000_000  # characters: twice a context of 256,000 tokens. Tokenizing takes hundreds of bytes for each.
@@ -28,7 +28,7 @@ MAX_ROW = 2_000_000  # characters: twice a context of 256,000 tokens. Tokenizing
 
 def read(
     paths: Sequence[str | Path],
-    stage: str | None = None,
+    kinds: tuple[Kind, ...] = (),
     reporter: Reporter = SILENT,
     *,
     columns: str | None = None,
@@ -37,7 +37,7 @@ def read(
 ) -> Dataset:
     """Read every row of the files or Hub sets. A bad row is listed as unusable; no usable row is a `UserError`.
 
-    With a `stage`, a row of a kind that it does not take is unusable too.
+    If `kinds` are given, a row of another kind is unusable too.
     """
     if not paths:
         raise UserError("No data file was given. Name one, such as train.csv.")
@@ -60,7 +60,7 @@ def read(
         if not choice:
             gather_trees(source)
             gather_log(source)
-        rows, layouts = rows_of(source, choice, stage)
+        rows, layouts = rows_of(source, choice, kinds)
         source.unusable.sort(key=lambda row: position(row.place))
         if not rows and source not in joined:
             raise _nothing_usable(source)
@@ -70,18 +70,17 @@ def read(
     return dataset
 
 
-def rows_of(source: Source, choice: ColumnMap, stage: str | None) -> tuple[list[Row], Counter[Layout]]:
-    for_prompts = "prompt" in accepted_kinds(stage or "", set())
-    originals = _convert(source, choice, stage)
+def rows_of(source: Source, choice: ColumnMap, kinds: tuple[Kind, ...]) -> tuple[list[Row], Counter[Layout]]:
+    originals = _convert(source, choice, kinds)
     groups: dict[tuple[str, ...], list[Record]] = defaultdict(list)
     for _, record in source.records:
         groups[tuple(record)].append(record)
-    layouts = _layouts(source, groups, choice, for_prompts)
+    layouts = _layouts(source, groups, choice, for_prompts="prompt" in kinds)
     sharing: dict[Layout | str, list[Record]] = defaultdict(list)
     for keys, records in groups.items():
         sharing[layouts[keys]] += records
     makers = {
-        layout: RowMaker(layout, records, stage, choice, source.notes)
+        layout: RowMaker(layout, records, kinds, choice, source.notes)
         for layout, records in sharing.items()
         if isinstance(layout, Layout)
     }
@@ -92,20 +91,21 @@ def rows_of(source: Source, choice: ColumnMap, stage: str | None) -> tuple[list[
             source.unusable.append(Unusable(place, layout, original))
             continue
         try:
-            if stage != "pretrain":  # pretraining tokenizes a long row in blocks
+            if kinds != TEXTS:  # pretraining tokenizes a long row in blocks
                 _check_length(record, layout)
             row = makers[layout](place, record)
             made.append((row if original is record else replace(row, record=original), layout))
         except UserError as error:
             source.unusable.append(Unusable(place, str(error), original))
 
-    if stage == "sft" and all(row.label is not False for row, _ in made):  # with no bad label, labels do not matter
+    if "answer" in kinds and all(row.label is not False for row, _ in made):  # with no bad label, labels do not matter
         made = [(replace(row, label=None) if row.label else row, layout) for row, layout in made]
-    kinds = accepted_kinds(stage, {row.kind for row, _ in made})
+    present = {row.kind for row, _ in made}
+    taken = set(kinds) or present - {"prompt"} or present  # a prompt among answered rows is missing its answer
     source.unusable += [
-        Unusable(r.place, wrong_kind_reason(r, layout), r.record) for r, layout in made if r.kind not in kinds
+        Unusable(r.place, wrong_kind_reason(r, layout), r.record) for r, layout in made if r.kind not in taken
     ]
-    made = [(row, layout) for row, layout in made if row.kind in kinds]
+    made = [(row, layout) for row, layout in made if row.kind in taken]
     if any(row.ranked and row.messages for row, _ in made):  # then every pair needs a prompt
         lost = [row for row, _ in made if row.ranked and not row.messages]
         source.unusable += [Unusable(row.place, "it has no prompt, as other rows do", row.record) for row in lost]
@@ -113,14 +113,14 @@ def rows_of(source: Source, choice: ColumnMap, stage: str | None) -> tuple[list[
     return [row for row, _ in made], Counter(layout for _, layout in made)
 
 
-def _convert(source: Source, choice: ColumnMap, stage: str | None) -> list[Record]:
+def _convert(source: Source, choice: ColumnMap, kinds: tuple[Kind, ...]) -> list[Record]:
     """Convert other tools' formats, and give each dotted name of `--columns` a column.
 
     Returns what each record was in the file, which is what reward functions and `tutelage answer` are given.
     """
     wanted = {name.strip() for columns in choice.values() for name in [columns, *columns.split("+")]}
     dotted = [name for name in sorted(wanted) if "." in name]
-    ranking = "ranking" in accepted_kinds(stage or "", set())
+    ranking = "ranking" in kinds
 
     def with_dotted(record: Record) -> Record:
         nested = {name: value for name in dotted if (value := lookup(record, name)) is not None}
@@ -134,7 +134,7 @@ def _convert(source: Source, choice: ColumnMap, stage: str | None) -> list[Recor
         notes: Counter[str] = Counter()
         plain = with_dotted(record)
         try:
-            converted = [] if stage == "pretrain" else list(map(with_dotted, convert(record, ranking, notes) or []))
+            converted = [] if kinds == TEXTS else list(map(with_dotted, convert(record, ranking, notes) or []))
         except UserError as error:
             if not named_in(plain):
                 source.unusable.append(Unusable(place, str(error), record))

@@ -14,8 +14,8 @@ from tutelage.data.columns import Layout
 from tutelage.data.nested import as_reference, lookup, reference_column
 from tutelage.data.preferences import as_ranking, as_thumb
 from tutelage.data.records import Record, decoded, from_cell, is_blank, json_as_written
-from tutelage.data.rows import Row, cut_off, thoughts_of
-from tutelage.data.stages import accepted_kinds, columns_option
+from tutelage.data.rows import Kind, Row, cut_off, thoughts_of
+from tutelage.data.stages import TEXTS, columns_option
 from tutelage.data.transcripts import read_transcript, shared_ending, special_tokens, unknown_marker, without_end_marker
 from tutelage.data.turns import is_message, read_messages, read_tools, roles_inside
 from tutelage.errors import UserError
@@ -33,12 +33,16 @@ class RowMaker:
     """
 
     def __init__(
-        self, layout: Layout, records: list[Record], stage: str | None, named: Collection[str], notes: Counter[str]
+        self,
+        layout: Layout,
+        records: list[Record],
+        kinds: tuple[Kind, ...],
+        named: Collection[str],
+        notes: Counter[str],
     ) -> None:
         self.layout, self.named, self.notes = layout, named, notes
-        kinds = accepted_kinds(stage or "", set())
         self.for_prompts = "prompt" in kinds  # then a row of any kind gives its prompt
-        self.keeps_text = stage == "pretrain"
+        self.keeps_text = kinds == TEXTS
 
         def values(columns: tuple[str, ...], kind: type) -> list[Any]:
             return [value for column in columns[-1:] for r in records if isinstance(value := r.get(column), kind)]

@@ -1,4 +1,4 @@
-"""Which stages take which kinds of row."""
+"""The kinds of row that commands ask for, and what to tell a user whose rows are of another."""
 
 import shlex
 from dataclasses import asdict, replace
@@ -9,37 +9,21 @@ from tutelage.data.nested import reference_column
 from tutelage.data.records import is_blank
 from tutelage.data.rows import Kind, Row
 
-STAGES: dict[Kind, tuple[str, ...]] = {
-    "answer": ("sft",),
-    "text": ("sft",),
-    "ranking": ("dpo", "reward"),
-    "thumb": ("kto",),
-    "prompt": ("grpo", "ppo"),
+ANSWERS: tuple[Kind, ...] = "answer", "text"
+PROMPTS: tuple[Kind, ...] = ("prompt",)  # a row of any kind gives its prompt
+TEXTS: tuple[Kind, ...] = ("text",)  # taken as they are, however long, even if they look like conversations
+PURPOSES: dict[Kind, str] = {
+    "answer": "an example answer, for `tutelage sft`",
+    "text": "plain text, for `tutelage sft`",
+    "ranking": "preference data (answers in order of merit), for `tutelage dpo` or `tutelage reward`",
+    "thumb": "preference data (an answer labelled good or bad), for `tutelage kto`",
+    "prompt": "a prompt with no answer, for `tutelage grpo` or `tutelage ppo`",
 }
-_OTHER_READERS: dict[str, Kind] = {"answer": "prompt", "pretrain": "text"}
-_NAMES: dict[Kind, str] = {
-    "answer": "an example answer",
-    "text": "plain text",
-    "ranking": "preference data (answers in order of merit)",
-    "thumb": "preference data (an answer labelled good or bad)",
-    "prompt": "a prompt with no answer",
-}
-
-
-def accepted_kinds(stage: str | None, present: set[Kind]) -> set[Kind]:
-    """With no stage every kind is taken, except that a prompt among answered rows is missing its answer."""
-    if stage is None:
-        return present - {"prompt"} or present
-    return {kind for kind, stages in STAGES.items() if stage in stages or _OTHER_READERS.get(stage) == kind}
-
-
-def purpose(kind: Kind) -> str:
-    return f"{_NAMES[kind]}, for {' or '.join(f'`tutelage {stage}`' for stage in STAGES[kind])}"
 
 
 def wrong_kind_reason(row: Row, layout: Layout) -> str:
     """Why a stage does not take a row, and what would."""
-    reason = f"this is {purpose(row.kind)}"
+    reason = f"this is {PURPOSES[row.kind]}"
     if row.kind == "prompt" and not layout.response and (spare := _spare_columns(row, layout)):
         is_clear = len(spare) == 1 and (spare[0] == reference_column(row.record) or matching_columns(spare, RESPONSE))
         response = spare[0] if is_clear else "COLUMN"

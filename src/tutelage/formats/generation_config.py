@@ -6,7 +6,6 @@ from typing import Any
 from tutelage.formats import version_1
 from tutelage.formats.files import read_json, write_json
 from tutelage.formats.hub import Source
-from tutelage.options import PretrainOptions, RlOptions, TrainOptions
 
 _APPLIED = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"  # the same five as in vLLM
 # Every setting by which transformers chooses tokens. A tuned model inherits none, since its verdict used none.
@@ -22,13 +21,12 @@ def load_sampling(source: Source) -> dict[str, Any]:
     return settings | {"temperature": 0.0} if config.get("do_sample") is False else settings
 
 
-def save_generation_config(folder: Path, source: Source, stops: list[int], tuned: TrainOptions | None) -> None:
-    """Write the source's settings or, for a model that was `tuned`, those that its verdict is measured with."""
+def save_generation_config(folder: Path, source: Source, stops: list[int], temperature: float | None) -> None:
+    """Write the source's settings or, given the `temperature` of a tuned model, those of its evaluation."""
     config = _read(source)
     config.pop("_from_model_config", None)
-    if tuned:
-        rl_temperature = tuned.temperature if isinstance(tuned, RlOptions) else None
-        config = _as_evaluated(config, folder, rl_temperature, isinstance(tuned, PretrainOptions))
+    if temperature is not None:
+        config = _as_evaluated(config, folder, temperature or None, False)
     write_json(folder / "generation_config.json", config | {"eos_token_id": stops})
 
 

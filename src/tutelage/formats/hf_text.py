@@ -11,7 +11,6 @@ from tutelage.formats.files import read_json, write_json, write_text
 from tutelage.formats.generation_config import save_generation_config
 from tutelage.formats.hub import Source
 from tutelage.models.family import families
-from tutelage.options import TrainOptions
 from tutelage.text.chat import ChatEncoder
 from tutelage.text.tokenizer import Tokenizer
 
@@ -53,10 +52,10 @@ def load_encoder(source: Source) -> ChatEncoder:
     return ChatEncoder(Tokenizer(backend, settings | named), template, stops)
 
 
-def save_encoder(folder: Path, encoder: ChatEncoder, source: Source, tuned: TrainOptions | None = None) -> list[int]:
+def save_encoder(folder: Path, encoder: ChatEncoder, source: Source, temperature: float | None = None) -> list[int]:
     """Write the template in both places where programs look for it. Returns the stop tokens, the usual one first.
 
-    `tuned` are the options of the run that trained the model, which decide its sampling defaults.
+    `temperature` is a tuned model's default for sampling. Without it, the source's settings are kept.
     """
     tokenizer = encoder.tokenizer
     write_text(folder / "tokenizer.json", tokenizer.definition().to_str())
@@ -67,7 +66,7 @@ def save_encoder(folder: Path, encoder: ChatEncoder, source: Source, tuned: Trai
     stops = sorted(
         encoder.stop_ids, key=lambda token: (tokenizer.spelling(token) != tokenizer.settings["eos_token"], token)
     )
-    save_generation_config(folder, source, stops, tuned)
+    save_generation_config(folder, source, stops, temperature)
     return stops
 
 

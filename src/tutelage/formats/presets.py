@@ -1,6 +1,7 @@
 """New models. A preset is a config.json, so its model loads wherever that family does. The depth sets every size."""
 
 import math
+from typing import NamedTuple
 
 import torch
 
@@ -13,6 +14,20 @@ from tutelage.models.transformer import Transformer
 from tutelage.packing import GROUP
 
 INIT_STD = 0.02
+
+
+class Recipe(NamedTuple):
+    """How a preset is trained, which its config.json does not say."""
+
+    dropout: float = 0.0
+    sinusoids: bool = False  # whether the position embedding is a fixed table of them
+
+
+def recipe_of(preset: str | None) -> Recipe:
+    return _RECIPES.get(preset, Recipe())
+
+
+_RECIPES: dict[str | None, Recipe] = {"classic": Recipe(dropout=0.1, sinusoids=True)}  # Vaswani et al., 2017
 
 
 def preset_config(preset: str, depth: int, vocab_size: int, context: int) -> Json:
@@ -35,7 +50,7 @@ def new_model(preset: str, raw: Json, seed: int) -> Transformer:
         elif name.endswith("bias"):
             weight.zero_()
     # Sinusoids (Vaswani et al., 2017, section 3.5), scaled down because GPT-2's format cannot scale the embedding up.
-    if model.learned and preset == "classic":
+    if model.learned and recipe_of(preset).sinusoids:
         places, waves = torch.arange(model.config.max_seq_len), frequencies(RopeConfig(model.config.hidden_size))
         model.learned.weight.copy_(ops.sincos(places, waves, 4 * INIT_STD, QueryScaling()))
     return model

@@ -8,13 +8,12 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from torch import Tensor
-
 from tutelage.batch import Example
 from tutelage.console import Reporter, count
 from tutelage.data.examples import Encoded, encode_rows
 from tutelage.data.reader import read
 from tutelage.data.rows import Row, cut_off
+from tutelage.data.stages import PROMPTS
 from tutelage.distributed import world
 from tutelage.distributed.launch import on_ranks
 from tutelage.distributed.placement import Objective, Placement
@@ -22,24 +21,22 @@ from tutelage.engine.clients import Client, EndpointClient, LocalClient, is_endp
 from tutelage.engine.llm import LLM
 from tutelage.engine.sampling import SamplingParams
 from tutelage.errors import UserError
-from tutelage.evals.answers import evaluate_answers
 from tutelage.evals.report import EvalReport
 from tutelage.evals.teacher_kl import evaluate_teacher_kl
 from tutelage.formats.hf_model import check_head, load_config
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import Source, locate
 from tutelage.hardware import DTYPES
-from tutelage.methods.job import Data, Job, Result, read_rows
+from tutelage.methods.job import Job, Result, Weights, read_rows
 from tutelage.methods.journal import answer_all
+from tutelage.methods.stages import DISTILL, Data
 from tutelage.options import DistillOptions, EvalOptions, LoadOptions
 from tutelage.rl.actor import Actor
 from tutelage.train.divergence import Divergence
-from tutelage.train.fit import fit
 from tutelage.train.logprobs import negative_log_likelihood
 from tutelage.train.memory import parameter_counts
 from tutelage.train.plan import Schedule
 from tutelage.train.teacher import Teacher, same_tokens
-from tutelage.train.trainable_model import TrainableModel
 
 TEMPERATURE = 2.0
 _NO_LOGITS = "needs a teacher on this machine that has the student's tokenizer"
@@ -50,7 +47,7 @@ def distill(data: Data, options: DistillOptions, reporter: Reporter) -> Result:
     local = None if is_endpoint(options.teacher) else locate(options.teacher)
     if local:
         check_head(local, scalar=False)
-    prompts_only = options.teacher_writes or read(data, None, reporter, **options.reading).rows[0].kind == "prompt"
+    prompts_only = options.teacher_writes or read(data, reporter=reporter, **options.reading).rows[0].kind == "prompt"
     start = _layers_of(local, options.student_layers) if options.student_layers else None
     options = replace(
         options,
@@ -58,36 +55,38 @@ def distill(data: Data, options: DistillOptions, reporter: Reporter) -> Result:
         teacher=local.name if local else options.teacher,
     )
     job = Job(
-        "distill", read_rows("answer" if prompts_only else "sft", data, options, reporter), options, reporter, start
+        DISTILL,
+        read_rows(PROMPTS if prompts_only else DISTILL.kinds, data, options, reporter),
+        options,
+        reporter,
+        start,
     )
-    encoder = job.original.for_training(any(row.messages for row in job.train_rows), options.system)
+    encoder = job.original.for_training(job.chats, options.system)
     logit_teacher = local if local and same_tokens(encoder, load_encoder(local)) else None
     if not logit_teacher and (options.on_policy or not prompts_only):
         cure = "Leave it out" if options.on_policy else "Add --teacher-writes to learn from its answers instead"
         raise UserError(f"{'--on-policy' if options.on_policy else 'Learning from given text'} {_NO_LOGITS}. {cure}.")
+    resident = 0  # the bytes of a teacher that stays in memory
     if logit_teacher:
-        job.max_length = min(job.max_length, load_config(logit_teacher).max_seq_len)
+        job.max_length = min(job.max_length, (config := load_config(logit_teacher)).max_seq_len)
+        resident = 2 * sum(parameter_counts(config)[:2]) * options.on_policy
     else:
         job.reporter.say(f"The student learns the teacher's answers alone: learning its distributions {_NO_LOGITS}.")
     usual = encoder.with_thinking_budget(128 if options.on_policy else 512)
     limit = min(options.max_tokens or min(usual, job.max_length // 2), job.max_length - 1)
     job.encode(encoder, partial(encode_rows, room=1))
-    resident = 2 * sum(parameter_counts(load_config(logit_teacher))[:2]) if logit_teacher and options.on_policy else 0
-    student = job.plan(len(job.train.examples), limit * (prompts_only or options.on_policy), resident, max_tokens=limit)
+    job.plan(len(job.train.examples), 0, limit * (prompts_only or options.on_policy), resident, max_tokens=limit)
 
-    def train() -> None:
+    def train() -> Weights:
         if prompts_only:
             job.train, job.held = world.from_leader(partial(_with_teachers_answers, job, local))
-        student.save(job.folder.path, _train(job, student, logit_teacher))
+        return _train(job, logit_teacher)
 
     def evaluate(model: Path, rows: list[Row], comparison: EvalOptions, reporter: Reporter) -> EvalReport:
-        if not logit_teacher:
-            return evaluate_answers(model, rows, comparison, reporter)
-        return evaluate_teacher_kl(
-            model, rows, replace(comparison, teacher=logit_teacher.name, max_length=job.max_length), reporter
-        )
+        comparison = replace(comparison, teacher=options.teacher, max_length=job.max_length)
+        return evaluate_teacher_kl(model, rows, comparison, reporter)
 
-    return job.run(train, evaluate, [local] if local else [])
+    return job.run(train, evaluate if logit_teacher else None, [local] if local else [])
 
 
 def _layers_of(teacher: Source | None, wanted: int) -> Source:
@@ -137,7 +136,7 @@ def _with_teachers_answers(job: Job[DistillOptions], local: Source | None) -> tu
     return job.train if options.on_policy else train.announce("training", job.reporter), unseen
 
 
-def _train(job: Job[DistillOptions], student: TrainableModel, logit_teacher: Source | None) -> dict[str, Tensor]:
+def _train(job: Job[DistillOptions], logit_teacher: Source | None) -> Weights:
     options, examples, held = job.options, job.train.examples, job.held.examples
     objective: Objective = negative_log_likelihood
     if logit_teacher:
@@ -152,31 +151,25 @@ def _train(job: Job[DistillOptions], student: TrainableModel, logit_teacher: Sou
             )
             held, examples = cached[: len(held)], cached[len(held) :]
         objective = partial(teacher.objective, loss=loss)
-    model, schedule = student.trainable(), Schedule(len(examples), len(held), options)
-    take = _on_policy_samples(job, model, schedule) if options.on_policy else partial(schedule.take, examples)
-    return fit(model, objective, take, lambda: held, schedule, job.folder, options).result()
+    job.schedule = Schedule(len(examples), len(held), options)  # of the rows that the teacher has answered
+    model = job.model.trainable()
+    take = _on_policy_samples(job, model) if options.on_policy else partial(job.schedule.take, examples)
+    return job.fit(model, objective, take, lambda: held)
 
 
-def _on_policy_samples(
-    job: Job[DistillOptions], placement: Placement, schedule: Schedule
-) -> Callable[[int], list[Example]]:
+def _on_policy_samples(job: Job[DistillOptions], placement: Placement) -> Callable[[int], list[Example]]:
     """The student answers each row's prompt, or goes on from the first quarter of its text."""
     options, actor = job.options, Actor(placement, int8=placement.model.backend.prefers_int8 or job.options.zero == 3)
     assert options.max_tokens
     limit = options.max_tokens
 
-    def opening(row: Row, example: Example) -> Example:
-        tokens = (
-            job.encoder.prompt(row.prompt, row.tools)
-            if row.messages
-            else example.tokens[: 1 + len(example.tokens) // 4]
-        )
-        return Example(tokens[: max(1, job.max_length - limit)], [])
+    def prompt(row: Row, example: Example) -> tuple[Row, Example]:
+        quarter = example.tokens[: 1 + len(example.tokens) // 4]
+        tokens = job.encoder.prompt(row.prompt, row.tools) if row.messages else quarter
+        return row, Example(tokens[: max(1, job.max_length - limit)], [])
 
     def take(step: int) -> list[Example]:
-        prompts = [
-            (job.train.rows[i], opening(job.train.rows[i], job.train.examples[i])) for i in schedule.indices(step)
-        ]
+        prompts = [prompt(job.train.rows[i], job.train.examples[i]) for i in job.schedule.indices(step)]
         sampling = SamplingParams(seed=hash((options.seed, step)))
         return [rollout.example for rollout in actor.answer(step - 1, job.encoder, prompts, limit, sampling)]
 

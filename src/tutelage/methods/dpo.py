@@ -1,6 +1,7 @@
 """Direct preference optimization (Rafailov et al., 2023).
 
-An answer's implicit reward is beta log(p / p_reference), and the loss is that of a reward model on those rewards.
+An answer's implicit reward is r = beta log(p / p_reference), and the loss is a reward model's on those rewards:
+-log sigmoid(r_chosen - r_rejected), their equation 7.
 """
 
 from functools import partial
@@ -10,13 +11,11 @@ from torch import Tensor
 from tutelage.batch import Batch
 from tutelage.console import Reporter
 from tutelage.distributed.launch import on_ranks
-from tutelage.evals.preferences import evaluate_preferences
-from tutelage.methods.job import Data, Job, Result
+from tutelage.methods.job import Job, Result, Weights
+from tutelage.methods.stages import DPO, Data
 from tutelage.models.transformer import Transformer
 from tutelage.options import PreferenceOptions
-from tutelage.train.fit import fit
-from tutelage.train.plan import Schedule
-from tutelage.train.preferences import first_epoch, log_ratios, ranking_loss, with_reference
+from tutelage.train.preferences import log_ratios, ranking_loss
 
 
 def dpo_loss(model: Transformer, batch: Batch, beta: float) -> tuple[Tensor, int]:
@@ -25,17 +24,14 @@ def dpo_loss(model: Transformer, batch: Batch, beta: float) -> tuple[Tensor, int
 
 @on_ranks
 def dpo(data: Data, options: PreferenceOptions, reporter: Reporter) -> Result:
-    job = Job("dpo", data, options, reporter)
+    job = Job(DPO, data, options, reporter)
     job.encode(job.original.with_system(options.system))
     rankings, unseen = job.train.by_row(), job.held.by_row()
-    student = job.plan(len(rankings))
-    schedule = Schedule(len(rankings), len(unseen), job.options)
+    job.plan(len(rankings), len(unseen))
 
-    def train() -> dict[str, Tensor]:
-        model, loss = student.trainable(), partial(dpo_loss, beta=options.beta)
-        rows = with_reference(model, rankings, first_epoch(schedule), reporter)
-        held = with_reference(model, unseen, [list(range(len(unseen)))], reporter)
-        take = partial(schedule.take, rows)
-        return fit(model, loss, take, lambda: held, schedule, job.folder, job.options).result()
+    def train() -> Weights:
+        model = job.model.trainable()
+        rows, held = job.with_reference(model, rankings, unseen)
+        return job.fit(model, partial(dpo_loss, beta=options.beta), partial(job.schedule.take, rows), lambda: held)
 
-    return job.run(lambda: student.save(job.folder.path, train()), evaluate_preferences)
+    return job.run(train)

@@ -7,8 +7,9 @@ from typing import Any
 
 from tutelage.console import Reporter
 from tutelage.distributed.launch import on_ranks
-from tutelage.methods.job import Data, Result
+from tutelage.methods.job import Result
 from tutelage.methods.online import learn_online
+from tutelage.methods.stages import GRPO, Data
 from tutelage.options import GrpoOptions
 from tutelage.rl.loop import Method
 from tutelage.rl.losses import standardised
@@ -19,7 +20,7 @@ from tutelage.train.trainable_model import TrainableModel
 
 @on_ranks
 def grpo(data: Data, options: GrpoOptions, reporter: Reporter) -> Result:
-    return learn_online("grpo", data, options, reporter, begin)
+    return learn_online(GRPO, data, options, reporter, begin)
 
 
 def begin(student: TrainableModel, rewards: Rewards, options: GrpoOptions, reporter: Reporter) -> Method:

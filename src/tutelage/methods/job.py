@@ -7,13 +7,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
+from tutelage.batch import Item
 from tutelage.console import Reporter
 from tutelage.data.account import announce
 from tutelage.data.examples import Encoded, choose_max_length, encode_rows
 from tutelage.data.reader import read
-from tutelage.data.rows import Row
+from tutelage.data.rows import Dataset, Kind, Row
 from tutelage.data.thinking import choose_thinking
 from tutelage.distributed import world
+from tutelage.distributed.placement import Objective, Placement
 from tutelage.errors import UserError
 from tutelage.evals.report import EvalReport
 from tutelage.feedback.promotions import check_replaceable
@@ -22,16 +26,22 @@ from tutelage.formats.files import read_log
 from tutelage.formats.hf_model import announce_text_only, check_head, load_config
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import Source, locate
+from tutelage.methods.defaults import resolve
+from tutelage.methods.stages import Data, Stage
 from tutelage.options import EvalOptions, FolderOptions, TrainOptions, is_on
 from tutelage.report.page import check_is_report, write_report
 from tutelage.text.chat import ChatEncoder
+from tutelage.train.fit import fit
 from tutelage.train.folder import Record, RunFolder
 from tutelage.train.memory import plan_memory
-from tutelage.train.plan import choose_rows, resolve
+from tutelage.train.plan import Schedule, choose_rows, describe
+from tutelage.train.preferences import Answers, first_epoch, with_reference
 from tutelage.train.run import check_tensorboard, read_metrics
 from tutelage.train.trainable_model import TrainableModel
 
-Data = Sequence[str | Path]
+Weights = dict[str, Tensor]
+
+_EVAL_OPTIONS = "system", "thinking", "max_length", "device", "seed", "reward", "max_tokens", "temperature"
 
 
 @dataclass(frozen=True)
@@ -53,38 +63,37 @@ def open_folder(options: FolderOptions, model: str | None, reporter: Reporter) -
     return RunFolder(options, model, check_replaceable, reporter)
 
 
-def read_rows(stage: str, data: Data, options: TrainOptions, reporter: Reporter) -> Rows:
-    dataset = announce(read(data, stage, reporter, **options.reading), reporter)
-    given = (
-        announce(read([options.eval_data], stage, reporter, **options.reading), reporter) if options.eval_data else None
-    )
-    train, held = choose_rows(dataset.rows, given.rows if given else None, options, reporter)
-    return Rows(train, held, {"data": dataset.hashes, "eval_data": given.hashes if given else {}})
+def read_rows(kinds: tuple[Kind, ...], data: Data, options: TrainOptions, reporter: Reporter) -> Rows:
+    def dataset(paths: Data) -> Dataset:
+        return announce(read(paths, kinds, reporter, **options.reading), reporter)
+
+    main, given = dataset(data), dataset([options.eval_data]) if options.eval_data else None
+    train, held = choose_rows(main.rows, given.rows if given else None, options, reporter)
+    return Rows(train, held, {"data": main.hashes, "eval_data": given.hashes if given else {}})
 
 
 class Job[Options: TrainOptions]:
     """One run of a stage. Call `encode`, then `plan`, then `run`. Only `run` writes files."""
 
     def __init__(
-        self, stage: str, data: Data | Rows, options: Options, reporter: Reporter, start: Source | None = None
+        self, stage: Stage, data: Data | Rows, options: Options, reporter: Reporter, start: Source | None = None
     ) -> None:
         """`start` takes the place of `options.model`."""
         self.stage, self.reporter, self.folder = stage, reporter, open_folder(options, options.model, reporter)
-        self.train_rows, self.held_rows, self._hashes = (
-            data if isinstance(data, Rows) else read_rows(stage, data, options, reporter)
-        )
+        rows = data if isinstance(data, Rows) else read_rows(stage.kinds, data, options, reporter)
+        self.train_rows, self.held_rows, self._hashes = rows
+        self.chats = any(row.messages for row in self.train_rows)
+        self.extra_config: dict[str, Any] = {}  # for the tuned model's config.json
 
         self.source = start or locate(options.model)
-        self.config, self.original = load_config(self.source), load_encoder(self.source)
-        if stage != "reward":
+        self.config, original = load_config(self.source), load_encoder(self.source)
+        if not stage.scalar:
             check_head(self.source, scalar=False)
-        if stage not in ("sft", "distill") and options.system and not self.original.template:
+        if options.system and not (original.template or stage.adds_template):
             raise UserError("--system needs a chat template, and this model has none. `tutelage sft` gives it one.")
         self.max_length = choose_max_length(options.max_length, self.config.max_seq_len)
-        # These do not infer --thinking: a reward model reads no reasoning, and `improve` keeps the served setting.
-        shown = [] if stage in ("reward", "improve") else self.train_rows
-        thinking = choose_thinking(self.original, shown, options.thinking, reporter)
-        self.original = self.original.with_thinking(is_on(thinking))
+        thinking = choose_thinking(original, rows.train if stage.infers_thinking else [], options.thinking, reporter)
+        self.original = original.with_thinking(is_on(thinking))
         self.options = replace(options, model=self.source.name, max_length=self.max_length, thinking=thinking)
 
     def encode(self, encoder: ChatEncoder, how: Callable[..., Encoded] = encode_rows) -> None:
@@ -93,55 +102,70 @@ class Job[Options: TrainOptions]:
         self.held = how(self.held_rows, encoder, self.max_length)
         if self.held_rows:
             self.held.announce("held-out", self.reporter)
-        self.reporter.say(
-            f"Rows: {len(self.train.distinct_rows()):,} to train on, {len(self.held.distinct_rows()):,} held out."
-        )
+        train, held = (len(part.distinct_rows()) for part in (self.train, self.held))
+        self.reporter.say(f"Rows: {train:,} to train on, {held:,} held out.")
 
-    def plan(self, items: int, written: int = 0, others: float = 0, **decided: Any) -> TrainableModel:
-        """Fill in the default options for this many training items, and plan the run's memory.
+    def plan(self, items: int, held: int, written: int = 0, others: float = 0, **decided: Any) -> None:
+        """Fill in the default options for this many training and held-out items, and plan the steps and the memory.
 
         `written` is the most tokens generated after a prompt. `others` is the bytes that other models take.
         """
-        self.options = resolve(self.stage, replace(self.options, **decided), self.config, items)
-        whole = [
-            row if row_of.ranked else [max(row, key=lambda example: len(example.tokens))]
-            for row_of, row in zip(self.train.distinct_rows(), self.train.by_row(), strict=True)
-        ]
-        longest = written + max(sum(len(example.tokens) for example in examples) for examples in whole)
-        self.reporter.say(str(plan := plan_memory(self.config, self.options, longest, others)))
-        return TrainableModel(self.source, self.original, self.encoder, self.options, self.stage == "reward", plan)
+        self.options = options = resolve(self.stage, replace(self.options, **decided), self.config, items)
+        self.schedule = Schedule(items, held, options)
+        lengths = ([len(example.tokens) for example in examples] for examples in self.train.by_row())
+        rows = zip(self.train.distinct_rows(), lengths, strict=True)
+        longest = max(sum(own) if row.ranked else max(own) for row, own in rows)  # a ranking is never split
+        self.reporter.say(str(plan := plan_memory(self.config, options, written + longest, others)))
+        self.model = TrainableModel(
+            self.source, self.original, self.encoder, options, self.stage.scalar, plan, self.stage.temperature(options)
+        )
+
+    def with_reference(self, model: Placement, rows: list[Answers], held: list[Answers]) -> list[list[Answers]]:
+        """The training and the held-out rows, with the log-probabilities that the model gives them before training."""
+        parts = (rows, first_epoch(self.schedule)), (held, [list(range(len(held)))])
+        return [with_reference(model, part, batches, self.reporter) for part, batches in parts]
+
+    def fit(
+        self,
+        model: Placement,
+        objective: Objective,
+        take: Callable[[int], Sequence[Item]],
+        held: Callable[[], Sequence[Item]],
+    ) -> Weights:
+        """The weights that did best on the items of `held()`. `take(step)` gives a step's items."""
+        self.reporter.say(describe(self.options, self.schedule))
+        return fit(model, objective, take, held, self.schedule, self.folder, self.options).result()
 
     def run(
         self,
-        train_and_save: Callable[[], None],
-        evaluate: Callable[[Path, list[Row], EvalOptions, Reporter], EvalReport],
+        train: Callable[[], Weights],
+        evaluate: Callable[[Path, list[Row], EvalOptions, Reporter], EvalReport] | None = None,
         others: Sequence[Source] = (),
     ) -> Result:
-        """Do what an earlier run has not finished. `others` are further models on which the result depends."""
+        """Train, save and evaluate, as far as an earlier run has not.
+
+        `evaluate` takes the place of the stage's evaluation. `others` are further models on which the result depends.
+        """
+
+        def train_and_save() -> None:
+            weights = train()
+            self.model.save(self.folder.path, weights, **self.extra_config)
 
         def compare() -> EvalReport | None:
-            shared = "system", "thinking", "max_length", "device", "seed", "reward", "max_tokens", "temperature"
-            settings = {
-                name: value for name, value in vars(self.options).items() if name in shared and value is not None
-            }
-            against: Any = (
-                None if self.stage == "reward" else self.source
-            )  # a Source, since a subset of layers has no name
+            if not (rows := self.held.distinct_rows()):
+                return None
+            settings = {name: value for name in _EVAL_OPTIONS if (value := vars(self.options).get(name)) is not None}
+            against: Any = None if self.stage.scalar else self.source  # a Source, since a subset of layers has no name
             comparison = EvalOptions(against=against, **settings)
-            return (
-                evaluate(self.folder.path, self.held.distinct_rows(), comparison, self.reporter)
-                if self.held.rows
-                else None
-            )
+            return (evaluate or self.stage.evaluate)(self.folder.path, rows, comparison, self.reporter)
 
-        return finish(
-            self.folder, self.stage, self.options, self._hashes, [self.source, *others], train_and_save, compare
-        )
+        models = [self.source, *others]
+        return finish(self.folder, self.stage, self.options, self._hashes, models, train_and_save, compare)
 
 
 def finish(
     folder: RunFolder,
-    stage: str,
+    stage: Stage,
     options: TrainOptions,
     inputs: dict[str, Any],
     models: Sequence[Source],
@@ -152,7 +176,7 @@ def finish(
 
     def claim(stack: ExitStack) -> tuple[Path, Record]:
         check_is_report(folder.private / private.REPORT)
-        stack.enter_context(folder.claimed(stage, options, inputs, models))
+        stack.enter_context(folder.claimed(stage.name, options, inputs, models))
         if not _is_done(folder.record):
             private.claim_cache(private.make_private_folder(folder.out), folder.record["run_id"])
         return folder.path, folder.record

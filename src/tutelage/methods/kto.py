@@ -19,14 +19,12 @@ from tutelage.data.examples import Encoded
 from tutelage.distributed.launch import on_ranks
 from tutelage.distributed.placement import Placement
 from tutelage.errors import UserError
-from tutelage.evals.preferences import evaluate_preferences
-from tutelage.methods.job import Data, Job, Result
+from tutelage.methods.job import Job, Result, Weights
+from tutelage.methods.stages import KTO, Data
 from tutelage.models.transformer import Transformer
 from tutelage.options import PreferenceOptions
-from tutelage.train.fit import fit
 from tutelage.train.logprobs import target_logprobs
-from tutelage.train.plan import Schedule
-from tutelage.train.preferences import Answers, first_epoch, log_ratios, with_reference
+from tutelage.train.preferences import Answers, log_ratios
 from tutelage.train.trainer import measure
 
 
@@ -49,7 +47,7 @@ def with_z(model: Placement, rows: Sequence[Answers]) -> list[Example]:
 
 @on_ranks
 def kto(data: Data, options: PreferenceOptions, reporter: Reporter) -> Result:
-    job = Job("kto", data, options, reporter)
+    job = Job(KTO, data, options, reporter)
     job.encode(job.original.with_system(options.system))
     labels = Counter(row.label for row in job.train.rows)
     if len(labels) < 2:
@@ -61,17 +59,16 @@ def kto(data: Data, options: PreferenceOptions, reporter: Reporter) -> Result:
         f"Answers: {labels[True]:,} good and {labels[False]:,} bad, weighted so that each kind counts for half."
     )
     thumbs, unseen = with_mismatches(job.train), with_mismatches(job.held, labels)
-    student = job.plan(len(thumbs))
-    schedule = Schedule(len(thumbs), len(unseen), job.options)
+    job.plan(len(thumbs), len(unseen))
 
-    def train() -> dict[str, Tensor]:
-        model, loss = student.trainable(), partial(kto_loss, beta=options.beta)
-        rows = with_reference(model, thumbs, first_epoch(schedule), reporter)
-        held = partial(with_z, model, with_reference(model, unseen, [list(range(len(unseen)))], reporter))
-        take = lambda step: with_z(model, schedule.take(rows, step))  # noqa: E731
-        return fit(model, loss, take, held, schedule, job.folder, job.options).result()
+    def train() -> Weights:
+        model, loss = job.model.trainable(), partial(kto_loss, beta=options.beta)
+        rows, held = job.with_reference(model, thumbs, unseen)
+        return job.fit(
+            model, loss, lambda step: with_z(model, job.schedule.take(rows, step)), lambda: with_z(model, held)
+        )
 
-    return job.run(lambda: student.save(job.folder.path, train()), evaluate_preferences)
+    return job.run(train)
 
 
 def with_mismatches(encoded: Encoded, labels: Counter[bool | None] | None = None) -> list[Answers]:

@@ -15,8 +15,9 @@ from tutelage.batch import Batch, Example
 from tutelage.console import Reporter
 from tutelage.distributed.launch import on_ranks
 from tutelage.formats.hf_model import load_model
-from tutelage.methods.job import Data, Result
+from tutelage.methods.job import Result
 from tutelage.methods.online import learn_online
+from tutelage.methods.stages import PPO, Data
 from tutelage.models.lora import add_lora, merge
 from tutelage.models.packed import target_scores
 from tutelage.models.transformer import Transformer
@@ -33,7 +34,7 @@ KL_GAIN = 0.15  # the most that beta rises in a step; it falls by at most a fift
 
 @on_ranks
 def ppo(data: Data, options: PpoOptions, reporter: Reporter) -> Result:
-    return learn_online("ppo", data, options, reporter, begin)
+    return learn_online(PPO, data, options, reporter, begin, full_critic=options.full or options.full_critic)
 
 
 def begin(student: TrainableModel, rewards: Rewards, options: PpoOptions, reporter: Reporter) -> Method:

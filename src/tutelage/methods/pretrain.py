@@ -20,9 +20,11 @@ from tutelage.formats.hf_config import parse_config
 from tutelage.formats.hf_model import check_head, load_config, save_model
 from tutelage.formats.hf_text import load_encoder, save_encoder
 from tutelage.formats.hub import Source, locate
-from tutelage.formats.presets import new_model, preset_config
+from tutelage.formats.presets import new_model, preset_config, recipe_of
 from tutelage.hardware import DTYPES
-from tutelage.methods.job import Data, Result, finish, open_folder
+from tutelage.methods.defaults import resolve
+from tutelage.methods.job import Result, finish, open_folder
+from tutelage.methods.stages import PRETRAIN, Data
 from tutelage.options import PretrainOptions
 from tutelage.packing import GROUP, round_up
 from tutelage.rl.actor import Actor
@@ -34,7 +36,7 @@ from tutelage.train.folder import RunFolder
 from tutelage.train.logprobs import negative_log_likelihood
 from tutelage.train.memory import MemoryPlan, parameter_counts, plan_memory
 from tutelage.train.muon import Muon
-from tutelage.train.plan import MAX_HELD_OUT, Schedule, resolve
+from tutelage.train.plan import MAX_HELD_OUT, Schedule, describe
 from tutelage.train.shards import PackedRows, Shards
 from tutelage.train.trainable_model import TrainableModel
 
@@ -50,10 +52,14 @@ def pretrain(data: Data, options: PretrainOptions, reporter: Reporter) -> Result
     given = Corpus([options.eval_data], options, reporter) if options.eval_data else None
     if start := locate(options.model) if options.model else None:
         check_head(start, scalar=False)
-    options = _for_existing(options, start) if start else _for_new(options, corpus.size)
-    config = load_config(start) if start else parse_config(_raw_config(options, options.vocab_size))
+        config = load_config(start)
+        length = choose_max_length(options.max_length or min(512, config.max_seq_len), config.max_seq_len)
+        options = replace(options, model=start.name, max_length=length, optimizer=options.optimizer or "adamw")
+    else:
+        options = _for_new(options, corpus.size)
+        config = parse_config(_raw_config(options, options.vocab_size))
     # The number of steps is resolved later, once the corpus is tokenized.
-    options = replace(resolve("pretrain", options, config, 1), epochs=options.epochs, steps=options.steps)
+    options = replace(resolve(PRETRAIN, options, config, 1), epochs=options.epochs, steps=options.steps)
     folder.reporter.say(str(plan := plan_memory(config, options, options.max_length or 0)))
     inputs = {"data": corpus.hashes(), "eval_data": given.hashes() if given else {}}
 
@@ -69,23 +75,14 @@ def pretrain(data: Data, options: PretrainOptions, reporter: Reporter) -> Result
     def evaluate() -> EvalReport | None:
         return evaluate_text(folder.path, start, held, options.device, reporter) if held else None
 
-    return finish(folder, "pretrain", options, inputs, [start] if start else [], train, evaluate)
-
-
-def _for_existing(options: PretrainOptions, source: Source) -> PretrainOptions:
-    context = load_config(source).max_seq_len
-    length = choose_max_length(options.max_length or min(512, context), context)
-    return replace(options, model=source.name, max_length=length, optimizer=options.optimizer or "adamw")
+    return finish(folder, PRETRAIN, options, inputs, [start] if start else [], train, evaluate)
 
 
 def _for_new(options: PretrainOptions, size: int) -> PretrainOptions:
     """Defaults for a new model. Its depth and vocabulary grow with the corpus's size in bytes."""
     scale = max(0, round(math.log(max(size, 1) / 10**6, 4)))  # 0 for 1 MB, 1 for 4 MB, 2 for 16 MB
-    preset, depth, optimizer = (
-        options.preset or "llama",
-        options.depth or min(8, 4 + scale),
-        options.optimizer or ("adamw" if options.zero or options.tp > 1 else "muon"),
-    )
+    preset, depth = options.preset or "llama", options.depth or min(8, 4 + scale)
+    optimizer = options.optimizer or ("adamw" if options.zero or options.tp > 1 else "muon")
     return replace(
         options,
         preset=preset,
@@ -95,7 +92,7 @@ def _for_new(options: PretrainOptions, size: int) -> PretrainOptions:
         vocab_size=options.vocab_size or 1024 * 2 ** min(4, scale),
         max_length=options.max_length or 64 * max(depth, 4),
         lr=options.lr or RATES[optimizer] * min(1, 4 / depth) ** 0.5,
-        dropout=(0.1 if preset == "classic" else 0.0) if options.dropout is None else options.dropout,
+        dropout=recipe_of(preset).dropout if options.dropout is None else options.dropout,
     )
 
 
@@ -133,11 +130,8 @@ def _train(
     encoder, config = load_encoder(source), load_config(source)
 
     def rows_of(name: str, texts: Corpus) -> PackedRows:
-        return PackedRows(
-            world.prepared(cache := folder.private / "corpus", partial(Shards, cache, name, texts, encoder)),
-            options.max_length or 0,
-            options.seed,
-        )
+        shards = world.prepared(cache := folder.private / "corpus", partial(Shards, cache, name, texts, encoder))
+        return PackedRows(shards, options.max_length or 0, options.seed)
 
     rows = rows_of("train", corpus)
     unseen = rows_of("held", given) if given else rows
@@ -146,17 +140,19 @@ def _train(
         min(usual if options.eval_rows is None else options.eval_rows, unseen.count // (1 if given else 2))
     )
     size = rows.limit(options.max_rows)
-    fixed = ["learned.weight"] * (options.preset == "classic")
+    fixed = ["learned.weight"] * recipe_of(options.preset).sinusoids
     options = resolve(
-        "pretrain", replace(options, model=source.name, preset=None, depth=None, vocab_size=None), config, size
+        PRETRAIN, replace(options, model=source.name, preset=None, depth=None, vocab_size=None), config, size
     )
-    student, schedule = TrainableModel(source, encoder, encoder, options, plan=plan), Schedule(size, len(held), options)
+    student = TrainableModel(source, encoder, encoder, options, plan=plan, temperature=PRETRAIN.temperature(options))
+    schedule = Schedule(size, len(held), options)
     model = student.trainable(fixed=fixed)
     weights = parameter_counts(config)[0]
     folder.reporter.say(
         f"{count(weights, 'parameter')} in its layers, and {count(encoder.tokenizer.size, 'token')} in its vocabulary."
     )
     folder.reporter.say(f"Rows of {options.max_length} tokens: {size:,} to train on, {len(held):,} held out.")
+    folder.reporter.say(describe(options, schedule, full="Pretraining"))
 
     def take(step: int) -> list[Example]:
         return rows.take(schedule.epoch(step), schedule.places(step))

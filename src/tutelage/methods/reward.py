@@ -1,4 +1,4 @@
-"""A reward model (Ouyang et al., 2022): a scalar head, trained so that the better answer has the higher score."""
+"""A reward model (Ouyang et al., 2022): a scalar head r, with the loss -log sigmoid(r_better - r_worse)."""
 
 import random
 import statistics
@@ -11,13 +11,11 @@ from tutelage.batch import Batch
 from tutelage.console import Reporter
 from tutelage.data.examples import encode_for_scoring
 from tutelage.distributed.launch import on_ranks
-from tutelage.evals.reward_model import evaluate_reward_model
-from tutelage.methods.job import Data, Job, Result
+from tutelage.methods.job import Job, Result, Weights
+from tutelage.methods.stages import REWARD, Data
 from tutelage.models.packed import target_scores
 from tutelage.models.transformer import Transformer
 from tutelage.options import TrainOptions
-from tutelage.train.fit import fit
-from tutelage.train.plan import Schedule
 from tutelage.train.preferences import ranking_loss
 from tutelage.train.trainer import measure
 
@@ -30,27 +28,23 @@ def reward_loss(model: Transformer, batch: Batch) -> tuple[Tensor, int]:
 
 @on_ranks
 def reward(data: Data, options: TrainOptions, reporter: Reporter) -> Result:
-    job = Job("reward", data, options, reporter)
-    chats = any(row.messages for row in job.train_rows)  # one that has seen only plain text must be given that
-    job.encode(
-        job.original.with_system(options.system) if chats else job.original.without_template(), encode_for_scoring
-    )
-    rankings, unseen = job.train.by_row(), job.held.by_row()
-    student = job.plan(len(rankings))
-    schedule = Schedule(len(rankings), len(unseen), job.options)
+    job = Job(REWARD, data, options, reporter)
+    # A model that has seen only plain text must be given plain text when it scores.
+    encoder = job.original.with_system(options.system) if job.chats else job.original.without_template()
+    job.encode(encoder, encode_for_scoring)
+    rankings, held = job.train.by_row(), job.held.by_row()
+    job.plan(len(rankings), len(held))
 
-    def train() -> tuple[dict[str, Tensor], float]:
-        model, take = student.trainable(), partial(schedule.take, rankings)
-        weights = fit(model, reward_loss, take, lambda: unseen, schedule, job.folder, job.options).result()
+    def train() -> Weights:
+        model = job.model.trainable()
+        weights = job.fit(model, reward_loss, partial(job.schedule.take, rankings), lambda: held)
         # The loss sees only differences, so the level of the scores is arbitrary until it is measured.
         some = random.Random(options.seed).sample(rankings, min(len(rankings), CENTRING_ROWS))
-        return weights, statistics.fmean(score for [score] in measure(model, some, target_scores))
+        shift = statistics.fmean(score for [score] in measure(model, some, target_scores))
+        job.extra_config = {"reward_shift": shift} | _for_transformers(job)
+        return weights
 
-    def train_and_save() -> None:
-        weights, shift = train()
-        student.save(job.folder.path, weights, reward_shift=shift, **_for_transformers(job))
-
-    return job.run(train_and_save, evaluate_reward_model)
+    return job.run(train)
 
 
 def _for_transformers(job: Job) -> dict[str, Any]:

@@ -10,41 +10,30 @@ from tutelage.console import Reporter
 from tutelage.data.augment import APP_PROMPTS, system_prompt, with_system_prompt, with_typos
 from tutelage.data.rows import Row
 from tutelage.distributed.launch import on_ranks
-from tutelage.evals.answers import evaluate_answers
 from tutelage.evals.report import EvalReport
-from tutelage.methods.job import Data, Job, Result
+from tutelage.methods.job import Job, Result, Weights
+from tutelage.methods.stages import SFT, Data
 from tutelage.options import EvalOptions, SftOptions
-from tutelage.train.fit import fit
 from tutelage.train.logprobs import negative_log_likelihood
-from tutelage.train.plan import Schedule
 
 
 @on_ranks
 def sft(data: Data, options: SftOptions, reporter: Reporter) -> Result:
-    job = Job("sft", data, options, reporter)
-    job.encode(job.original.for_training(any(row.messages for row in job.train_rows), options.system))
+    job = Job(SFT, data, options, reporter)
+    job.encode(job.original.for_training(job.chats, options.system))
     groups = job.train.groups()
-    student, schedule = job.plan(len(groups)), Schedule(len(groups), len(job.held.examples), job.options)
+    job.plan(len(groups), len(job.held.examples))
     # Where rows have different system prompts, their answers may depend on them.
     vary_system = len({system_prompt(row.messages) for row in job.train_rows if row.messages}) == 1
 
     def take(step: int) -> list[Example]:
-        return list(_augmented(job, schedule.take(groups, step), step, vary_system))
+        return list(_augmented(job, job.schedule.take(groups, step), step, vary_system))
 
-    def train() -> None:
-        weights = fit(
-            student.trainable(),
-            negative_log_likelihood,
-            take,
-            lambda: job.held.examples,
-            schedule,
-            job.folder,
-            job.options,
-        ).result()
-        student.save(job.folder.path, weights)
+    def train() -> Weights:
+        return job.fit(job.model.trainable(), negative_log_likelihood, take, lambda: job.held.examples)
 
     def evaluate(model: Path, rows: list[Row], comparison: EvalOptions, reporter: Reporter) -> EvalReport:
-        return replace(evaluate_answers(model, rows, comparison, reporter), trained_loss=job.folder.record["best_loss"])
+        return replace(SFT.evaluate(model, rows, comparison, reporter), trained_loss=job.folder.record["best_loss"])
 
     return job.run(train, evaluate)
 

@@ -8,7 +8,7 @@ from tutelage.distributed.placement import Objective, Placement
 from tutelage.options import TrainOptions
 from tutelage.train.adam import Adam
 from tutelage.train.folder import RunFolder
-from tutelage.train.plan import Schedule, describe
+from tutelage.train.plan import Schedule
 from tutelage.train.run import Run
 from tutelage.train.trainer import Optimizer, Trainer
 
@@ -27,7 +27,6 @@ def fit(
     """`take(step)` gives a step's items, and `held()` the held-out ones. `report` adds metrics to a held-out loss."""
     assert options.lr
     trainer = Trainer(model, objective, steps=schedule.steps, lr=options.lr, seed=options.seed, optimizer=optimizer)
-    folder.reporter.say(describe(options, schedule))
     with Run(folder, trainer, options) as run:
         while not run.finished:
             items = take(trainer.step + 1)

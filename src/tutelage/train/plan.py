@@ -3,26 +3,15 @@
 import math
 import random
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import lru_cache
 
-from tutelage.backends import choose_device, choose_precision
-from tutelage.config import ModelConfig
 from tutelage.console import SILENT, Reporter, count
 from tutelage.data.rows import Row
 from tutelage.data.split import hold_out, sample, without_prompts_of
-from tutelage.distributed import world
 from tutelage.errors import UserError
-from tutelage.options import PretrainOptions, TrainOptions
+from tutelage.options import TrainOptions
 
 MAX_HELD_OUT = 200
-ROWS_TO_SEE = 2000  # a small set is repeated until about this many rows have been trained on
-LORA_RANK = 16
-PATIENCE = 3
-# LoRA's peak rate, and the most epochs. Full fine-tuning takes a tenth of the rate.
-RATES = {"sft": 1e-3, "reward": 5e-4, "dpo": 1e-4, "kto": 1e-4, "ppo": 3e-4, "grpo": 5e-4, "improve": 2e-4}
-RATES |= {"distill": 1e-3, "pretrain": 3e-4}
-MAX_EPOCHS = {"sft": 5, "reward": 3, "dpo": 3, "kto": 3, "improve": 3, "distill": 5, "pretrain": 5}
 
 
 def choose_rows(
@@ -47,42 +36,6 @@ def choose_rows(
     if len(train) < len(rest):
         reporter.say(f"--max-rows: a random {len(train):,} of {count(len(rest), 'row')}.")
     return train, held
-
-
-def resolve[Options: TrainOptions](stage: str, options: Options, config: ModelConfig, examples: int) -> Options:
-    """The options with each default decided."""
-    device = choose_device(options.device, to_train=world.size() == 1)
-    _check_parallel(stage, options, config)
-    epochs = options.epochs or max(
-        1, min(MAX_EPOCHS.get(stage, 1), round(ROWS_TO_SEE * (4 if stage == "pretrain" else 1) / examples))
-    )
-    # Adam moves every weight by about the rate, so the effect on a layer's output grows with its width.
-    lr = RATES[stage] / (10 if options.full else 1) * min(1, 1024 / config.hidden_size)
-    return replace(
-        options,
-        device=device,
-        precision=choose_precision(options.precision, device),
-        epochs=None,
-        steps=options.steps or epochs * math.ceil(examples / options.batch_size),
-        lr=options.lr or lr,
-        patience=PATIENCE if options.patience is None else options.patience,
-        lora_rank=None if options.full else options.lora_rank or LORA_RANK,
-    )
-
-
-def _check_parallel(stage: str, options: TrainOptions, config: ModelConfig) -> None:
-    if options.tp * options.pp > 1 and stage not in ("sft", "pretrain"):
-        raise UserError(
-            f"--tp and --pp are for sft and pretrain: {stage} also runs its models in other ways. Use --zero 3."
-        )
-    if options.pp > len(config.layers):
-        raise UserError(f"--pp {options.pp} is more than the model's {count(len(config.layers), 'layer')}.")
-    if options.tp * options.pp > 1 and (config.per_layer_size or config.kv_source_layers):
-        raise UserError("--tp and --pp cannot cut layers that share keys or have their own embeddings. Use --zero 3.")
-    if options.tp > 1:
-        from tutelage.distributed.tensor import check_divisible
-
-        check_divisible(config, options.tp)
 
 
 class Schedule:
@@ -118,10 +71,9 @@ class Schedule:
         return step % self._evaluate_every == 0 or step == self.steps
 
 
-def describe(options: TrainOptions, schedule: Schedule) -> str:
-    """What was decided, for the user."""
-    method = "Full fine-tuning" if options.full else f"LoRA of rank {options.lora_rank}"
-    method = "Pretraining" if options.full and isinstance(options, PretrainOptions) else method
+def describe(options: TrainOptions, schedule: Schedule, full: str = "Full fine-tuning") -> str:
+    """What was decided, for the user. `full` is what to call training all the weights."""
+    method = full if options.full else f"LoRA of rank {options.lora_rank}"
     shared = [
         f"--{name} {value}"
         for name in ("dp", "zero", "tp", "pp")

@@ -47,6 +47,7 @@ class TrainableModel:
     options: TrainOptions
     scalar: bool = False
     plan: MemoryPlan | None = None
+    temperature: float = 0.0  # the tuned model's default for sampling
 
     @property
     def shards(self) -> bool:
@@ -122,8 +123,8 @@ class TrainableModel:
             model.get_parameter(name).data = weight
         if not (self.options.full or self.source.layers or self.source.base):  # PEFT could load no such base
             save_adapter(folder / "adapter", model, self.source, facts)
-            save_encoder(folder / "adapter", self.encoder, self.source, self.options)  # for PEFT's vocabulary size
-        stops = save_encoder(folder, self.encoder, self.source, self.options)
+            save_encoder(folder / "adapter", self.encoder, self.source, self.temperature)  # for PEFT's vocabulary size
+        stops = save_encoder(folder, self.encoder, self.source, self.temperature)
         save_model(folder, model, config | {"eos_token_id": stops if len(stops) > 1 else stops[0]})
 
     def _assemble(self, base: Base) -> Transformer:

@@ -9,12 +9,13 @@ from tutelage.data.account import announce
 from tutelage.data.output import writer_for
 from tutelage.data.reader import position, read
 from tutelage.data.records import Record
+from tutelage.data.stages import PROMPTS
 from tutelage.engine.clients import Answer, LocalClient
 from tutelage.engine.llm import LLM
 from tutelage.errors import UserError
 from tutelage.formats.files import atomic_write, check_free, is_same, locked
-from tutelage.methods.job import Data
 from tutelage.methods.journal import answer_all
+from tutelage.methods.stages import Data
 from tutelage.options import AnswerOptions
 
 ANSWER_TOKENS = 512
@@ -40,7 +41,7 @@ def answer(model: str | Path, data: Data, options: AnswerOptions, reporter: Repo
 def _answer_rows(
     model: str | Path, data: Data, options: AnswerOptions, reporter: Reporter, journal: Path
 ) -> list[tuple[Record, Answer]]:
-    datasets = [announce(read([path], "answer", reporter, **options.reading), reporter) for path in data] or [read([])]
+    datasets = [announce(read([path], PROMPTS, reporter, **options.reading), reporter) for path in data] or [read([])]
     llm = LLM(model, options, reporter)
     llm.encoder = llm.encoder.with_system(options.system)
     rows = [row for dataset in datasets for row in dataset.rows]

@@ -6,32 +6,22 @@ from pathlib import Path
 
 from tutelage.console import Reporter
 from tutelage.data.account import announce
-from tutelage.data.questions import as_questions, task_of
+from tutelage.data.questions import Question, as_questions, task_of
 from tutelage.data.reader import read
-from tutelage.data.rows import Dataset, Row
+from tutelage.data.rows import Dataset, Kind, Row
 from tutelage.data.split import prompt_key, sample
-from tutelage.data.stages import STAGES
+from tutelage.data.stages import ANSWERS, PROMPTS
 from tutelage.errors import UserError
 from tutelage.evals.answers import evaluate_answers
 from tutelage.evals.judge import evaluate_with_judge
-from tutelage.evals.preferences import evaluate_preferences
 from tutelage.evals.report import EvalReport
-from tutelage.evals.reward_model import evaluate_reward_model
-from tutelage.evals.rewards import evaluate_rewards
 from tutelage.evals.tasks import evaluate_task
 from tutelage.evals.teacher_kl import evaluate_teacher_kl
 from tutelage.formats.hf_model import load_config
 from tutelage.formats.hub import locate
-from tutelage.methods.job import Data
+from tutelage.methods.stages import GRPO, REWARD, SUPERVISED, Data
 from tutelage.options import EvalOptions
 from tutelage.report.page import check_is_report, write_report
-
-_BY_STAGE = {
-    "dpo": evaluate_preferences,
-    "kto": evaluate_preferences,
-    "reward": evaluate_reward_model,
-    "grpo": evaluate_rewards,
-}
 
 
 def evaluate(model: str | Path, data: Data, options: EvalOptions, reporter: Reporter) -> EvalReport:
@@ -45,62 +35,57 @@ def evaluate(model: str | Path, data: Data, options: EvalOptions, reporter: Repo
 
 def _evaluate(model: str | Path, data: Data, options: EvalOptions, reporter: Reporter) -> EvalReport:
     """Unless the options or the columns name a task, evaluate as the stage that would train on this data does."""
-    stage = "grpo" if options.reward else "reward" if load_config(locate(model)).scalar else None
+
+    def dataset(paths: Data, kinds: tuple[Kind, ...]) -> Dataset:
+        return read(paths, kinds, reporter, **options.reading)
+
+    def with_shots(found: Dataset) -> tuple[list[Row], list[Row]]:
+        rows = announce(found, reporter).rows
+        return _with_shots(rows, lambda row: row, options, lambda paths: dataset(paths, ANSWERS).rows)
+
+    stage = GRPO if options.reward else REWARD if load_config(locate(model)).scalar else None
     if options.judge:
-        rows = announce(read(data, "answer", reporter, **options.reading), reporter).rows
-        rows, shots = _with_shots(rows, lambda row: row, options, lambda paths: _examples(paths, options, reporter))
+        rows, shots = with_shots(dataset(data, PROMPTS))
         return evaluate_with_judge(model, rows, [row.answered() for row in shots], options, reporter)
-    if not (stage or options.teacher) and (task := _task(data, options, reporter)):
+    if not (stage or options.teacher) and (task := _task(options, lambda: dataset(data, PROMPTS))):
 
-        def questions(paths: Data) -> list:
-            dataset = read(paths, "answer", reporter, **options.reading)
-            found = as_questions(dataset, task)
-            announce(dataset, reporter)
-            return found
+        def questions(paths: Data) -> list[Question]:
+            asked = as_questions(found := dataset(paths, PROMPTS), task)
+            announce(found, reporter)
+            return asked
 
-        return evaluate_task(
-            model, task, *_with_shots(questions(data), lambda q: q.row, options, questions), options, reporter
-        )
+        asked, examples = _with_shots(questions(data), lambda question: question.row, options, questions)
+        return evaluate_task(model, task, asked, examples, options, reporter)
 
-    dataset = read(data, stage, reporter, **options.reading)
+    found = dataset(data, stage.kinds if stage else ())
     if stage is None:
-        stage, dataset = _for_its_stage(data, dataset, options)
-    if stage != "sft":
-        if options.shots or options.teacher:
-            raise UserError("--shots and --teacher need rows with example answers.")
-        return _BY_STAGE[stage](
-            model, sample(announce(dataset, reporter).rows, options.max_rows, options.seed), options, reporter
-        )
-    rows, shots = _with_shots(
-        announce(dataset, reporter).rows, lambda row: row, options, lambda paths: _examples(paths, options, reporter)
-    )
+        if (kind := found.rows[0].kind) == "prompt":
+            raise UserError(
+                "These prompts have no answers. Name a --reward or a --judge for the model's, or --columns."
+            )
+        [stage] = (each for each in SUPERVISED if kind in each.kinds)
+        found = dataset(data, stage.kinds) if any(row.kind != kind for row in found.rows) else found
+    if (options.shots or options.teacher) and stage.kinds != ANSWERS:
+        raise UserError("--shots and --teacher need rows with example answers.")
+    rows, shots = with_shots(found)
     if shots and any(row.text is not None for row in rows + shots):
         raise UserError("--shots needs conversations, not plain text.")
+    if options.teacher:
+        return evaluate_teacher_kl(model, rows, options, reporter)
     return (
-        evaluate_teacher_kl(model, rows, options, reporter)
-        if options.teacher
-        else evaluate_answers(model, rows, options, reporter, shots)
+        evaluate_answers(model, rows, options, reporter, shots)
+        if shots
+        else stage.evaluate(model, rows, options, reporter)
     )
 
 
-def _task(data: Data, options: EvalOptions, reporter: Reporter) -> str | None:
+def _task(options: EvalOptions, prompts: Callable[[], Dataset]) -> str | None:
     if options.task != "auto":
         return None if options.task == "answers" else options.task
     try:
-        return task_of(read(data, "answer", reporter, **options.reading).rows)
+        return task_of(prompts().rows)
     except UserError:  # such as rankings of plain texts, which have no prompts
         return None
-
-
-def _examples(paths: Data, options: EvalOptions, reporter: Reporter) -> list[Row]:
-    return read(paths, "sft", reporter, **options.reading).rows
-
-
-def _for_its_stage(data: Data, dataset: Dataset, options: EvalOptions) -> tuple[str, Dataset]:
-    if (kind := dataset.rows[0].kind) == "prompt":
-        raise UserError("These prompts have no answers. Name a --reward or a --judge for the model's, or --columns.")
-    mixed = any(row.kind != kind for row in dataset.rows)
-    return STAGES[kind][0], read(data, STAGES[kind][0], **options.reading) if mixed else dataset
 
 
 def _with_shots[T](

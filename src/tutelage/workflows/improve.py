@@ -32,19 +32,20 @@ from tutelage.feedback.version_1 import matches_digest
 from tutelage.feedback.workspace import Workspace
 from tutelage.formats.hub import locate
 from tutelage.formats.private import REPORT
-from tutelage.methods.job import Job, Result, Rows
+from tutelage.methods.job import Job, Result, Rows, Weights
 from tutelage.methods.kto import thumb_losses, with_mismatches, with_z
+from tutelage.methods.stages import DPO
 from tutelage.models.transformer import Transformer
 from tutelage.options import FitOptions, ImproveOptions, PreferenceOptions
-from tutelage.train.fit import fit
 from tutelage.train.folder import latest_record
 from tutelage.train.logprobs import target_logprobs
-from tutelage.train.plan import Schedule
 from tutelage.train.preferences import Answers, first_epoch, mean_pair_loss, with_reference
 from tutelage.workflows.replay import replay_rows
 
 REPLAY_SHARE = 0.5  # rows of earlier data for each row of feedback
 EARLIER_EVAL_ROWS = 100  # to measure forgetting
+# It starts from a workspace, not from files, so it is not one of `STAGES`. It keeps the served model's --thinking.
+IMPROVE = replace(DPO, name="improve", lr=2e-4, infers_thinking=False)
 _METHODS = {"answer": ("correction", "SFT"), "ranking": ("comparison", "DPO"), "thumb": ("thumb", "KTO")}
 
 
@@ -54,6 +55,7 @@ class Improvement:
     verdict: EvalReport
     switch: Promotion | None = None  # if the model was promoted
     report: Path | None = None
+    evaluation_error: str | None = None
 
 
 def mixed_loss(model: Transformer, batch: Batch, beta: float) -> tuple[Tensor, int]:
@@ -106,7 +108,7 @@ def improve(model: str | Path, options: ImproveOptions, reporter: Reporter) -> I
         if replay:
             reporter.say(f"Mixed in: {count(len(replay), 'row')} of the model's earlier training data.")
         inputs = {"data": {str(workspace.path): data_hash}, "eval_data": {}, "last_feedback": last}
-        job = Job("improve", Rows(train + replay, held, inputs), _training_options(current, options), reporter)
+        job = Job(IMPROVE, Rows(train + replay, held, inputs), _training_options(current, options), reporter)
         evaluate = partial(evaluate_feedback, earlier=sample(earlier_held, EARLIER_EVAL_ROWS, options.seed))
         with quoting(workspace, out, entries) if world.is_main_process() else nullcontext():
             result = _train(job, evaluate)
@@ -116,9 +118,8 @@ def improve(model: str | Path, options: ImproveOptions, reporter: Reporter) -> I
         verdict = replace(verdict, reason=f"Evaluating it failed: {result.evaluation_error}")
     promoted = options.promote and verdict.outcome == "better" and world.is_main_process()
     switch = switches.promote(current, str(out.resolve())) if promoted else None
-    return Improvement(
-        out, verdict, switch, result.report if result.report and result.report.exists() else out / REPORT
-    )
+    report = result.report if result.report and result.report.exists() else out / REPORT
+    return Improvement(out, verdict, switch, report, result.evaluation_error)
 
 
 def _run_to_resume(out: Path, workspace: Workspace, model: str) -> dict[str, Any]:
@@ -126,7 +127,7 @@ def _run_to_resume(out: Path, workspace: Workspace, model: str) -> dict[str, Any
     run = latest_record(out)
     if str(workspace.path) not in run.get("data", {}) and out.resolve() not in recorded_runs(workspace):
         return {}
-    start = run["models"] if run.get("stage") == "improve" else {}
+    start = run["models"] if run.get("stage") == IMPROVE.name else {}
     if not any(is_model(locate(model), name, identity, workspace) for name, identity in start.items()):
         return {}
     return run | {"finished": run["finished"] and not run.get("evaluation_failed") and (out / "config.json").exists()}
@@ -157,11 +158,11 @@ def _train(job: Job[PreferenceOptions], evaluate: partial[EvalReport]) -> Result
     examples = [(example,) for example in _of_kind(job.train, "answer", "text").examples]
     thumbs = with_mismatches(_of_kind(job.train, "thumb"))
     rows: list[Answers] = examples + _of_kind(job.train, "ranking").by_row() + thumbs
-    student, first_thumb = job.plan(len(rows)), len(rows) - len(thumbs)
-    schedule = Schedule(len(rows), 0, job.options)
+    first_thumb = len(rows) - len(thumbs)
+    job.plan(len(rows), 0)
 
-    def train() -> dict[str, Tensor]:
-        model = student.trainable()
+    def train() -> Weights:
+        model, schedule = job.model.trainable(), job.schedule
         preferences = [[index for index in step if index >= len(examples)] for step in first_epoch(schedule)]
         ready = with_reference(model, rows, list(filter(None, preferences)), job.reporter)
 
@@ -170,10 +171,9 @@ def _train(job: Job[PreferenceOptions], evaluate: partial[EvalReport]) -> Result
             rated = with_z(model, [ready[index] for index in indices if index >= first_thumb])
             return [*rated, *(ready[index] for index in indices if index < first_thumb)]
 
-        loss = partial(mixed_loss, beta=job.options.beta)
-        return fit(model, loss, take, list, schedule, job.folder, job.options).result()
+        return job.fit(model, partial(mixed_loss, beta=job.options.beta), take, held=list)
 
-    return job.run(lambda: student.save(job.folder.path, train()), evaluate)
+    return job.run(train, evaluate)
 
 
 def _of_kind(encoded: Encoded, *kinds: str) -> Encoded:

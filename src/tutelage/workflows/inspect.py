@@ -15,7 +15,7 @@ from tutelage.options import InspectOptions, is_on
 
 
 def inspect(data: Sequence[str | Path], options: InspectOptions, reporter: Reporter) -> Inspection:
-    dataset, source = read(data, None, reporter, **options.reading), locate(options.model)
+    dataset, source = read(data, reporter=reporter, **options.reading), locate(options.model)
     encoder = load_encoder(source).for_training(any(row.kind == "answer" for row in dataset.rows), options.system)
     encoder = encoder.with_thinking(is_on(choose_thinking(encoder, dataset.rows, options.thinking, reporter)))
     max_length = choose_max_length(options.max_length, load_config(source).max_seq_len)

@@ -48,7 +48,7 @@ def _first(texts: list[list[int]], tokens: int) -> list[list[int]]:
 
 def _of_user(source: Source, tokens: int, options: CalibrationOptions, reporter: Reporter) -> list[list[int]]:
     assert options.calibration
-    rows = announce(read([options.calibration], None, reporter, **options.reading), reporter).rows
+    rows = announce(read([options.calibration], reporter=reporter, **options.reading), reporter).rows
     rows = random.Random(options.seed).sample(rows, min(len(rows), tokens // 8))
     encoded = encode_rows(rows, load_encoder(source), min(MAX_LENGTH, load_config(source).max_seq_len))
     return _first([example.tokens for example in encoded.announce("calibration", reporter).examples], tokens)

@@ -1,7 +1,7 @@
 """A recipe file: a TOML table for each stage, run in order, each starting from what the earlier ones made."""
 
 import tomllib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -9,43 +9,19 @@ from typing import Any
 from tutelage.console import Reporter
 from tutelage.data.hub import exists, on_hub
 from tutelage.errors import Changed, UserError
-from tutelage.methods.distill import distill
-from tutelage.methods.dpo import dpo
-from tutelage.methods.grpo import grpo
 from tutelage.methods.job import Result
-from tutelage.methods.kto import kto
-from tutelage.methods.ppo import ppo
-from tutelage.methods.pretrain import pretrain
-from tutelage.methods.reward import reward
-from tutelage.methods.sft import sft
+from tutelage.methods.stages import STAGES, Stage
 from tutelage.options import (
-    DistillOptions,
-    GrpoOptions,
-    PpoOptions,
-    PreferenceOptions,
-    PretrainOptions,
-    SftOptions,
     TrainOptions,
 )
 from tutelage.rl.rewards import anchored
 from tutelage.train.run import check_tensorboard
 
-_STAGES: dict[str, tuple[Callable[..., Result], type[TrainOptions]]] = {
-    "pretrain": (pretrain, PretrainOptions),
-    "sft": (sft, SftOptions),
-    "reward": (reward, TrainOptions),
-    "dpo": (dpo, PreferenceOptions),
-    "kto": (kto, PreferenceOptions),
-    "ppo": (ppo, PpoOptions),
-    "grpo": (grpo, GrpoOptions),
-    "distill": (distill, DistillOptions),
-}
-
 
 @dataclass(frozen=True)
 class _Step:
     name: str
-    stage: str
+    stage: Stage
     data: list[Path]
     options: TrainOptions
 
@@ -54,13 +30,12 @@ def run(recipe: Path, out: str | Path | None, overwrite: bool, reporter: Reporte
     """Each table's name and result. The whole file is checked before any stage starts."""
     for step in _Recipe(recipe.expanduser(), out).steps():
         reporter.say(f"\n[{step.name}]")
-        train = _STAGES[step.stage][0]
         try:
-            result = train(step.data, replace(step.options, resume=True), reporter)
+            result = step.stage.train(step.data, replace(step.options, resume=True), reporter)
         except Changed as error:
             if not overwrite:
                 raise Changed(f"{error}\n`tutelage run --overwrite` trains the stages that changed again.") from None
-            result = train(step.data, replace(step.options, overwrite=True), reporter)
+            result = step.stage.train(step.data, replace(step.options, overwrite=True), reporter)
         yield step.name, result
 
 
@@ -97,22 +72,21 @@ class _Recipe:
         return steps
 
     def _step(self, name: str, table: dict[str, Any]) -> _Step:
-        stage = table.pop("stage", name)
-        if stage not in list(_STAGES):
+        named = table.pop("stage", name)
+        if not (stage := STAGES.get(str(named))):
             raise UserError(
-                f"{stage!r} is not a stage. Name the table, or set its stage, to one of {', '.join(_STAGES)}."
+                f"{named!r} is not a stage. Name the table, or set its stage, to one of {', '.join(STAGES)}."
             )
         if fixed := {"resume", "overwrite"} & {*table, *self._common}:
             raise UserError(f"a recipe always resumes. Leave out {min(fixed)}.")
-        kind = _STAGES[stage][1]
-        known = {"data", *(field.name for field in fields(kind))}
+        known = {"data", *(field.name for field in fields(stage.options))}
         given = {key: value for key, value in (self._latest | self._common).items() if key in known} | table
         if not (data := [self._beside(file) for file in _listed(given.pop("data", []))]):
             raise UserError("it needs data.")
         if missing := [file for file in data if not exists(file)]:
             raise UserError(f"there is no file {missing[0]}.")
 
-        if stage == "distill" and "student_layers" in given and "model" not in table:
+        if "student_layers" in given and "model" not in table:  # the student is made from the teacher
             given.pop("model", None)
         given |= {key: self._model(given[key]) for key in ("model", "teacher") if key in given}
         given["out"] = self._beside(given["out"]) if "out" in given else self._root / name
@@ -120,8 +94,8 @@ class _Recipe:
             given["eval_data"] = self._beside(given["eval_data"])
         if "reward" in given:
             given["reward"] = [anchored(str(spec), self._model) for spec in _listed(given["reward"])]
-        self._made[name] = self._latest["reward" if stage == "reward" else "model"] = str(given["out"])
-        check_tensorboard(options := kind.of(given))
+        self._made[name] = self._latest["reward" if stage.scalar else "model"] = str(given["out"])
+        check_tensorboard(options := stage.options.of(given))
         return _Step(name, stage, data, options)
 
     def _beside(self, path: object) -> Path:

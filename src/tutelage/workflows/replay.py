@@ -8,6 +8,7 @@ from tutelage.data.reader import read
 from tutelage.data.rows import Row
 from tutelage.errors import UserError
 from tutelage.formats.record import read_record
+from tutelage.methods.stages import STAGES, SUPERVISED
 from tutelage.options import TrainOptions
 from tutelage.train.plan import choose_rows
 
@@ -21,7 +22,7 @@ def replay_rows(model: str, reporter: Reporter = SILENT) -> tuple[list[Row], lis
     seen = {""}
     while model not in seen and (record := read_record(Path(model))):
         seen.add(model)
-        if record["stage"] in ("sft", "dpo", "kto"):
+        if STAGES.get(record["stage"]) in SUPERVISED:
             options = TrainOptions(**{name: record["options"][name] for name in _SPLIT_OPTIONS})
             if rows := _rows_if_unchanged(record, "data", options, reporter):
                 given = _rows_if_unchanged(record, "eval_data", options, reporter) if record["eval_data"] else None
@@ -33,7 +34,7 @@ def replay_rows(model: str, reporter: Reporter = SILENT) -> tuple[list[Row], lis
 
 def _rows_if_unchanged(record: dict[str, Any], key: str, options: TrainOptions, reporter: Reporter) -> list[Row]:
     try:
-        dataset = read(list(record[key]), record["stage"], reporter, **options.reading)
+        dataset = read(list(record[key]), STAGES[record["stage"]].kinds, reporter, **options.reading)
         if dataset.hashes == record[key]:
             return dataset.rows
     except UserError:
