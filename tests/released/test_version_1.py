@@ -58,6 +58,18 @@ def test_a_tensor_with_an_unknown_name_stops_the_resume(expected, key):
         resume(expected, "sft")
 
 
+@pytest.mark.parametrize(
+    ("name", "kind"), [("sft", "weights/"), ("sft", "adam_mean/"), ("ppo", "critic/weights/"), ("grpo", "best/")]
+)
+def test_a_checkpoint_that_lacks_a_tensor_stops_the_resume(expected, name, kind):
+    tensors = load_file(path := f"stopped/{name}/{FIRST}")
+    del tensors[key := max(key for key in tensors if key.startswith(kind))]
+    save_file(tensors, path + ".new", {"format_version": "1"})
+    Path(path + ".new").replace(path)
+    with pytest.raises(tutelage.UserError, match=f"the checkpoint lacks {key}"):
+        resume(expected, name)
+
+
 def test_corpus_shards_are_read_and_not_made_again(expected, monkeypatch):
     monkeypatch.delattr(Shards, "_write")
     assert resume(expected, "pretrain").out.joinpath("model.safetensors").is_file()

@@ -53,8 +53,7 @@ class Run:
 
     def __enter__(self) -> Self:
         trainer, path = self._trainer, self._folder.path
-        for key, tensor in self._folder.checkpoints.latest():
-            self._whole.restore(key, tensor)
+        self._restore()
         if trainer.step:
             self._folder.reporter.say(f"Resuming after step {trainer.step}.")
         history = read_metrics(path)[: trainer.step] if world.is_main_process() else []  # later steps are taken again
@@ -78,6 +77,23 @@ class Run:
                 self._board = stack.enter_context(board)
             self._stack = stack.pop_all()
         return self
+
+    def _restore(self) -> None:
+        found = set()
+        for key, tensor in self._folder.checkpoints.latest():
+            self._whole.restore(key, tensor)
+            found.add(key)
+        if not found:
+            return
+        # Each pipeline stage knows only its own weights. Older checkpoints lack some counters, which have defaults.
+        needed = {key for keys in world.all_gather(list(self._whole.state())) for key in keys if "counters/" not in key}
+        if any(key.startswith("best/") for key in found):
+            needed |= {key.replace("weights/", "best/", 1) for key in needed if key.startswith("weights/")}
+        if missing := needed - found:
+            raise UserError(
+                f"Cannot resume: the checkpoint lacks {min(missing)}. "
+                "Resume with the version of Tutelage that wrote it, or start again with --overwrite."
+            )
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
