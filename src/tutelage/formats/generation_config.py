@@ -26,23 +26,21 @@ def save_generation_config(folder: Path, source: Source, stops: list[int], tempe
     config = _read(source)
     config.pop("_from_model_config", None)
     if temperature is not None:
-        config = _as_evaluated(config, folder, temperature or None, False)
+        config = _as_evaluated(config, folder, temperature)
     write_json(folder / "generation_config.json", config | {"eos_token_id": stops})
 
 
 def _read(source: Source) -> dict[str, Any]:
     config = read_json(source.file("generation_config.json"))
-    if run := version_1.inherited_sampling(source, _DECODING):
-        return _as_evaluated(config, source.folder, *run)
+    if (temperature := version_1.inherited_sampling(source, _DECODING)) is not None:
+        return _as_evaluated(config, source.folder, temperature)
     return config
 
 
-def _as_evaluated(
-    config: dict[str, Any], folder: Path, rl_temperature: float | None, pretrained: bool
-) -> dict[str, Any]:
-    """RL is evaluated at its own temperature, a chat model greedily, and a model of plain text by its likelihood."""
+def _as_evaluated(config: dict[str, Any], folder: Path, temperature: float) -> dict[str, Any]:
+    """A temperature of 0 makes a chat model greedy. A model of plain text is evaluated by its likelihood, so at 1."""
     config = {name: value for name, value in config.items() if name not in _DECODING}
-    if rl_temperature is None and not pretrained and (folder / "chat_template.jinja").is_file():
+    if not temperature and (folder / "chat_template.jinja").is_file():
         return config | {"do_sample": False}  # transformers warns of a temperature beside this
     # Without top_k, transformers would use 50.
-    return config | {"do_sample": True, "temperature": float(rl_temperature or 1), "top_k": 0}
+    return config | {"do_sample": True, "temperature": float(temperature or 1), "top_k": 0}

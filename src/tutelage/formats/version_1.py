@@ -43,8 +43,8 @@ def move_rows_out(out: Path) -> None:
     files.write_json(out / RECORD, record | {"run_id": run_id})
 
 
-def inherited_sampling(source: Source, settings: set[str]) -> tuple[float | None, bool] | None:
-    """A run's RL temperature and whether it pretrained, if its generation_config.json has its base's `settings`.
+def inherited_sampling(source: Source, settings: set[str]) -> float | None:
+    """The temperature that a run was evaluated at, if its generation_config.json has its base's `settings`.
 
     Version 1 copied that file, so only run.json tells how the model was evaluated. A file that differs was edited.
     """
@@ -59,7 +59,7 @@ def inherited_sampling(source: Source, settings: set[str]) -> tuple[float | None
         return None
     if run["stage"] == "quantize":
         return inherited_sampling(Source(base, Path(base)), settings)
-    return run["options"]["temperature"] if run["stage"] in ("ppo", "grpo") else None, run["stage"] == "pretrain"
+    return run["options"]["temperature"] if run["stage"] in ("ppo", "grpo") else float(run["stage"] == "pretrain")
 
 
 def adapter_facts(source: Source) -> dict[str, Any]:
