@@ -22,11 +22,10 @@ CORPUS_CACHE = [
 
 
 def private_folder(out: Path) -> Path:
-    """runs/desk.private for runs/desk. Inside another run's or a recipe's folder, it lies in that one's private folder."""
+    """runs/desk.private for runs/desk. For a run inside another's folder, it lies in that one's private folder."""
     out = out.expanduser().resolve()
     for outer in reversed(out.parents):
-        has_model = (outer / RECORD).is_file() and (outer / "config.json").is_file()
-        if (has_model or (_beside(outer) / CACHE_OWNER).is_file()) and not _beside(out).is_dir():
+        if (outer / RECORD).is_file() and (outer / "config.json").is_file():
             return _beside(_beside(outer) / out.relative_to(outer))
     return _beside(out)
 
