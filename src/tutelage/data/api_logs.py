@@ -3,9 +3,10 @@
 from typing import Any
 
 from tutelage.data.names import PROMPT, RESPONSE, matching_columns
-from tutelage.data.records import Record, Source, decoded, without
+from tutelage.data.records import Record, Source, decoded
 from tutelage.data.turns import is_message
 from tutelage.errors import UserError
+from tutelage.text.messages import without
 
 REQUESTS = ("request", "request_body", "body", "params", "payload", "modelInput", "input")
 _RESPONSES = ("response", "response_body", "result", "modelOutput", "output", "completion")
@@ -29,12 +30,7 @@ def logged_call(record: Record) -> list[Record] | None:
                 raise UserError(f"{column} holds no answer that can be read. The call may have failed")
         if not answers and (column or not wrapper):
             return None
-    elif (
-        "custom_id" in record
-        and column
-        and not matching_columns(record, PROMPT)
-        and not isinstance(record[column], str)
-    ):
+    elif "custom_id" in record and column and not (matching_columns(record, PROMPT) or isinstance(record[column], str)):
         raise UserError("this is a batch's result, which holds no prompt. Name the batch's input file too")
     else:
         return None

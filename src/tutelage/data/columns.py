@@ -64,9 +64,12 @@ def parse_column_map(option: str | None) -> ColumnMap:
 
 def header_names(choice: ColumnMap) -> frozenset[str]:
     """The names by which a table's header is told from a title above it."""
-    return names.KNOWN | {
-        normalize_name(name) for columns in choice.values() for name in [columns, *columns.split("+")]
-    }
+    return names.KNOWN | set(map(normalize_name, named_columns(choice)))
+
+
+def named_columns(choice: ColumnMap) -> set[str]:
+    """Every name that `--columns` may mean, since a column's own name may hold a plus."""
+    return {name.strip() for columns in choice.values() for name in [columns, *columns.split("+")]}
 
 
 def find_layout(columns: list[str], records: list[Record], choice: ColumnMap, for_prompts: bool) -> Layout:
@@ -143,11 +146,8 @@ def find_layout(columns: list[str], records: list[Record], choice: ColumnMap, fo
 def _options(columns: list[str]) -> list[str]:
     """The columns that hold a multiple-choice question's options."""
     each = [column for column in columns if names.OPTION.fullmatch(normalize_name(column))]
-    return (
-        each
-        if each[1:] and any(normalize_name(column)[-1] in "b2" for column in each)
-        else matching_columns(columns, names.OPTION_LIST)
-    )
+    has_second = each[1:] and any(normalize_name(column)[-1] in "b2" for column in each)
+    return each if has_second else matching_columns(columns, names.OPTION_LIST)
 
 
 def _rivals(part: str, parts: Parts, free: list[str], records: list[Record]) -> list[str]:

@@ -10,8 +10,9 @@ from typing import Any
 
 from tutelage.data.api_logs import REQUESTS, logged_call
 from tutelage.data.names import CHOSEN, matching_columns, thumb
-from tutelage.data.records import Record, Source, decoded, is_blank, without
+from tutelage.data.records import Record, Source, decoded, is_blank
 from tutelage.errors import UserError
+from tutelage.text.messages import without
 
 Converter = Callable[[Record], list[Record] | None]
 
@@ -53,9 +54,7 @@ def is_foreign(record: Record) -> bool:
 
 def gather_trees(source: Source) -> None:
     """OpenAssistant on the Hub has a row for each message. Nest them into trees by `parent_id`."""
-    if not source.records or not all(
-        r.keys() >= {"message_id", "parent_id", "role", "text"} for _, r in source.records
-    ):
+    if not all(record.keys() >= {"message_id", "parent_id", "role", "text"} for _, record in source.records):
         return
     nodes: dict[str, Record] = {str(record["message_id"]): record | {"replies": []} for _, record in source.records}
     messages, source.records = source.records, []
@@ -98,11 +97,8 @@ def _rejected_response(record: Record) -> list[Record] | None:
     """ms-swift ends `messages` on the chosen answer."""
     match record:
         case {"messages": [*prompt, {"role": "assistant"} as chosen], **rest} if not matching_columns(rest, CHOSEN):
-            if not is_blank(rest.get("rejected_messages")):
-                return [
-                    without(rest, "rejected_messages")
-                    | {"chosen": [*prompt, chosen], "rejected": rest["rejected_messages"]}
-                ]
+            if not is_blank(rejected := rest.get("rejected_messages")):
+                return [without(rest, "rejected_messages") | {"chosen": [*prompt, chosen], "rejected": rejected}]
             if not is_blank(rest.get("rejected_response")):
                 return [rest | {"messages": prompt, "chosen": [chosen]}]
             if "rejected_response" in rest:  # a table's empty cell
@@ -195,11 +191,7 @@ def _rankings(record: Record) -> list[Record] | None:
 def _replies(node: Record) -> list[Record]:
     """Best first, without those that were deleted or failed review."""
     replies = _objects(node["replies"], "replies") if isinstance(node.get("replies"), list) and node["replies"] else []
-    kept = [
-        each
-        for each in replies
-        if thumb(each.get("deleted")) is not True and thumb(each.get("review_result")) is not False
-    ]
+    kept = [r for r in replies if thumb(r.get("deleted")) is not True and thumb(r.get("review_result")) is not False]
     return sorted(kept, key=_rank)
 
 

@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 
 from tutelage.data.cells import GENERAL, Cell
-from tutelage.data.records import Record
+from tutelage.data.records import Record, json_as_written
 from tutelage.errors import UserError
 
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
@@ -27,31 +27,23 @@ def writer_for(path: Path) -> Callable[[Path, list[Record]], None]:
 
 def _jsonl(path: Path, records: list[Record]) -> None:
     with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-        file.writelines(_json(record) + "\n" for record in records)
+        file.writelines(json_as_written(record, _json_scalar) + "\n" for record in records)
 
 
-def _json(value: object) -> str:
-    """Like `json.dumps`, but a number keeps its spelling (12.50). A cell with a number format is its shown text."""
-    match value:
-        case dict():
-            return "{" + ", ".join(f"{_json(str(name))}: {_json(item)}" for name, item in value.items()) + "}"
-        case list():
-            return "[" + ", ".join(map(_json, value)) + "]"
-        case float() if math.isfinite(value):
-            return str(value)
-        case Cell(value=bool()):
-            value = value.value
-        case Cell(value=int() | float() | Decimal()) if value.number_format == GENERAL:
-            return str(value)
-        case Cell():
-            value = _text(value)
-    return json.dumps(value, ensure_ascii=False, default=str)
+def _json_scalar(value: object) -> str:
+    """A cell with a number format is its shown text."""
+    if not isinstance(value, Cell):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    if isinstance(value.value, bool):
+        return json.dumps(value.value)
+    is_number = isinstance(value.value, int | float | Decimal) and value.number_format == GENERAL
+    return str(value) if is_number else json.dumps(_text(value), ensure_ascii=False)
 
 
 def _text(value: object) -> str:
     if isinstance(value, Cell) and isinstance(value.value, str):
         value = value.value  # with its white space, or an error such as #N/A
-    text = "" if value is None else value if isinstance(value, str) else _json(value)
+    text = "" if value is None else value if isinstance(value, str) else json_as_written(value, _json_scalar)
     return text.encode(errors="backslashreplace").decode()
 
 

@@ -29,11 +29,8 @@ def as_ranking(prompt: list[Message], candidates: list[list[Message]]) -> tuple[
 
 
 def as_thumb(record: Record, column: str, answer: Message) -> bool:
-    label = thumb(record.get(column))
-    if label is None:
-        raise UserError(
-            f"{column} must be true/false, 1/0, up/down or good/bad, not {reprlib.repr(record.get(column))}"
-        )
+    if (label := thumb(value := record.get(column))) is None:
+        raise UserError(f"{column} must be true/false, 1/0, up/down or good/bad, not {reprlib.repr(value)}")
     if not is_text_answer(answer):
         raise UserError("the answer that is labelled must have text and no tool call")
     return label

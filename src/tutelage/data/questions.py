@@ -2,19 +2,19 @@
 
 import re
 import reprlib
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from string import ascii_uppercase
 
-from tutelage.data.names import matching_columns, normalize_name
+from tutelage.data.names import OPTION_LIST, matching_columns, normalize_name
 from tutelage.data.records import Record, is_blank
 from tutelage.data.rows import Dataset, Row, Unusable
 from tutelage.errors import UserError
 from tutelage.text.chat import plain_text
 from tutelage.text.messages import as_text, from_json
 
-_CHOICES = {"choices", "options", "endings", "选项"}
 _GOLD = "gold", "answer_key", "answer_index", "correct", "correct_answer", "answer", "label", "target", "答案"
 _LETTERED = re.compile(r"(?:(?:option|choice|选项)_?)?([a-j])")
 
@@ -34,7 +34,7 @@ class Question:
 def task_of(rows: list[Row]) -> str | None:
     """The task that the rows' columns, or the form of their answers, show."""
     record = rows[0].record
-    if (matching_columns(record, _CHOICES) or len(_lettered(record)) > 2) and matching_columns(record, _GOLD):
+    if (matching_columns(record, OPTION_LIST) or len(_lettered(record)) > 2) and matching_columns(record, _GOLD):
         return "choice"
     if matching_columns(record, {"continuation"}):
         return "last-word"
@@ -45,13 +45,9 @@ def task_of(rows: list[Row]) -> str | None:
 def as_questions(dataset: Dataset, task: str) -> list[Question]:
     """The rows are prompts. One that makes no question joins the dataset's unusable rows."""
     questions = []
-    make = (
-        partial(_choice, _answer_format(dataset.rows))
-        if task == "choice"
-        else _last_word
-        if task == "last-word"
-        else _number
-    )
+    make: Callable[[Row], Question] = _last_word if task == "last-word" else _number
+    if task == "choice":
+        make = partial(_choice, _answer_format(dataset.rows))
     for row in dataset.rows:
         try:
             questions.append(make(row))
@@ -71,7 +67,7 @@ def _lettered(record: Record) -> dict[str, object]:
 
 def _labelled(record: Record) -> dict[str, str]:
     """The choices, by their own labels or else by letters."""
-    listed = next((from_json(record[column], column) for column in matching_columns(record, _CHOICES)), None)
+    listed = next((from_json(record[column], column) for column in matching_columns(record, OPTION_LIST)), None)
     match listed:
         case {"text": list(texts), "label": list(labels)}:
             listed = dict(zip(map(str, labels), texts, strict=False))
@@ -93,13 +89,8 @@ def _gold_by_format(record: Record) -> dict[str, str | None]:
     """The choice that a row's answer names, under each answer format."""
     labelled, said = _labelled(record), str(_gold(record)[1]).strip()
     choices = list(labelled.values())
-    numbered = [{str(number): choice for number, choice in enumerate(choices, first)}.get(said) for first in (0, 1)]
-    return {
-        "label": labelled.get(said.upper()),
-        "text": said if said in choices else None,
-        "0": numbered[0],
-        "1": numbered[1],
-    }
+    numbered = {str(first): {str(n): text for n, text in enumerate(choices, first)}.get(said) for first in (0, 1)}
+    return {"label": labelled.get(said.upper()), "text": said if said in choices else None} | numbered
 
 
 def _answer_format(rows: list[Row]) -> str:

@@ -10,14 +10,14 @@ from pathlib import Path
 from tutelage.console import SILENT, Reporter
 from tutelage.data.account import describe
 from tutelage.data.api_logs import join_batches
-from tutelage.data.columns import ColumnMap, Layout, find_layout, header_names, parse_column_map
+from tutelage.data.columns import ColumnMap, Layout, find_layout, header_names, named_columns, parse_column_map
 from tutelage.data.files import read_bytes, read_source
 from tutelage.data.foreign import convert, gather_trees
 from tutelage.data.hub import fetch, on_hub
 from tutelage.data.logs import gather_log
 from tutelage.data.names import normalize_name
 from tutelage.data.nested import lookup
-from tutelage.data.records import Record, Source
+from tutelage.data.records import Record, Source, flattened
 from tutelage.data.row_maker import RowMaker
 from tutelage.data.rows import Dataset, Kind, Row, Unusable
 from tutelage.data.stages import TEXTS, wrong_kind_reason
@@ -118,7 +118,7 @@ def _convert(source: Source, choice: ColumnMap, kinds: tuple[Kind, ...]) -> list
 
     Returns what each record was in the file, which is what reward functions and `tutelage answer` are given.
     """
-    wanted = {name.strip() for columns in choice.values() for name in [columns, *columns.split("+")]}
+    wanted = named_columns(choice)
     dotted = [name for name in sorted(wanted) if "." in name]
     ranking = "ranking" in kinds
 
@@ -150,25 +150,12 @@ def _convert(source: Source, choice: ColumnMap, kinds: tuple[Kind, ...]) -> list
 
 
 def _check_length(record: Record, layout: Layout) -> None:
-    length = sum(_characters(record.get(column)) for column in layout.columns)
+    values = flattened([record.get(column) for column in layout.columns])
+    length = sum(len(item) if isinstance(item, str) else not isinstance(item, dict | list) for item in values)
     if length > MAX_ROW:
         raise UserError(
             f"it has {length:,} characters, and a row may have {MAX_ROW:,}. Split it, or save plain text as .txt"
         )
-
-
-def _characters(value: object) -> int:
-    length, pending = 0, [value]
-    for item in pending:  # a queue, since JSON may nest beyond Python's recursion limit
-        if isinstance(item, str):
-            length += len(item)
-        elif isinstance(item, dict):
-            pending += [*item, *item.values()]
-        elif isinstance(item, list):
-            pending += item
-        else:
-            length += 1
-    return length
 
 
 def _layouts(

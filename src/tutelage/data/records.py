@@ -4,6 +4,7 @@ import ast
 import json
 import re
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime, time, timedelta
@@ -59,13 +60,15 @@ def parse_float(text: str) -> float:
     return number
 
 
-def json_as_written(value: object) -> str:
-    """Like `to_json`, which would respell a `WrittenFloat`."""
+def json_as_written(value: object, scalar: Callable[[object], str] = to_json) -> str:
+    """Like `to_json`, which would respell a `WrittenFloat`. `scalar` writes any other value that holds none."""
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{to_json(name)}: {json_as_written(item)}" for name, item in value.items()) + "}"
+        return (
+            "{" + ", ".join(f"{to_json(name)}: {json_as_written(item, scalar)}" for name, item in value.items()) + "}"
+        )
     if isinstance(value, list):
-        return f"[{', '.join(map(json_as_written, value))}]"
-    return str(value) if isinstance(value, WrittenFloat) else to_json(value)
+        return f"[{', '.join(json_as_written(item, scalar) for item in value)}]"
+    return str(value) if isinstance(value, WrittenFloat) else scalar(value)
 
 
 def from_cell(value: object, column: str) -> object:
@@ -87,8 +90,15 @@ def decoded(value: object) -> Any:
     return value
 
 
-def without(record: Record, *columns: str | None) -> Record:
-    return {name: value for name, value in record.items() if name not in columns}
+def flattened(value: object) -> list[Any]:
+    """A value, and every key and value inside it. Not recursive, since JSON may nest beyond Python's limit."""
+    found = [value]
+    for item in found:
+        if isinstance(item, dict):
+            found += [*item, *item.values()]
+        elif isinstance(item, list):
+            found += item
+    return found
 
 
 def is_blank(value: object) -> bool:

@@ -5,6 +5,7 @@ import reprlib
 from collections import Counter
 from typing import Any
 
+from tutelage.data.records import flattened
 from tutelage.errors import UserError
 from tutelage.text.messages import (
     Message,
@@ -40,8 +41,8 @@ _EXCHANGE_KEYS = {
 
 def read_messages(raw: object, notes: Counter[str]) -> list[Message]:
     """Keys that are not used are counted in `notes`. One that might decide what is trained is an error."""
-    if not isinstance(raw, list):
-        return parse_messages(raw)  # which says what is wrong
+    if not isinstance(raw, list) or all(map(_is_plain, raw)):
+        return parse_messages(raw)  # which says what is wrong with any other type
     turns: list[Any] = []
     for number, item in enumerate(raw, 1):
         try:
@@ -57,9 +58,7 @@ def read_messages(raw: object, notes: Counter[str]) -> list[Message]:
 
 
 def read_tools(raw: object) -> list[Tool]:
-    if not isinstance(raw, list):
-        return parse_tools(raw) or []
-    return parse_tools([function for tool in raw for function in _functions(tool)]) or []
+    return parse_tools([each for tool in raw for each in _functions(tool)] if isinstance(raw, list) else raw) or []
 
 
 def is_message(value: object) -> bool:
@@ -69,22 +68,17 @@ def is_message(value: object) -> bool:
 
 def roles_inside(value: object) -> set[str]:
     """The roles of the messages that are nested anywhere in a value."""
-    roles, pending = set(), [value]
-    for item in pending:
-        if isinstance(item, dict):
-            said = not item.keys().isdisjoint(("content", "text", "value", "parts", "tool_calls"))
-            if said and (role := role_of(str(item.get("role", item.get("from"))))):
-                roles.add(role)
-            pending += item.values()
-        elif isinstance(item, list):
-            pending += item
-    return roles
+    said = ("content", "text", "value", "parts", "tool_calls")
+    messages = [item for item in flattened(value) if isinstance(item, dict) and not item.keys().isdisjoint(said)]
+    return {role for item in messages if (role := role_of(str(item.get("role", item.get("from")))))}
+
+
+def _is_plain(item: object) -> bool:
+    return isinstance(item, dict) and len(item) == 2 and "role" in item and isinstance(item.get("content"), str)
 
 
 def _converted(item: Any, notes: Counter[str]) -> list[Any]:
     match item:
-        case {"role": str(), "content": str()} | {"from": str(), "value": str()} if len(item) == 2:
-            return [item]
         case [question, reply]:
             return [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
         case {"type": "function_call" | "function_call_output"} if "role" not in item:

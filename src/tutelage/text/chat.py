@@ -44,12 +44,10 @@ class ChatEncoder:
 
     def for_training(self, conversations: bool, system: str | None) -> "ChatEncoder":
         """The encoder that a tuned model will have: a base model gets ChatML, and `system` goes into the template."""
-        encoder = self._with_chatml() if self.template is None and (conversations or system) else self
-        return encoder.with_system(system)
-
-    def _with_chatml(self) -> "ChatEncoder":
+        if self.template is not None or not (conversations or system):
+            return self.with_system(system)
         tokenizer = self.tokenizer.with_special(CHATML_MARKERS, eos_token=CHATML_MARKERS[1])
-        return ChatEncoder(tokenizer, self._with_bos(CHATML), self._declared_stops)
+        return ChatEncoder(tokenizer, self._with_bos(CHATML), self._declared_stops).with_system(system)
 
     def with_system(self, system: str | None) -> "ChatEncoder":
         """An encoder whose template holds a default system prompt."""

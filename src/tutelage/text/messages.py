@@ -65,6 +65,10 @@ def role_of(client: str) -> str | None:
     return _ROLES.get(_alias(client))
 
 
+def without(fields: dict[str, Any], *keys: str | None) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if key not in keys}
+
+
 def as_text(value: object, what: str) -> str:
     """Return a string as it is and a number as it was written."""
     if isinstance(value, str):

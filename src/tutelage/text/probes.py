@@ -6,10 +6,9 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from tutelage.batch import common_length
-from tutelage.errors import UserError
 from tutelage.text.arguments import samples
 from tutelage.text.calls import MARKER, CallFormat
-from tutelage.text.messages import Message, Tool
+from tutelage.text.messages import Message
 from tutelage.text.template import Template
 from tutelage.text.thoughts import THINK_TAGS, ThoughtFormat
 from tutelage.text.tools import CALL_ID, ToolUse, json_calls
@@ -23,23 +22,15 @@ _CALL = {"id": "0" * CALL_ID, "type": "function", "function": {"name": _NAME, "a
 _CHANNEL = ThoughtFormat("<|channel>", "thought\n", "\n", "<channel|>", "")
 
 
-def rendered(template: Template, *messages: Message, tools: list[Tool] | None = None, **settings: bool) -> str:
-    """The rendered conversation, or an empty string if the template refuses it."""
-    try:
-        return template.render(list(messages), tools, **settings)
-    except UserError:
-        return ""
-
-
 def shows_all(template: Template, with_tools: bool, kinds: str) -> bool:
     """Whether the prompt for messages of these kinds, such as "user call tool", shows each one in its role."""
     texts = [f"{_VALUE}{number}x" for number, _ in enumerate(kinds.split())]
     messages, tools = list(map(_probe_message, kinds.split(), texts)), _TOOLS if with_tools else None
-    prompt = rendered(template, *messages, tools=tools, ask=True)
+    prompt = template.probe(*messages, tools=tools, ask=True)
     answers = [at for at, kind in enumerate(kinds.split()) if kind == "assistant"]
     for at in answers[:1]:
         as_user = [*messages[:at], _probe_message("user", texts[at]), *messages[at + 1 :]]
-        if prompt == rendered(template, *as_user, tools=tools, ask=True):
+        if prompt == template.probe(*as_user, tools=tools, ask=True):
             return False  # with tools, Llama 3 takes the first message for the user's, whatever its role
         if at + 1 in answers and len({prompt.partition(text)[0][-4:] for text in texts[at : at + 2]}) > 1:
             return False  # the second of two answers in a row has no header of its own
@@ -55,7 +46,7 @@ def _probe_message(kind: str, text: str) -> Message:
 
 def find_thoughts(template: Template, source: str) -> ThoughtFormat | None:
     """A model thinks if its template has a switch for that, or if its prompt opens a thought or asks for one."""
-    on, off = (rendered(template, QUESTION, ask=True, enable_thinking=value) for value in (True, False))
+    on, off = (template.probe(QUESTION, ask=True, enable_thinking=value) for value in (True, False))
     mentioned = (form for form in (THINK_TAGS, _CHANNEL) if form.end in source or form.is_opened(on))
     form = _thought_written(template) or left_empty(off[common_length(on, off) :]) or next(mentioned, None)
     if form is None or form.is_closed(on):
@@ -69,7 +60,7 @@ def _thought_written(template: Template) -> ThoughtFormat | None:
     parts = [{"type": "thinking", "thinking": _THOUGHT}, {"type": "text", "text": PROBE}]
     around = rf"({MARKER})(\w*\s*){_THOUGHT}(\s*)({MARKER})(\s*){PROBE}"
     for turn in {"content": PROBE, "reasoning_content": _THOUGHT}, {"content": parts}:
-        if found := re.search(around, rendered(template, QUESTION, {"role": "assistant"} | turn, enable_thinking=True)):
+        if found := re.search(around, template.probe(QUESTION, {"role": "assistant"} | turn, enable_thinking=True)):
             start, lead, tail, end, gap = found.groups()
             return ThoughtFormat(start, lead, tail, end, gap, in_parts=turn["content"] is parts)
     return None
@@ -86,21 +77,21 @@ def find_tools(template: Template, ends: re.Pattern[str], added: Collection[str]
     if use := _calls_written(template, ends, added):
         return use
     # Some templates offer tools, and leave the calls to be written in the content.
-    offer = rendered(template, QUESTION, tools=_TOOLS, ask=True)
+    offer = template.probe(QUESTION, tools=_TOOLS, ask=True)
     if _NAME in offer and '<tool_call>\n{"name"' in offer:
         return ToolUse(json_calls("<tool_call>\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>"), "variable")
     if "<|tool_call|>" in added:
         listed = json_calls("<|tool_call|>[", ", ", "]" + "<|/tool_call|>" * ("<|/tool_call|>" in added))
         if _NAME in offer:
             return ToolUse(listed, "variable")
-        if _NAME in rendered(template, {"role": "system", "content": "Hi", "tools": _NAME}, QUESTION):
+        if _NAME in template.probe({"role": "system", "content": "Hi", "tools": _NAME}, QUESTION):
             return ToolUse(listed, "system")
     return ToolUse()
 
 
 def _calls_written(template: Template, ends: re.Pattern[str], added: Collection[str]) -> ToolUse | None:
     def turn(**fields: object) -> str:
-        return rendered(template, QUESTION, {"role": "assistant"} | fields, tools=_TOOLS)
+        return template.probe(QUESTION, {"role": "assistant"} | fields, tools=_TOOLS)
 
     for calls in [_CALL, _CALL], [_CALL]:
         calling = turn(content="", tool_calls=calls)

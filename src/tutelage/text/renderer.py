@@ -10,20 +10,13 @@ from typing import Any, NamedTuple
 from tutelage.batch import common_length
 from tutelage.errors import UserError
 from tutelage.text.arguments import samples
-from tutelage.text.messages import Message, Tool
-from tutelage.text.probes import PROBE, QUESTION, find_thoughts, find_tools, left_empty, rendered, shows_all
+from tutelage.text.messages import Message, Tool, without
+from tutelage.text.probes import PROBE, QUESTION, find_thoughts, find_tools, left_empty, shows_all
 from tutelage.text.roles import fit_roles, merge_system_prompts
 from tutelage.text.template import Template, TunedTemplate
 from tutelage.text.thoughts import THINK_TAGS, separated, with_thought
 from tutelage.text.tokenizer import Tokenizer, any_of, is_spacing
-from tutelage.text.tools import (
-    offered_by_system,
-    one_call_per_turn,
-    spell_out,
-    with_calls_as_text,
-    with_short_ids,
-    without_calls,
-)
+from tutelage.text.tools import offered_by_system, one_call_per_turn, spell_out, with_calls_as_text, with_short_ids
 
 _TAG = "x" + uuid.uuid4().hex
 
@@ -59,7 +52,7 @@ class Renderer:
         self.stops |= {self.tool_use.end} if self.tool_use.end else set()
         self._ends = re.compile(any_of(self.stops))
         # OLMo 3 and gpt-oss end the last turn with a stop token, and earlier turns with another.
-        followed = rendered(self._template, QUESTION, {"role": "assistant", "content": PROBE}, QUESTION)
+        followed = self._template.probe(QUESTION, {"role": "assistant", "content": PROBE}, QUESTION)
         ending = followed.partition(PROBE)[2].partition(QUESTION["content"])[0]
         self._stops_last_only = bool(self.turn_end) and not self._ends.search(ending)
         published = self._template if source == self.tuned.published else Template(self.tuned.published, named)
@@ -129,12 +122,10 @@ class Renderer:
         guarded["content"] = self._guard_answer(message["content"])
         if "tool_calls" in message and not self.tool_use.writes_calls:
             guarded = with_calls_as_text(self.tool_use.form, guarded)
-        if not (guarded["content"] or "tool_calls" in guarded) and self._refuses(QUESTION, with_thought(guarded, None)):
+        is_empty = not (guarded["content"] or "tool_calls" in guarded)
+        if is_empty and not self._template.probe(QUESTION, with_thought(guarded, None)):
             guarded["content"] = self._tokenizer.nothing
         return guarded if self.turn_end else guarded | {"content": guarded["content"] + self._eos}
-
-    def _refuses(self, *messages: Message) -> bool:
-        return not rendered(self._template, *messages)
 
     def render(self, messages: list[Message], tools: list[Tool] | None = None, *, ask: bool = False) -> str:
         """With `ask`, the text ends where the assistant's next turn begins."""
@@ -171,7 +162,7 @@ class Renderer:
     def _reshaped(self, message: Message) -> list[Message]:
         """One message, in the shape that the template reads."""
         if self._has_late_words(message):
-            return [without_calls(message), with_thought(message, None) | {"content": ""}]
+            return [without(message, "tool_calls"), with_thought(message, None) | {"content": ""}]
         if self.thought_format and self.thought_format.in_parts and (thought := message.get("reasoning_content")):
             parts = [{"type": "thinking", "thinking": thought}, {"type": "text", "text": message["content"]}]
             return [with_thought(message, None) | {"content": parts}]
@@ -203,7 +194,7 @@ class Renderer:
             elif turn:
                 return None
             else:  # a greeting, which no prompt asks for
-                probed = [without_calls(messages[0]) | {"content": PROBE}, *messages[1:]]
+                probed = [without(messages[0], "tool_calls") | {"content": PROBE}, *messages[1:]]
                 start = common_length(text, self.render(probed, tools))
             spans.append((start, self._end(text, start)))
         return spans

@@ -39,8 +39,7 @@ _FORMATS = {
 }
 
 
-def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+literal = to_json  # Lark spells a string as JSON does
 
 
 def json_rule(schema: Schema, lenient: bool) -> str:
@@ -64,7 +63,7 @@ def schema_rules(name: str, syntax: Syntax, schema: Schema, lenient: bool) -> di
 class _Compiler:
     """Adds the rules for one schema to `rules`, under names that start with `name`."""
 
-    comma = '","'
+    comma, end = '","', '"}"'  # between an object's members, and after them
 
     def __init__(self, name: str, schema: Schema, lenient: bool, rules: dict[str, str]) -> None:
         self._name, self._schemas, self._lenient, self.rules = name, Schemas(schema, lenient), lenient, rules
@@ -73,8 +72,8 @@ class _Compiler:
     def root(self) -> str:
         return _either([self._object(branch) for branch in self._schemas.branches(self._schemas.root)])
 
-    def _object(self, branch: Schema) -> str:
-        """An object's members and its closing mark."""
+    def _key(self, branch: Schema, key: str | None) -> str:
+        """What comes before a member's value. None stands for the keys that the object does not list."""
         raise NotImplementedError
 
     def _branch(self, branch: Schema) -> str:
@@ -95,8 +94,8 @@ class _Compiler:
     def _alternatives(self, schema: Schema | bool) -> str:
         return _either([self._branch(branch) for branch in self._schemas.branches(schema)])
 
-    def _members(self, branch: Schema, key_rule: Callable[[str | None], str], end: str) -> str:
-        """An object's members in any order, and then `end`. `key_rule(None)` is for the keys that are not listed.
+    def _object(self, branch: Schema) -> str:
+        """An object's members in any order, and then its closing mark.
 
         A rule's parameter has one bit for each listed key, which is set once that key is written. If there are more
         keys than bits, they are split into groups that follow each other, with any order inside a group.
@@ -105,9 +104,9 @@ class _Compiler:
             self._schemas.give_up(keyword)
         listed, required, others = Members.of(branch)
         keys = [key for key in listed if key in required or self._schemas.branches(listed[key])]
-        extra = "" if others is False else f"{key_rule(None)} {self._value(others)}"
+        extra = "" if others is False else f"{self._key(branch, None)} {self._value(others)}"
         if not keys:
-            return f"({extra} ({self.comma} {extra})*)? {end}" if extra else end
+            return f"({extra} ({self.comma} {extra})*)? {self.end}" if extra else self.end
         next_group, may_end = "", True
         for group in list(batched(keys, _PARAMETER_BITS))[::-1]:
             needed = sum(key in required for key in group)  # the required keys take the lowest bits
@@ -115,16 +114,16 @@ class _Compiler:
             member = self._rule("") + "_member"
             rest = member + "_rest"
             members = [
-                f"{key_rule(key)} {self._value(listed[key])} {rest}::set_bit({bit}) %if bit_clear({bit})"
+                f"{self._key(branch, key)} {self._value(listed[key])} {rest}::set_bit({bit}) %if bit_clear({bit})"
                 for bit, key in enumerate(sorted(group, key=lambda key: key not in required))
             ]
             members += [f"{extra} {rest}::_"] if extra else []
             members += [f"{next_group}{if_complete}"] if next_group else []
             if_any_left = "" if extra or next_group else f" %if not(is_ones([0:{len(group)}]))"
-            endings = [f"{self.comma} {member}::_{if_any_left}", *[f"{end}{if_complete}"] * may_end]
+            endings = [f"{self.comma} {member}::_{if_any_left}", *[f"{self.end}{if_complete}"] * may_end]
             self.rules |= {f"{member}::_": " | ".join(members), f"{rest}::_": " | ".join(endings)}
             next_group, may_end = f"{member}::0", may_end and not needed
-        return f"({next_group} | {end})" if may_end else next_group
+        return f"({next_group} | {self.end})" if may_end else next_group
 
     def _unlisted_key(self, branch: Schema, pattern: str, spell: Callable[[str], str] = str) -> str:
         """A terminal for any key of this pattern that the object does not list."""
@@ -188,11 +187,8 @@ class _Json(_Compiler):
             branch = {"additionalProperties": True} | branch
         return f'"{{" {self._object(branch)}'
 
-    def _object(self, branch: Schema) -> str:
-        def key_rule(key: str | None) -> str:
-            return f"{self._unlisted_key(branch, _JSON_KEY, to_json) if key is None else literal(to_json(key))} /: ?/"
-
-        return self._members(branch, key_rule, '"}"')
+    def _key(self, branch: Schema, key: str | None) -> str:
+        return f"{self._unlisted_key(branch, _JSON_KEY, to_json) if key is None else literal(to_json(key))} /: ?/"
 
     def _delegated(self, schema: Schema | bool) -> str:
         whole = _rerooted(schema) if isinstance(schema, dict) else {"allOf": [schema]}
@@ -204,20 +200,17 @@ class _Json(_Compiler):
 class _Tagged(_Compiler):
     """Strings are written bare, and any other value as JSON."""
 
-    comma = ""
+    comma, end = "", literal(TAGS_END)
 
     def __init__(self, name: str, schema: Schema, lenient: bool, rules: dict[str, str]) -> None:
         super().__init__(name, schema, lenient, rules)
         self._json = _Json(name, schema, lenient, rules)
 
-    def _object(self, branch: Schema) -> str:
-        def key_rule(key: str | None) -> str:
-            if key is not None:
-                return literal(KEY_OPENS + key + KEY_CLOSES)
-            unlisted = self._unlisted_key(branch, _BARE_KEY)
-            return self._rule(f"{literal(KEY_OPENS)} {unlisted} {literal(KEY_CLOSES)}", lexeme=True)
-
-        return self._members(branch, key_rule, literal(TAGS_END))
+    def _key(self, branch: Schema, key: str | None) -> str:
+        if key is not None:
+            return literal(KEY_OPENS + key + KEY_CLOSES)
+        unlisted = self._unlisted_key(branch, _BARE_KEY)
+        return self._rule(f"{literal(KEY_OPENS)} {unlisted} {literal(KEY_CLOSES)}", lexeme=True)
 
     def _branch(self, branch: Schema) -> str:
         if is_text(branch):
@@ -228,13 +221,10 @@ class _Tagged(_Compiler):
 
 
 class _Quoted(_Compiler):
-    def _object(self, branch: Schema) -> str:
-        def key_rule(key: str | None) -> str:
-            if key is not None:
-                return literal(_key(key))
-            return self._rule(f'{self._unlisted_key(branch, _BARE_KEY)} ":"', lexeme=True)
-
-        return self._members(branch, key_rule, '"}"')
+    def _key(self, branch: Schema, key: str | None) -> str:
+        if key is not None:
+            return literal(_quoted_key(key))
+        return self._rule(f'{self._unlisted_key(branch, _BARE_KEY)} ":"', lexeme=True)
 
     def _branch(self, branch: Schema) -> str:
         if words := _keywords(branch):
@@ -285,13 +275,13 @@ def _rerooted(value: Any) -> Any:
     return {key: _rerooted(item) for key, item in value.items() if key != "$id" or not isinstance(item, str)} | moved
 
 
-def _key(key: str) -> str:
+def _quoted_key(key: str) -> str:
     return f"{key}:" if re.fullmatch(r"[^:}<]+", key) else f"{_quoted(key)}:"
 
 
 def _quoted(value: Any) -> str:
     if isinstance(value, dict):
-        return "{" + ",".join(_key(key) + _quoted(value[key]) for key in sorted(value, key=str.lower)) + "}"
+        return "{" + ",".join(_quoted_key(key) + _quoted(value[key]) for key in sorted(value, key=str.lower)) + "}"
     if isinstance(value, list):
         return "[" + ",".join(map(_quoted, value)) + "]"
     if isinstance(value, str) and QUOTE in value:

@@ -100,13 +100,15 @@ class Template:
         self._template.globals = {**environment.globals, **functions, **named_tokens}  # a flat dict renders faster
         # The templates of vision models read only a list of content parts.
         self._needs_parts = False
-        self._needs_parts = not self._shows("§§") and self._shows([{"type": "text", "text": "§§"}])
+        plain, parts = ({"role": "user", "content": content} for content in ("§§", [{"type": "text", "text": "§§"}]))
+        self._needs_parts = "§§" not in self.probe(plain, ask=True) and "§§" in self.probe(parts, ask=True)
 
-    def _shows(self, content: object) -> bool:
+    def probe(self, *messages: Message, tools: list[Tool] | None = None, **settings: bool) -> str:
+        """The rendered conversation, or an empty string if the template refuses it."""
         try:
-            return "§§" in self.render([{"role": "user", "content": content}], ask=True)
+            return self.render(list(messages), tools, **settings)
         except UserError:
-            return False
+            return ""
 
     def render(
         self, messages: list[Message], tools: list[Tool] | None = None, *, ask: bool = False, **more: bool

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tutelage.text.holdback import Holdback
-from tutelage.text.messages import Message
+from tutelage.text.messages import Message, without
 
 THOUGHT_TOKENS = 2048  # added to a default token limit when the model thinks
 
@@ -55,8 +55,7 @@ def separated(message: Message, form: ThoughtFormat = THINK_TAGS) -> Message:
 
 def with_thought(message: Message, thought: str | None) -> Message:
     """The message with this thought, or with none."""
-    rest = {key: value for key, value in message.items() if key != "reasoning_content"}
-    return rest | {"reasoning_content": thought} if thought else rest
+    return without(message, "reasoning_content") | ({"reasoning_content": thought} if thought else {})
 
 
 def answer_of(text: str) -> str:

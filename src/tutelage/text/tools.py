@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, Literal
 
 from tutelage.text.calls import CallFormat
-from tutelage.text.messages import Message, Tool, to_json
+from tutelage.text.messages import Message, Tool, to_json, without
 
 CALL_ID = 9  # Mistral's templates refuse a tool call's id of any other length
 
@@ -97,11 +97,7 @@ def with_calls_as_text(form: CallFormat, message: Message) -> Message:
         for c in message.get("tool_calls", [])
     ]
     content = "\n".join(filter(None, [message["content"], form.written(calls) if calls else ""]))
-    return without_calls(message) | {"content": content}
-
-
-def without_calls(message: Message) -> Message:
-    return {key: value for key, value in message.items() if key != "tool_calls"}
+    return without(message, "tool_calls") | {"content": content}
 
 
 def offered_by_system(messages: list[Message], tools: list[Tool], default: str | None) -> list[Message]:
