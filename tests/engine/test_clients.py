@@ -4,6 +4,7 @@ import json
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import cycle
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +12,8 @@ from tiny import chat, write_rows
 
 import tutelage
 from tutelage.data.rows import Row
-from tutelage.engine.clients import Answer, EndpointClient
+from tutelage.engine.clients import Answer, EndpointClient, LocalClient
+from tutelage.engine.sampling import Sampler
 from tutelage.errors import UserError
 from tutelage.formats.files import write_log
 from tutelage.methods.journal import answer_all
@@ -157,3 +159,21 @@ def test_a_journal_of_version_1_resumes_in_any_process(remote, tmp_path):
     rows = [row([{"role": "system", "content": "Be brief."}, *chat("Hi")], TOOLS), row(chat("Où?", "Here.", "猫"))]
     answers = answer_all(remote.connect(), rows, tmp_path / "log", 16, 0, 0)
     assert [answer.text for answer in answers] == ["Kept", "Yes"]
+
+
+@pytest.mark.parametrize("cut", [0, 14, 29])
+def test_a_local_teachers_calls_are_parsed_like_an_endpoints(tiny, monkeypatch, cut):
+    llm = tutelage.load(tiny(max_position_embeddings=1024), quant="none")
+    written = llm.encoder.call_format.written([("find", '{"what": "bike"}')])
+    tokens = llm.encoder.tokenizer.ids(written[: len(written) - cut])
+    script = cycle([*tokens, min(llm.encoder.stop_ids)])
+    monkeypatch.setattr(Sampler, "__call__", lambda *_: next(script))
+
+    [parsed] = LocalClient(llm, reads_calls=True).answer([row(chat("Hi"), TOOLS)], 200, 0, [0])
+    if cut:
+        assert parsed == ("", "the answer or its tool call is cut off or malformed", "", ())
+    else:
+        [own] = parsed.calls
+        assert (parsed.text, own["function"]) == ("", {"name": "find", "arguments": {"what": "bike"}})
+        [plain] = LocalClient(llm).answer([row(chat("Hi"), TOOLS)], 200, 0, [0])
+        assert '{"what": "bike"}' in plain.text and not plain.calls

@@ -9,6 +9,7 @@ from tutelage.config import AttentionConfig, LayerConfig, MLPConfig, ModelConfig
 from tutelage.engine.engine import Engine, Request
 from tutelage.engine.loading import load_for_serving
 from tutelage.engine.sampling import Sampler, SamplingParams
+from tutelage.errors import ContextOverflow
 from tutelage.formats.hub import locate
 from tutelage.models.linear import swap
 from tutelage.models.quant.rounding import quantize_linear
@@ -105,7 +106,7 @@ def test_aborting_at_any_moment_leaks_no_page(model):
 
 @pytest.mark.parametrize("prompt", [[], [VOCABULARY], [-1], [1] * 256], ids=["empty", "high", "low", "long"])
 def test_what_would_take_a_kernel_out_of_bounds_is_refused(model, prompt):
-    with pytest.raises(ValueError, match="token"):
+    with pytest.raises((ValueError, ContextOverflow), match="token"):
         Engine(model).add(Request(prompt, Sampler(SamplingParams()), 1))
 
 

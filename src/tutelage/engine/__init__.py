@@ -1,1 +1,1 @@
-"""Generation: a paged cache, continuous batching and sampling, and the assistant that puts text around them."""
+"""Generation: a paged KV cache, continuous batching and sampling, and the `LLM` that puts text around them."""

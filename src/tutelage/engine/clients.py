@@ -4,13 +4,16 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, Protocol
+from itertools import batched
+from typing import Any, NamedTuple
 
 from tutelage.console import SILENT, Reporter
 from tutelage.data.rows import Row
+from tutelage.engine.generate import Completion, generate
 from tutelage.engine.llm import LLM
-from tutelage.engine.sampling import Sampler, SamplingParams
+from tutelage.engine.sampling import SamplingParams
 from tutelage.errors import UserError
+from tutelage.text.calls import CallReader
 from tutelage.text.messages import Message, parse_messages
 from tutelage.text.thoughts import THOUGHT_TOKENS, with_thought
 from tutelage.text.tools import with_short_ids
@@ -19,6 +22,9 @@ KEY_VARIABLE = "TUTELAGE_ENDPOINT_KEY"  # not OPENAI_API_KEY, which must not go 
 CONCURRENT_REQUESTS, MAX_RETRIES = 8, 6
 CHUNK = 512  # prompts given to a local engine at once
 _FILTERED = "the endpoint's content filter withheld the answer"
+_MALFORMED = "the answer or its tool call is cut off or malformed"
+
+Seeds = Sequence[int]  # one for each row
 
 
 class Answer(NamedTuple):
@@ -34,15 +40,6 @@ class Answer(NamedTuple):
         return message | {"finish_reason": "length"} if self.ending == "length" else message
 
 
-class Client(Protocol):
-    name: str
-
-    def answer(
-        self, rows: Sequence[Row], max_tokens: int, temperature: float, seeds: Sequence[int]
-    ) -> Iterator[Answer]:
-        """The answers to the rows' prompts, in order."""
-
-
 def is_endpoint(name: object) -> bool:
     found = isinstance(name, str) and name.lower().startswith(("http://", "https://"))
     if found and set("@?") & set(str(name)):
@@ -51,29 +48,42 @@ def is_endpoint(name: object) -> bool:
 
 
 class LocalClient:
-    def __init__(self, llm: LLM) -> None:
-        self.llm, self.name = llm, llm.name
+    """With `reads_calls`, tool calls are parsed, as an endpoint's are. Otherwise they stay in the text."""
 
-    def answer(
-        self, rows: Sequence[Row], max_tokens: int, temperature: float, seeds: Sequence[int]
-    ) -> Iterator[Answer]:
-        llm = self.llm
-        for start in range(0, len(rows), CHUNK):
-            replies: list[Any] = []
-            for row, seed in zip(rows[start : start + CHUNK], seeds[start:], strict=False):
+    def __init__(self, llm: LLM, *, reads_calls: bool = False) -> None:
+        self.llm, self.name, self._reads_calls = llm, llm.name, reads_calls
+
+    def answer(self, rows: Sequence[Row], max_tokens: int, temperature: float, seeds: Seeds) -> Iterator[Answer]:
+        """The answers to the rows' prompts, in order."""
+        engine, encoder = self.llm.engine, self.llm.encoder
+        for chunk in batched(range(len(rows)), CHUNK):
+            prompts, answers = {}, {}
+            for i in chunk:
                 try:
-                    prompt = llm.encoder.prompt(row.prompt, row.tools)
-                    room = max_tokens if llm.engine.shifts_context else max(1, llm.engine.max_seq_len - len(prompt))
-                    replies.append(
-                        llm.reply(prompt, Sampler(SamplingParams(temperature, seed=seed)), min(max_tokens, room))
-                    )
+                    engine.check_fits(len(prompt := encoder.prompt(rows[i].prompt, rows[i].tools)), 1)
+                    prompts[i] = prompt
                 except UserError as error:
-                    replies.append(Answer("", str(error)))
-            texts = llm.answers([reply for reply in replies if not isinstance(reply, Answer)])
-            yield from (
-                reply if isinstance(reply, Answer) else Answer(next(texts), reply.finish, reply.thought)
-                for reply in replies
-            )
+                    answers[i] = Answer("", str(error))
+            sampling = [SamplingParams(temperature, seed=seeds[i]) for i in prompts]
+            calling = {at for at, i in enumerate(prompts) if self._reads_calls and rows[i].tools}
+            completions = generate(engine, encoder, list(prompts.values()), max_tokens, sampling, with_calls=calling)
+            answers |= {i: self._parsed(own, rows[i]) for i, own in zip(prompts, completions, strict=True)}
+            yield from (answers[i] for i in chunk)
+
+    def _parsed(self, completion: Completion, row: Row) -> Answer:
+        text, ending, thought = completion.text, str(completion.finish), completion.decoder.thought
+        if not (self._reads_calls and row.tools):
+            return Answer(text, ending, thought)
+        schemas = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in row.tools}
+        text, parts = CallReader(self.llm.encoder.call_format, schemas, []).push(text, final=True)
+        calls = [
+            {"name": first.name, "arguments": "".join(part.arguments for part in parts if part.number == first.number)}
+            for first in parts
+            if first.name
+        ]
+        if not all(call["arguments"] for call in calls):  # cut off right after its name
+            return Answer("", _MALFORMED)
+        return _checked({"content": text, "reasoning_content": thought, "tool_calls": calls or None}, ending)
 
 
 class EndpointClient:
@@ -104,9 +114,7 @@ class EndpointClient:
             raise UserError(f"{url} has {len(names)} models. Name one with {flag}.")
         self.name = names[0]
 
-    def answer(
-        self, rows: Sequence[Row], max_tokens: int, temperature: float, seeds: Sequence[int]
-    ) -> Iterator[Answer]:
+    def answer(self, rows: Sequence[Row], max_tokens: int, temperature: float, seeds: Seeds) -> Iterator[Answer]:
         pool = ThreadPoolExecutor(CONCURRENT_REQUESTS)
         try:
             yield from pool.map(lambda row, seed: self._ask(row, max_tokens, temperature, seed), rows, seeds)
@@ -118,9 +126,8 @@ class EndpointClient:
         body = {"model": self.name, "messages": _messages(row)} | ({"tools": row.tools} if row.tools else {})
         while True:
             room = self._reasoning_room
-            wanted = {"max_tokens": max_tokens + room, "temperature": temperature} | (
-                {"seed": seed} if temperature else {}
-            )
+            wanted = {"max_tokens": max_tokens + room, "temperature": temperature}
+            wanted |= {"seed": seed} if temperature else {}
             fields = {name: value for name, value in wanted.items() if name not in self._rejected}
             if "max_tokens" not in fields:  # the older name is tried first, since some servers ignore the newer
                 fields["max_completion_tokens"] = max_tokens + room
@@ -154,6 +161,9 @@ class EndpointClient:
             raise UserError(f"Cannot reach {self._url}: {error.__cause__ or error}") from None
 
 
+Client = LocalClient | EndpointClient
+
+
 def _messages(row: Row) -> list[Message]:
     """A row's prompt as the API takes it: calls and their results have ids, and our own keys are left out."""
     turns = with_short_ids(row.as_json()["messages"][: len(row.prompt)])
@@ -183,11 +193,15 @@ def _answer_in(completion: Any) -> tuple[Answer, bool]:
     if reason in ("error", "abort", "insufficient_system_resource"):
         return Answer("", f"the endpoint broke off its answer ({reason})"), False
     message, ending = choice["message"], "length" if reason in ("length", "model_length") else "stop"
-    turn = {key: message.get(key) for key in ("content", "reasoning_content", "reasoning", "tool_calls")}
+    keys = "content", "reasoning_content", "reasoning", "tool_calls"
+    answer = _checked({key: message.get(key) for key in keys}, ending)
+    details = (completion.get("usage") or {}).get("completion_tokens_details") or {}
+    return answer, bool(details.get("reasoning_tokens")) or not (answer.text or answer.calls)
+
+
+def _checked(turn: Message, ending: str) -> Answer:
     try:
         [turn] = parse_messages([turn | {"role": "assistant"}], strict=True)
     except UserError:
-        return Answer("", "the answer or its tool call is cut off or malformed"), False
-    answer = Answer(turn["content"], ending, turn.get("reasoning_content", ""), turn.get("tool_calls", ()))
-    details = (completion.get("usage") or {}).get("completion_tokens_details") or {}
-    return answer, bool(details.get("reasoning_tokens")) or not (answer.text or answer.calls)
+        return Answer("", _MALFORMED)
+    return Answer(turn["content"], ending, turn.get("reasoning_content", ""), turn.get("tool_calls", ()))

@@ -13,9 +13,9 @@ from tutelage.engine.cache_copies import copy_states, move_pages
 from tutelage.engine.kv_cache import plan_kv_cache
 from tutelage.engine.sampling import Sampler, log_probabilities
 from tutelage.engine.scheduler import Scheduler, Sequence, Span
-from tutelage.engine.scoring import loglikelihoods
+from tutelage.engine.scoring import Loglikelihood, loglikelihoods
 from tutelage.engine.speculative import MAX_DRAFT_TOKENS, MAX_SPECULATIVE_ROWS, DraftModel, Proposer
-from tutelage.errors import UserError
+from tutelage.errors import ContextOverflow, UserError
 from tutelage.models.quant.rounding import Quantized
 from tutelage.models.transformer import Transformer
 from tutelage.packing import PAGE
@@ -88,28 +88,29 @@ class Engine:
         self._requests: dict[Sequence, Request] = {}
         self._proposers: dict[Sequence, Proposer] = {}
         self._speculates = speculate and not cache.states
-        self._draft = (
-            DraftModel(draft, _runner_for(draft), model, self.max_seq_len) if draft and self._speculates else None
-        )
+        self._draft = None
+        if draft and self._speculates:
+            self._draft = DraftModel(draft, _runner_for(draft), model, self.max_seq_len)
         self.draft_tokens = self.accepted_tokens = 0
 
     @property
     def busy(self) -> bool:
         return bool(self._sequences)
 
-    def fits(self, request: Request) -> bool:
-        """Whether the request fits the context. With a window, only one that is scored has to."""
-        if self.shifts_context:
-            return not request.score_from or len(request.prompt) <= self.max_seq_len
-        return len(request.prompt) + request.max_tokens <= self.max_seq_len
+    def check_fits(self, prompt_tokens: int, max_tokens: int, *, scored: bool = False) -> None:
+        """With a window, only a prompt that is scored has to fit the context."""
+        if (prompt_tokens * scored if self.shifts_context else prompt_tokens + max_tokens) > self.max_seq_len:
+            raise ContextOverflow(
+                f"The model's context is {self.max_seq_len:,} tokens, but the prompt takes {prompt_tokens:,} and the "
+                f"answer needs {max_tokens:,}. Shorten the prompt or lower the limit on the answer."
+            )
 
     def add(self, request: Request) -> None:
         prompt = request.prompt
         # The kernels check no bounds.
-        if not prompt or not self.fits(request):
-            raise ValueError(f"a request needs from 1 to {self.max_seq_len} tokens")
-        if not 0 <= min(prompt) <= max(prompt) < self.vocab_size:
-            raise ValueError("a token is not in the model's vocabulary")
+        self.check_fits(len(prompt), request.max_tokens, scored=bool(request.score_from))
+        if not (prompt and 0 <= min(prompt) <= max(prompt) < self.vocab_size):
+            raise ValueError("a prompt must have tokens, all of them in the model's vocabulary")
         tokens = list(prompt) if request.sampler else prompt[:-1]
         sequence = self.scheduler.truncate(Sequence(tokens, (request.score_from or len(prompt)) - 1))
         self._sequences[request], self._requests[sequence] = sequence, request
@@ -214,10 +215,9 @@ class Engine:
 
     def score(self, examples: list[Example]) -> list[list[float]]:
         """The log-probability of each example's targets."""
-        return [[logprob for logprob, _ in marks] for marks in self.loglikelihood(examples)]
+        return [[logprob for logprob, _ in targets] for targets in self.loglikelihood(examples)]
 
-    def loglikelihood(self, examples: list[Example]) -> list[list[tuple[float, bool]]]:
-        """For each example's targets: the log-probability, and whether it is the greedy token."""
+    def loglikelihood(self, examples: list[Example]) -> list[Loglikelihood]:
         scored = [example for example in examples if example.targets]
         if head := getattr(self._runner, "head", None):  # the runner is torch's, so the model can run on a packed batch
             found = iter(loglikelihoods(self.model, head, scored))
@@ -231,6 +231,6 @@ def _runner_for(model: Transformer) -> type[Runner]:
     return model.backend.runner(quantized=isinstance(model.head, Quantized))
 
 
-def _at_targets(example: Example, outputs: list[Output]) -> list[tuple[float, bool]]:
+def _at_targets(example: Example, outputs: list[Output]) -> Loglikelihood:
     wanted = (outputs[index - example.targets[0]] for index in example.targets)
     return [(output.logprob, output.token == output.alternatives[0][0]) for output in wanted]

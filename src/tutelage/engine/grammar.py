@@ -50,12 +50,12 @@ class Constraint:
 
 
 class Grammars:
-    """Compiles shapes for one model."""
+    """Compiles output specs for one model."""
 
     def __init__(self, encoder: ChatEncoder, vocab_size: int) -> None:
         self._encoder, self._size, tokenizer = encoder, vocab_size, encoder.tokenizer
-        marks = map(tokenizer.spelling, encoder.thought_tokens or ())
-        hidden = {*tokenizer.special, *marks} - encoder.call_markers
+        markers = map(tokenizer.spelling, encoder.thought_tokens or ())
+        hidden = {*tokenizer.special, *markers} - encoder.call_markers
         hidden_ids = {tokenizer.added[spelling] for spelling in hidden}
         guard, stops = tokenizer.guard(hidden), sorted(encoder.stop_ids)
 
@@ -69,15 +69,15 @@ class Grammars:
 
         self._tokenizer = LLTokenizer(TokenizerWrapper(Vocabulary()), eos_token=stops)
 
-    def compile(self, shape: OutputSpec) -> Constraint:
-        shape = replace(shape, tools={name: schema | {"type": "object"} for name, schema in shape.tools.items()})
-        checks = [json_rule(schema, name in shape.lenient) for name, schema in shape.tools.items()]
-        for check in checks + ([] if shape.schema is None else [json_rule(shape.schema, lenient=False)]):
+    def compile(self, spec: OutputSpec) -> Constraint:
+        spec = replace(spec, tools={name: schema | {"type": "object"} for name, schema in spec.tools.items()})
+        checks = [json_rule(schema, name in spec.lenient) for name, schema in spec.tools.items()]
+        for check in checks + ([] if spec.schema is None else [json_rule(spec.schema, lenient=False)]):
             if error := LLMatcher.validate_grammar(f"start: {check}", limits=_LIMITS):
                 raise _unenforceable(error)
-        rules = _rules(shape, self._encoder.call_format, self._encoder.spaces_answers)
-        if shape.thought:
-            rules |= {"answer": rules["start"]} | self._thought(shape.thought)
+        rules = _rules(spec, self._encoder.call_format, self._encoder.spaces_answers)
+        if spec.thought:
+            rules |= {"answer": rules["start"]} | self._thought(spec.thought)
         return self._compiled(rules)
 
     def _thought(self, thought: Thought) -> dict[str, str]:
@@ -105,29 +105,29 @@ def _unenforceable(error: str) -> SchemaError:
     return SchemaError(f"The schema cannot be enforced: {reason}")
 
 
-def _rules(shape: OutputSpec, form: CallFormat, spaced: bool) -> dict[str, str]:
+def _rules(spec: OutputSpec, form: CallFormat, spaced: bool) -> dict[str, str]:
     """A Lark grammar, rule by rule."""
-    free = not (shape.must_call or shape.schema is not None)
+    free = not (spec.must_call or spec.schema is not None)
     rules = {"WORDS": ANY_TEXT}
-    answers, later, triggers = [], [], list(dict.fromkeys(map(form.trigger, shape.tools)))
-    for number, (name, schema) in enumerate(shape.tools.items()):
-        rules |= schema_rules(f"arguments{number}", form.syntax, schema, name in shape.lenient)
+    answers, later, triggers = [], [], list(dict.fromkeys(map(form.trigger, spec.tools)))
+    for number, (name, schema) in enumerate(spec.tools.items()):
+        rules |= schema_rules(f"arguments{number}", form.syntax, schema, name in spec.lenient)
         start, trigger = literal(form.start(name)), form.trigger(name)
         if free:  # a lazy lexeme ends the words at the first trigger
             rules[f"words{triggers.index(trigger)}[lazy]"] = f"WORDS {literal(trigger)}"
             start = f"words{triggers.index(trigger)} {literal(form.start(name).partition(trigger)[2])}"
         answers.append(f"{start} arguments{number} more")
         later.append(f"{literal(name + form.middle)} arguments{number}")
-    if shape.tools:
+    if spec.tools:
         rules["more"] = literal(form.closing)
-        if shape.parallel and form.separator is not None:
+        if spec.parallel and form.separator is not None:
             # Any text may follow a call, and ends the answer. If only another call or the end token were allowed, a
             # model that was not tuned for tools would keep calling.
             separator = literal(form.separator)
             rules["LAST"] = f"({rules['more']} {ANY_TEXT}) & ~({separator} {ANY_TEXT})"
             rules["more"] = f"({separator} ({' | '.join(later)})){{0,{MAX_CALLS - 1}}} LAST"
-    if not shape.must_call:
-        rules |= {"plain": "WORDS"} if shape.schema is None else schema_rules("plain", "json", shape.schema, False)
+    if not spec.must_call:
+        rules |= {"plain": "WORDS"} if spec.schema is None else schema_rules("plain", "json", spec.schema, False)
         answers.append("plain")
     space = '" "? ' if spaced and not free else ""
     return {"start": f"{space}({' | '.join(answers)})"} | rules

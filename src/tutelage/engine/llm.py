@@ -1,6 +1,7 @@
 """A loaded model that chats: the encoder, the engine and the stream decoder together."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -65,7 +66,7 @@ class LLM:
         self._lock = threading.RLock()
 
     def _weights(self, source: Source, wanted: str, precision: str) -> tuple[Transformer, str]:
-        """With how they are kept."""
+        """The model on its device, and the name of its quantization or precision."""
         backend = BACKENDS[self.device]
         exact = wanted == "auto" and not (backend.prefers_int8 or (stored_bits(source) and backend.serves_quantized))
         quant = "none" if exact else choose_quant(source, wanted)
@@ -106,32 +107,31 @@ class LLM:
 
     def message(self, conversation: Conversation, **settings: Any) -> Message:
         """The answer as an assistant message, with any thought in `reasoning_content`."""
-        reply = self._reply_to(conversation, **settings)
-        list(self.answers([reply]))
+        self.answers([reply := self._reply_to(conversation, **settings)])
         return reply.message()
 
     def stream(
         self, conversation: Conversation, on_thought: Callable[[str], object] | None = None, **settings: Any
     ) -> Iterator[str]:
-        """The answer, in pieces as it is written. Those of a thought before it go to `on_thought`."""
+        """The answer, in parts as it is written. Those of a thought before it go to `on_thought`."""
 
         def texts(reply: Reply) -> Iterator[str]:
-            for piece in self._pieces([reply]):
-                if piece.thought and on_thought:
-                    on_thought(piece.thought)
-                if piece.text:
-                    yield piece.text
+            for delta in self._deltas([reply]):
+                if delta.thought and on_thought:
+                    on_thought(delta.thought)
+                if delta.text:
+                    yield delta.text
 
         return texts(self._reply_to(conversation, **settings))
 
     def chat_many(self, conversations: Sequence[Conversation], **settings: Any) -> list[str]:
         """Many answers, computed together, which is several times faster than one by one."""
-        return list(self.answers([self._reply_to(conversation, **settings) for conversation in conversations]))
+        return self.answers([self._reply_to(conversation, **settings) for conversation in conversations])
 
     def complete(self, text: str, max_tokens: int = 64, **sampling: Any) -> str:
         """The continuation of a plain text, with no template around it."""
         prompt = self.encoder.without_template().opening(parse_messages([{"role": "user", "content": text}]))
-        return next(self.answers([self.continuation(prompt, Sampler(self.sampling(**sampling)), max_tokens)]))
+        return self.answers([self.continuation(prompt, Sampler(self.sampling(**sampling)), max_tokens)])[0]
 
     def _reply_to(
         self,
@@ -145,9 +145,8 @@ class LLM:
         messages = [{"role": "user", "content": conversation}] if isinstance(conversation, str) else conversation
         encoder = self.encoder.with_thinking(is_on(thinking))
         prompt = encoder.prompt(parse_messages(messages), continue_final_message=continue_final_message)
-        return self.reply(
-            prompt, Sampler(self.sampling(**sampling)), max_tokens, stop, continued=continue_final_message
-        )
+        sampler = Sampler(self.sampling(**sampling))
+        return self.reply(prompt, sampler, max_tokens, stop, continued=continue_final_message)
 
     def reply(
         self,
@@ -156,18 +155,18 @@ class LLM:
         max_tokens: int | None = None,
         stop: str | Sequence[str] = (),
         top_logprobs: int | None = None,
-        shape: OutputSpec | None = None,
+        spec: OutputSpec | None = None,
         continued: bool = False,
     ) -> Reply:
-        """A chat's next turn, validated but not yet started. The sampler's constraint must be compiled from `shape`.
+        """A chat's next turn, validated but not yet started. The sampler's constraint must be compiled from `spec`.
 
         A `continued` prompt already holds the start of the turn.
         """
         encoder, request = self.encoder, self._request(prompt, sampler, max_tokens, top_logprobs)
-        stops = [] if shape and shape.schema is not None else [*_listed(stop), *encoder.stop_strings]
-        if not (shape and shape.tools):
+        stops = [] if spec and spec.schema is not None else [*_listed(stop), *encoder.stop_strings]
+        if not (spec and spec.tools):
             return Reply(request, encoder.decoder(prompt, stops, continued=continued))
-        reader = CallReader(encoder.call_format, shape.tools, [] if shape.must_call else stops)
+        reader = CallReader(encoder.call_format, spec.tools, [] if spec.must_call else stops)
         return Reply(request, encoder.decoder(prompt, shown=encoder.call_markers, continued=continued), reader)
 
     def continuation(
@@ -199,14 +198,9 @@ class LLM:
         if limit is not None and limit < 1:
             raise UserError(f"max_tokens must be at least 1, or -1 for no limit, not {limit}.")
         room = engine.model.config.max_seq_len if engine.shifts_context else max(1, engine.max_seq_len - len(prompt))
-        request = Request(prompt, sampler, limit or room, self.encoder.stop_ids, top, score_from)
-        if not engine.fits(request):
-            raise ContextOverflow(
-                f"The model's context is {engine.max_seq_len:,} tokens, but the prompt takes {len(prompt):,} and the "
-                f"answer needs {limit or 1:,}. Shorten the prompt or lower the limit on the answer."
-            )
+        engine.check_fits(len(prompt), limit or 1, scored=bool(score_from))
         sampler.observe(prompt)
-        return request
+        return Request(prompt, sampler, limit or room, self.encoder.stop_ids, top, score_from)
 
     @cached_property
     def grammars(self) -> Grammars:
@@ -223,7 +217,7 @@ class LLM:
             self._live.pop(reply.request, None)
 
     def step(self) -> list[Reply]:
-        """Run one engine step. A reply is returned once for each piece that it gained."""
+        """Run one engine step. A reply is returned once for each delta that it gained."""
         with self._lock:
             replies = []
             for output in self.engine.step() if self.engine.busy else []:
@@ -235,29 +229,25 @@ class LLM:
                     self.cancel(reply)
             return replies
 
-    def answers(self, replies: list[Reply]) -> Iterator[str]:
-        """Each reply's whole text, in order."""
-        text = ""
-        for piece in self._pieces(replies):
-            text += piece.text
-            if piece.finish:
-                yield text
-                text = ""
+    def answers(self, replies: list[Reply]) -> list[str]:
+        """Run the replies to their ends, beside any that other threads are reading."""
+        deque(self._deltas(replies), maxlen=0)
+        return [reply.text for reply in replies]
 
-    def _pieces(self, replies: list[Reply]) -> Iterator[Delta]:
-        """Start all the replies, and yield the pieces of one after another. Closing the generator cancels them."""
+    def _deltas(self, replies: list[Reply]) -> Iterator[Delta]:
+        """Start all the replies, and yield each one's deltas in turn. Closing the generator cancels them."""
         try:
             for reply in replies:
                 self.start(reply)
             for reply in replies:
-                piece = None
-                while not (piece and piece.finish):
+                delta = None
+                while not (delta and delta.finish):
                     while not reply.pieces:
                         self.step()
-                    piece = reply.pieces.popleft()
+                    delta = reply.pieces.popleft()
                     if reply.request.failure:
                         raise reply.request.failure
-                    yield piece
+                    yield delta
         finally:
             for reply in replies:
                 self.cancel(reply)

@@ -3,13 +3,13 @@
 import hashlib
 import random
 from contextlib import suppress
-from importlib.resources import files
 from pathlib import Path
 
 from tutelage.backends.cpu.arena import reserve
 from tutelage.console import SILENT, Reporter, count
-from tutelage.engine.engine import Engine, Request
-from tutelage.engine.sampling import Sampler, SamplingParams
+from tutelage.engine.engine import Engine
+from tutelage.engine.generate import general_prompts, generate
+from tutelage.engine.sampling import SamplingParams
 from tutelage.errors import UserError
 from tutelage.formats.files import read_json
 from tutelage.formats.hf_model import load_config, load_model
@@ -74,25 +74,23 @@ def _cached_int4(source: Source, reporter: Reporter) -> Transformer:
 
 
 def sample_texts(source: Source, tokens: int, seed: int, reporter: Reporter) -> list[list[int]]:
-    """Calibration text that the model writes: continuations of a random word and, from a chat model, a third chats."""
+    """Calibration text that the model writes: continuations of a random word. A third of a chat model's are chats."""
     if tokens <= 0:
         return []
     reporter.say(f"The model is writing {count(tokens, 'token')} to be measured on.")
-    engine, encoder, chance = Engine(load_for_serving(source, "int8")), load_encoder(source), random.Random(seed)
+    engine, encoder, rng = Engine(load_for_serving(source, "int8")), load_encoder(source), random.Random(seed)
     length, tokenizer = min(SAMPLE_TOKENS, engine.max_seq_len), encoder.tokenizer
-    questions = (files("tutelage") / "bundled/general_prompts.txt").read_text("utf-8").splitlines()
+    questions, sampling = general_prompts(), SamplingParams(seed=seed)
     words = [token for token in range(min(8000, tokenizer.size)) if tokenizer.bytes_of(token).strip().isalpha()]
     texts: list[list[int]] = []
     while (lacking := tokens - sum(map(len, texts))) > 0:
-        requests = []
+        prompts = []
         for number in range(len(texts), len(texts) + -(-lacking // length)):
-            prompt = encoder.prompt([{"role": "user", "content": chance.choice(questions)}])
+            prompt = encoder.prompt([{"role": "user", "content": rng.choice(questions)}])
             if number % 3 or not encoder.template or len(prompt) >= length:
-                prompt = [*encoder.raw("a")[0], chance.choice(words)]
-            sampler = Sampler(SamplingParams(seed=seed), number)
-            requests.append(Request(prompt, sampler, length - len(prompt), encoder.stop_ids))
-        for request, outputs in zip(requests, engine.complete(requests), strict=True):
-            if request.failure:
-                raise request.failure
-            texts.append(request.prompt + [output.token for output in outputs])
+                prompt = [*encoder.raw("a")[0], rng.choice(words)]
+            prompts.append(prompt)
+        limits = [length - len(prompt) for prompt in prompts]
+        completions = generate(engine, encoder, prompts, limits, sampling, first_stream=len(texts), raw=True)
+        texts += [prompt + own.tokens for prompt, own in zip(prompts, completions, strict=True)]
     return texts

@@ -1,4 +1,4 @@
-"""Scores given text with no KV cache. A packed batch shares a prefix to the token, where the cache shares pages."""
+"""Scores given text with no KV cache. A packed batch shares all of a common prefix, and the cache only whole pages."""
 
 from itertools import islice
 
@@ -12,14 +12,15 @@ from tutelage.models.transformer import Transformer
 
 SCORING_TOKENS = 1024
 
+Loglikelihood = list[tuple[float, bool]]  # for each target: its log-probability, and whether it is the greedy token
+
 
 @torch.inference_mode()
-def loglikelihoods(model: Transformer, head: LMHead, examples: list[Example]) -> list[list[tuple[float, bool]]]:
-    """For each example's targets: the log-probability, and whether it is the greedy token."""
+def loglikelihoods(model: Transformer, head: LMHead, examples: list[Example]) -> list[Loglikelihood]:
     size = max(HEAD_ROWS, 2**24 // len(head.matrix))
-    found: dict[int, list[tuple[float, bool]]] = {}
+    found: dict[int, Loglikelihood] = {}
     for batch in micro_batches(examples, SCORING_TOKENS, device=model.device):
-        scores: list[tuple[float, bool]] = []
+        scores: Loglikelihood = []
         hidden = hidden_at_targets(model, batch)
         for rows, targets in zip(hidden.split(size), batch.targets.split(size), strict=True):
             logits = head.logits(rows).float()

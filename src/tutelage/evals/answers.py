@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from tutelage.console import Reporter
 from tutelage.data.rows import Row
 from tutelage.data.thinking import with_thoughts_apart
+from tutelage.engine.generate import generate
 from tutelage.engine.llm import LLM
-from tutelage.engine.sampling import Sampler, SamplingParams
 from tutelage.evals.metrics.exact_match import can_be_matched, expected_answer
 from tutelage.evals.report import SAMPLES, EvalReport
 from tutelage.evals.results import Outputs, Results, Sample
@@ -32,20 +32,21 @@ def run_answers(
     def predict(llm: LLM, examples: Sequence[Row]) -> Outputs:
         asked, encoder, shown = [with_shots(row, examples) for row in rows], llm.encoder, set[int]()
 
-        def answer(outputs: Outputs) -> None:
+        def max_tokens(i: int, prompt: list[int]) -> int:
             """An answer that will not be shown stops as soon as it is too long to match."""
-            wanted, replies = [i for i in outputs if expected_answer(rows[i]) and not outputs[i].sample], {}
+            limit = len(encoder.example(asked[i].messages, asked[i].tools).tokens[len(prompt) :]) + 4
+            limit = max(limit, SAMPLE_TOKENS) if i in shown else limit
+            return (options.max_tokens or encoder.with_thinking_budget(limit)) if encoder.thinks else limit
+
+        def answer(outputs: Outputs) -> None:
+            wanted = [i for i in outputs if expected_answer(rows[i]) and not outputs[i].sample]
             shown.update(wanted[: SAMPLES - len(shown)])
-            for i in (i for i in wanted if answers_all or i in shown):
-                prompt = encoder.prompt(asked[i].messages[:-1], asked[i].tools)
-                limit = len(encoder.example(asked[i].messages, asked[i].tools).tokens[len(prompt) :]) + 4
-                limit = max(limit, SAMPLE_TOKENS) if i in shown else limit
-                if encoder.thinks:
-                    limit = options.max_tokens or encoder.with_thinking_budget(limit)
-                if (limit := min(limit, llm.engine.max_seq_len - len(prompt))) > 0:
-                    replies[i] = llm.reply(prompt, Sampler(SamplingParams(temperature=0)), limit)
-            for i, text in zip(replies, llm.answers(list(replies.values())), strict=True):
-                outputs[i].sample = Sample(rows[i].messages[-2]["content"], expected_answer(rows[i]), text.strip())
+            wanted = [i for i in wanted if answers_all or i in shown]
+            prompts = [encoder.prompt(asked[i].messages[:-1], asked[i].tools) for i in wanted]
+            completions = generate(llm.engine, encoder, prompts, list(map(max_tokens, wanted, prompts)))
+            for i, own in zip(wanted, completions, strict=True):
+                sample = Sample(rows[i].messages[-2]["content"], expected_answer(rows[i]), own.text.strip())
+                outputs[i].sample = sample if own.finish else None
 
         return loglikelihood(llm, asked, options, then=answer)
 

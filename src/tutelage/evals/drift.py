@@ -3,16 +3,14 @@
 Over answers sampled from the old model, the mean of log p_old - log p_new is the KL divergence between the two.
 """
 
-from importlib.resources import files
-
 from tutelage.batch import Example
+from tutelage.engine.generate import general_prompts, generate
 from tutelage.engine.llm import LLM
-from tutelage.engine.sampling import Sampler, SamplingParams
+from tutelage.engine.sampling import SamplingParams
 from tutelage.evals.intervals import Estimate, ratio
 from tutelage.text.messages import Message
 
 ANSWER_TOKENS = 40
-
 
 Chats = list[list[Message]]
 
@@ -27,16 +25,11 @@ def kl(old: list[list[float]], new: list[list[float]]) -> Estimate | None:
 
 def sample_chats(llm: LLM) -> Chats:
     """The general prompts, each with the start of an answer by this model. Thinking is off, to leave room."""
-    prompts = (files("tutelage") / "bundled/general_prompts.txt").read_text("utf-8").splitlines()
-    chats, replies = [], []
-    for number, prompt in enumerate(prompts):
-        chat = [{"role": "user", "content": prompt}]
-        tokens = llm.encoder.with_thinking(False).prompt(chat)
-        if len(tokens) + ANSWER_TOKENS <= llm.engine.max_seq_len:
-            chats.append(chat)
-            replies.append(llm.reply(tokens, Sampler(SamplingParams(seed=0), number), ANSWER_TOKENS))
-    answers = llm.answers(replies)
-    return [[*chat, {"role": "assistant", "content": answer}] for chat, answer in zip(chats, answers, strict=True)]
+    chats = [[{"role": "user", "content": question}] for question in general_prompts()]
+    prompts = list(map(llm.encoder.with_thinking(False).prompt, chats))
+    limits = [ANSWER_TOKENS if len(prompt) + ANSWER_TOKENS <= llm.engine.max_seq_len else 0 for prompt in prompts]
+    answered = zip(chats, generate(llm.engine, llm.encoder, prompts, limits, SamplingParams(seed=0)), strict=True)
+    return [[*chat, {"role": "assistant", "content": own.text}] for chat, own in answered if own.finish]
 
 
 def score_chats(llm: LLM, chats: Chats) -> list[list[float]]:

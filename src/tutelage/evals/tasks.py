@@ -10,6 +10,7 @@ from tutelage.console import Reporter
 from tutelage.data.questions import Question
 from tutelage.engine.clients import LocalClient
 from tutelage.engine.llm import LLM
+from tutelage.engine.scoring import Loglikelihood
 from tutelage.evals.report import EvalReport
 from tutelage.evals.results import Output, Outputs, Sample
 from tutelage.evals.runner import chunks, run_models, with_shots
@@ -35,19 +36,17 @@ def _output(question: Question, answer: str, **hits: float) -> Output:
     return Output(sample=Sample(question.text, question.right, answer), values=hits)
 
 
-def _score_choices(
-    llm: LLM, questions: list[Question], shots: Sequence[Question]
-) -> list[list[list[tuple[float, bool]]]]:
-    """[question][choice][token]: its log-probability, and whether it is greedy. Long prompts are cut on the left."""
-    encoder, context = llm.encoder.without_template(), llm.engine.max_seq_len
+def _score_choices(llm: LLM, questions: list[Question], shots: Sequence[Question]) -> list[list[Loglikelihood]]:
+    """For each question, each choice's log-likelihood. Long prompts are cut on the left."""
+    encoder, max_seq_len = llm.encoder.without_template(), llm.engine.max_seq_len
     lead, examples = "".join(f"{shot.text}{shot.spaced(shot.right)}\n\n" for shot in shots), []
     for question in questions:
         opening = encoder.opening([{"role": "user", "content": lead + question.text}])
         for ending in encoder.endings(lead + question.text, list(map(question.spaced, question.choices))):
-            tokens = (opening + ending)[-context:]
+            tokens = (opening + ending)[-max_seq_len:]
             examples.append(Example(tokens, list(range(max(1, len(tokens) - len(ending)), len(tokens)))))
-    marks = iter(llm.engine.loglikelihood(examples))
-    return [[next(marks) for _ in question.choices] for question in questions]
+    scored = iter(llm.engine.loglikelihood(examples))
+    return [[next(scored) for _ in question.choices] for question in questions]
 
 
 def _choice(llm: LLM, questions: list[Question], shots: Sequence[Question], _: object) -> Iterator[Output]:

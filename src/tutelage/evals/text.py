@@ -8,9 +8,10 @@ from typing import Any
 from tutelage.batch import Example
 from tutelage.console import Reporter
 from tutelage.data.rows import Row
-from tutelage.engine.engine import Engine, Request
+from tutelage.engine.engine import Engine
+from tutelage.engine.generate import generate
 from tutelage.engine.llm import LLM
-from tutelage.engine.sampling import Sampler, SamplingParams
+from tutelage.engine.sampling import SamplingParams
 from tutelage.evals.report import SAMPLES, EvalReport
 from tutelage.evals.results import Output, Outputs, Sample
 from tutelage.evals.runner import run_models
@@ -36,12 +37,11 @@ def continuations(model: Transformer, encoder: ChatEncoder, rows: list[Example])
     engine, decode = Engine(model, slots=SAMPLES), encoder.tokenizer.decode
     split = min(OPENING_TOKENS, engine.max_seq_len // 2)
     length = min(SAMPLE_TOKENS, engine.max_seq_len - split)
-    requests = [
-        Request(row.tokens[:split], Sampler(SamplingParams(0.8, seed=0), i), length) for i, row in enumerate(rows)
-    ]
+    prompts, sampling = [row.tokens[:split] for row in rows], SamplingParams(0.8, seed=0)
+    written = generate(engine, encoder, prompts, length, sampling, raw=True, ignore_eos=True)
     return [
-        Sample(decode(row.tokens[:split]), decode(row.tokens[split : split + length]), decode(o.token for o in outputs))
-        for row, outputs in zip(rows, engine.complete(requests), strict=True)
+        Sample(decode(row.tokens[:split]), decode(row.tokens[split : split + length]), decode(own.tokens))
+        for row, own in zip(rows, written, strict=True)
     ]
 
 

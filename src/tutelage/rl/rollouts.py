@@ -6,18 +6,18 @@ from dataclasses import dataclass
 
 from tutelage.batch import Example
 from tutelage.data.rows import Row
-from tutelage.engine.engine import Engine, Request
-from tutelage.engine.sampling import Sampler, SamplingParams
+from tutelage.engine.engine import Engine
+from tutelage.engine.generate import generate
+from tutelage.engine.sampling import SamplingParams
 from tutelage.errors import UserError
 from tutelage.rl.rewards import Rewards
 from tutelage.text.chat import ChatEncoder
-from tutelage.text.stream import StreamDecoder
 
 Prompt = tuple[Row, Example]  # a row, and the tokens that its answers continue
 
 
-def choose_max_tokens(wanted: int | None, encoder: ChatEncoder, context: int) -> int:
-    return wanted or min(encoder.with_thinking_budget(128) if encoder.template else 32, context // 2)
+def choose_max_tokens(wanted: int | None, encoder: ChatEncoder, max_seq_len: int) -> int:
+    return wanted or min(encoder.with_thinking_budget(128) if encoder.template else 32, max_seq_len // 2)
 
 
 @dataclass
@@ -36,29 +36,18 @@ class Rollout:
 
 
 def roll_out(
-    engine: Engine,
-    encoder: ChatEncoder,
-    prompts: Sequence[Prompt],
-    max_tokens: int,
-    sampling: SamplingParams,
-    first: int = 0,
+    engine: Engine, encoder: ChatEncoder, prompts: Sequence[Prompt], limit: int, sampling: SamplingParams, skip: int = 0
 ) -> list[Rollout]:
-    """An answer to each prompt, each from its own random stream. The model's own sampling settings play no part."""
-    samplers = [Sampler(sampling, first + stream) for stream in range(len(prompts))]
-    requests = [
-        Request(opening.tokens, sampler, max_tokens, encoder.stop_ids)
-        for (_, opening), sampler in zip(prompts, samplers, strict=True)
-    ]
-    rollouts = []
-    for (row, opening), sampler, outputs in zip(prompts, samplers, engine.complete(requests), strict=True):
-        if outputs[-1].finish == "error":
-            raise UserError("The model's output is not finite. Train with a lower --lr.")
-        answer, finished = [output.token for output in outputs], outputs[-1].finish == "stop"
-        decoder = encoder.decoder(opening.tokens) if encoder.template else StreamDecoder(encoder.tokenizer)
-        text = "".join(map(decoder.push, answer[:-1] if finished else answer)) + decoder.finish()
-        tokens = opening.tokens + answer
-        example = Example(tokens, list(range(len(opening.tokens), len(tokens))), {"engine": sampler.logprobs})
-        rollouts.append(Rollout(row, example, text, finished, thought=decoder.thought))
+    """An answer of at most `limit` tokens to each prompt. The first `skip` random streams are left to other ranks."""
+    openings, rollouts = [opening.tokens for _, opening in prompts], []
+    try:
+        completions = generate(engine, encoder, openings, limit, sampling, first_stream=skip, raw=True)
+    except UserError:
+        raise UserError("The model's output is not finite. Train with a lower --lr.") from None
+    for (row, opening), own in zip(prompts, completions, strict=True):
+        tokens = opening.tokens + own.tokens
+        example = Example(tokens, list(range(len(opening.tokens), len(tokens))), {"engine": own.sampler.logprobs})
+        rollouts.append(Rollout(row, example, own.text, own.finish == "stop", thought=own.decoder.thought))
     return rollouts
 
 
@@ -73,7 +62,7 @@ def score(
 
 
 def summarise(rollouts: list[Rollout]) -> dict[str, float]:
-    """The mean surprise at a sampled token estimates the entropy."""
+    """The mean negative log-probability of the sampled tokens estimates the entropy."""
     return {
         "reward": statistics.fmean(rollout.reward for rollout in rollouts),
         "length": statistics.fmean(len(rollout.example.targets) for rollout in rollouts),
