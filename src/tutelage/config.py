@@ -171,7 +171,7 @@ class ModelConfig:
     hidden_size: int
     max_seq_len: int
     layers: tuple[LayerConfig, ...]
-    positions: Literal["learned"] | None = None  # a table that is added to the embedding; rotary ones are a layer's
+    positions: Literal["learned"] | None = None  # absolute position embeddings; RoPE is set for each layer
     norm: Literal["layer", "rms"] = "rms"
     norm_eps: float = 1e-5
     tied: bool = False  # the head is the embedding
@@ -196,12 +196,12 @@ class ModelConfig:
     @property
     def ropes(self) -> list[RopeConfig]:
         mixers = [layer.mixer for layer in self.layers]
-        return list(dict.fromkeys(waves for mixer in mixers for waves in (mixer.rope, mixer.query_rope) if waves))
+        return list(dict.fromkeys(rope for mixer in mixers for rope in (mixer.rope, mixer.query_rope) if rope))
 
     @property
     def long_rope_after(self) -> int | None:
         """Under LongRoPE, the length past which a whole sequence switches to the long factors."""
-        scalings = (rotary.scaling for rotary in self.ropes)
+        scalings = (rope.scaling for rope in self.ropes)
         return next((each.original_max_seq_len for each in scalings if isinstance(each, LongRopeScaling)), None)
 
     @property

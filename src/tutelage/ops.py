@@ -152,14 +152,14 @@ def permute(x: Tensor, routing: Routing) -> Tensor:
     return x.index_select(0, routing.order // routing.experts.shape[1])
 
 
-def grouped_linear(x: Tensor, routing: Routing, projections: Sequence[Callable[[Tensor], Tensor]]) -> Tensor:
-    """Each copy through its own expert's projection."""
-    return torch.cat([project(rows) for project, rows in zip(projections, x.split(routing.sizes), strict=True)])
+def grouped_linear(x: Tensor, routing: Routing, experts: Sequence[Callable[[Tensor], Tensor]]) -> Tensor:
+    """Each copy through its own expert's linear layer."""
+    return torch.cat([expert(rows) for expert, rows in zip(experts, x.split(routing.sizes), strict=True)])
 
 
-def unpermute(x: Tensor, routing: Routing, width: int) -> Tensor:
-    """The weighted sum of each token's copies: [T, width]."""
-    copies = x.index_select(0, routing.order.argsort()).view(*routing.weights.shape, width)
+def unpermute(x: Tensor, routing: Routing, hidden_size: int) -> Tensor:
+    """The weighted sum of each token's copies: [T, hidden_size]."""
+    copies = x.index_select(0, routing.order.argsort()).view(*routing.weights.shape, hidden_size)
     return (copies * routing.weights[..., None]).sum(1)
 
 

@@ -63,6 +63,5 @@ def unpack_rows(weight: QuantizedWeight, rows: Tensor) -> Tensor:
     """Some rows of that matrix."""
     blocks, lanes = rows // LANES, rows % LANES
     values, scales = weight.values[blocks, :, :, lanes], weight.scales[blocks, :, lanes]
-    return dequantize(
-        QuantizedWeight(values.unsqueeze(3), scales.unsqueeze(2), len(rows), weight.inputs)
-    )  # as blocks of one row
+    one_row_blocks = QuantizedWeight(values.unsqueeze(3), scales.unsqueeze(2), len(rows), weight.inputs)
+    return dequantize(one_row_blocks)

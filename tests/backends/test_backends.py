@@ -46,7 +46,7 @@ def test_a_backend_has_the_values_and_gradients_of_the_oracle(name, width):
 )
 def test_the_device_that_auto_takes(monkeypatch, present, serves, trains):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: "cuda" in present)
-    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: "mps" in present)
+    monkeypatch.setattr(torch.mps, "is_available", lambda: "mps" in present)
     assert (choose_device("auto"), choose_device("auto", to_train=True)) == (serves, trains)
 
 

@@ -14,7 +14,7 @@ from tutelage.train.trainer import Trainer
 @pytest.mark.parametrize("quant", ["none", "int8"])
 def test_the_cache_holds_only_the_latent_and_the_rotary_key(tiny, quant):
     engine = tutelage.load(tiny("deepseek"), quant=quant).engine
-    sizes = [keys.numel() + values.numel() for keys, values in engine._runner.pages.values()]
+    sizes = [keys.numel() + values.numel() for keys, values in engine._runner.kv_cache.values()]
     assert sizes == [engine.scheduler.pool.count * 16 * (20 + 8)] * 2
 
 

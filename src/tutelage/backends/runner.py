@@ -16,7 +16,7 @@ HEAD_ROWS = 64  # the most rows of logits that exist at once
 
 class Runner(Protocol):
     cache_itemsize: ClassVar[int | None]  # bytes of a cached number; None for the model's own type
-    pages: dict[int, tuple[Tensor, Tensor]]  # by layer, views of its keys [pages, _, _, d] and values [pages, ...]
+    kv_cache: dict[int, tuple[Tensor, Tensor]]  # by layer, views of its keys [pages, _, _, d] and values [pages, ...]
     states: list[Tensor]  # the recurrent layers' tensors, each [states, ...]
 
     def __init__(self, model: Transformer, scheduler: Scheduler) -> None: ...

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel as DDP
 
 from tutelage.batch import Batch, Example, ForwardOptions, Item, members, pack
 from tutelage.distributed import pipeline, tensor, world
-from tutelage.distributed.placement import Objective, Placement
+from tutelage.distributed.placement import Forward, Objective, Placement
 from tutelage.models.linear import Linear, named_linears
 from tutelage.models.packed import hidden_at_targets
 from tutelage.models.transformer import Transformer
@@ -34,7 +35,7 @@ class _Root(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward[T](self, function: Callable[[Transformer, Batch], T], batch: Batch) -> T:
+    def forward[T](self, function: Forward[T], batch: Batch) -> T:
         return function(self.model, batch)
 
 
@@ -81,23 +82,15 @@ class ParallelPlacement(Placement):
         if self._replicated and self._pp.size() == 1:
             # Every rank has made the same weights and buffers, but for the experts' loads, which are each rank's own.
             buffers = [name for name, _ in self._root.named_buffers()]
-            nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(self._root, buffers)
-            self._root = nn.parallel.DistributedDataParallel(
-                self._root,
-                process_group=self._dp.get_group(),
-                find_unused_parameters=bool(model.routers),
-                init_sync=False,
-            )
+            DDP._set_params_and_buffers_to_ignore_for_model(self._root, buffers)
+            group, has_experts = self._dp.get_group(), bool(model.routers)
+            self._root = DDP(self._root, process_group=group, find_unused_parameters=has_experts, init_sync=False)
 
     def _shard(self, module: nn.Module) -> None:
         if self._sharded:
             frozen = {weight for weight in module.parameters() if not weight.requires_grad and self._zero < 3}
-            fully_shard(
-                module,
-                mesh=self._dp,
-                reshard_after_forward=self._zero == 3 and module is not self._root,
-                ignored_params=frozen,
-            )
+            reshard = self._zero == 3 and module is not self._root
+            fully_shard(module, mesh=self._dp, reshard_after_forward=reshard, ignored_params=frozen)
 
     def share(self, items: Sequence[Item]) -> Sequence[Item]:
         """Balance the tokens: the longest item first, each to the least loaded replica."""
@@ -126,9 +119,7 @@ class ParallelPlacement(Placement):
         size = -(-len(x) // self._dp.size())
         return x[self.replica * size : (self.replica + 1) * size] if self._zero else x
 
-    def run[T](
-        self, function: Callable[[Transformer, Batch], T], batches: Iterable[Batch]
-    ) -> Iterator[tuple[Batch, T]]:
+    def run[T](self, function: Forward[T], batches: Iterable[Batch]) -> Iterator[tuple[Batch, T]]:
         batches = list(batches)
         whole, missing = self._root if self._sharded else _Root(self.model), self._missing_batches(batches)
         yield from ((batch, whole(function, batch)) for batch in batches)
@@ -153,10 +144,8 @@ class ParallelPlacement(Placement):
         return sums[0].item(), round(sums[1].item())
 
     def _backward(self, objective: Objective, batches: list[Batch], scale: float) -> tuple[float, int]:
-        work = [(objective, batch) for batch in batches] + [(_zero_loss, self._dummy_batch())] * self._missing_batches(
-            batches
-        )
-        work = work or [(_zero_loss, self._dummy_batch())]
+        idle = self._missing_batches(batches) or int(not batches)  # DDP too needs one backward pass on each rank
+        work = [(objective, batch) for batch in batches] + [(_zero_loss, self._dummy_batch())] * idle
         total, terms = 0.0, 0
         for done, (function, batch) in enumerate(work, 1):
             with self._root.no_sync() if self._replicated and done < len(work) else nullcontext():
@@ -204,10 +193,8 @@ class ParallelPlacement(Placement):
     def updated(self, names: Iterable[str]) -> None:
         for name in names if self._zero == 1 else []:
             weight = self._trained[name]
-            parts = DTensor.from_local(
-                self._parts[name], self._dp, [Shard(0)], shape=weight.shape, stride=weight.stride()
-            )
-            weight.copy_(parts.full_tensor())
+            shard, shape, stride = self._parts[name], weight.shape, weight.stride()
+            weight.copy_(DTensor.from_local(shard, self._dp, [Shard(0)], shape=shape, stride=stride).full_tensor())
 
     def _layout(self, name: str, sharded: bool) -> list[Any]:
         axis = tensor.shard_dim(name) if self._tp.size() > 1 else None
@@ -219,9 +206,8 @@ class ParallelPlacement(Placement):
         return DTensor.from_local(part.to(self.model.device), self._stage, layout, shape=shape, stride=stride)
 
     def part(self, name: str, whole: Tensor) -> Tensor:
-        return distribute_tensor(
-            whole, self._stage, self._layout(name, bool(self._zero)), src_data_rank=None
-        ).to_local()
+        layout = self._layout(name, bool(self._zero))
+        return distribute_tensor(whole, self._stage, layout, src_data_rank=None).to_local()
 
     @torch.no_grad()
     def gathered(self, convert: Callable[[Linear], Linear]) -> Transformer:
@@ -237,8 +223,8 @@ class ParallelPlacement(Placement):
                     holder, _, kind = name.rpartition(".")
                     setattr(copy.get_submodule(holder), kind, nn.Parameter(whole.full_tensor(), False))
 
-        for name, projection in named_linears(copy.layers, "layers."):
-            fill(projection, name)
-            copy.set_submodule(name, convert(projection))
+        for name, linear in named_linears(copy.layers, "layers."):
+            fill(linear, name)
+            copy.set_submodule(name, convert(linear))
         fill(copy, "")
         return copy.to(self.model.device).eval()

@@ -10,7 +10,8 @@ from tutelage.batch import PLAIN, Batch, ForwardOptions, Item, micro_batches
 from tutelage.models.linear import Linear
 from tutelage.models.transformer import Transformer
 
-Objective = Callable[[Transformer, Batch], tuple[Tensor, int]]  # a summed loss, and how many terms it sums
+type Forward[T] = Callable[[Transformer, Batch], T]
+type Objective = Forward[tuple[Tensor, int]]  # a summed loss, and how many terms it sums
 
 
 class Placement:
@@ -40,16 +41,12 @@ class Placement:
 
     def weights(self) -> dict[str, Tensor]:
         """The shards of the trained weights that this process updates, each with its gradient allocated."""
-        weights: dict[str, Tensor] = {
-            name: weight for name, weight in self.model.named_parameters() if weight.requires_grad
-        }
+        weights: dict[str, Tensor] = {name: w for name, w in self.model.named_parameters() if w.requires_grad}
         for weight in weights.values():
             weight.grad = torch.zeros_like(weight)
         return weights
 
-    def run[T](
-        self, function: Callable[[Transformer, Batch], T], batches: Iterable[Batch]
-    ) -> Iterator[tuple[Batch, T]]:
+    def run[T](self, function: Forward[T], batches: Iterable[Batch]) -> Iterator[tuple[Batch, T]]:
         """A function of each of this process's batches."""
         return ((batch, function(self.model, batch)) for batch in batches)
 

@@ -16,18 +16,15 @@ _ROW_PARALLEL = "mixer.out", "mlp.down"
 
 
 def check_divisible(config: ModelConfig, ranks: int) -> None:
+    cure = "Use --pp, or --dp with --zero 3."
     for layer in config.layers:
         if not (isinstance(layer.mixer, AttentionConfig) and isinstance(layer.mlp, MLPConfig)):
-            raise UserError(
-                "--tp cannot cut latent attention, recurrent layers or experts. Use --pp, or --dp with --zero 3."
-            )
+            raise UserError(f"--tp cannot cut latent attention, recurrent layers or experts. {cure}")
         if layer.mixer.qk_norm == "all_heads":
-            raise UserError("--tp cannot cut a norm that spans all heads. Use --pp, or --dp with --zero 3.")
+            raise UserError(f"--tp cannot cut a norm that spans all heads. {cure}")
         for name, count in ("key-value heads", layer.mixer.kv_heads), ("hidden units", layer.mlp.intermediate_size):
             if count % ranks:
-                raise UserError(
-                    f"--tp {ranks} does not divide the model's {count} {name}. Use --pp, or --dp with --zero 3."
-                )
+                raise UserError(f"--tp {ranks} does not divide the model's {count} {name}. {cure}")
 
 
 def shard_dim(name: str) -> int | None:
@@ -63,9 +60,7 @@ def _add_all_reduces(sublayer: nn.Module, last: Any, mesh: DeviceMesh) -> None:
 
     def leave(_: nn.Module, __: Any, y: Tensor) -> Tensor:
         y = DTensor.from_local(y, mesh, [Partial()]).full_tensor()
-        return (
-            y if last.effective_bias is None else y - (mesh.size() - 1) * last.effective_bias.detach()
-        )  # each rank added the bias
+        return y if last.bias is None else y - (mesh.size() - 1) * last.bias.detach()  # each rank added the bias
 
     sublayer.register_forward_pre_hook(enter)
     sublayer.register_forward_hook(leave)

@@ -1,6 +1,7 @@
 """The processes of a job. All of them run the same recipe on the same rows, and share out only the heavy work.
 
-So they agree on every decision without talking, and only the leader writes. Alone, each function here does nothing.
+So they reach every decision without communicating, and only the leader, rank 0, writes. All of this also works in a
+single process.
 """
 
 from collections.abc import Callable

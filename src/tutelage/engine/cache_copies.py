@@ -20,19 +20,16 @@ def copy_states(runner: Runner, copies: list[tuple[int | None, int]]) -> None:
 
 
 @torch.inference_mode()
-def move_pages(model: Transformer, runner: Runner, moves: list[tuple[int, int]], distance: int, context: int) -> None:
-    """Copy pages, shifting their keys `distance` positions back. RoPE's rotations compose, so that is one more."""
+def move_pages(model: Transformer, runner: Runner, moves: list[tuple[int, int]], distance: int, length: int) -> None:
+    """Copy pages, and rotate their keys `distance` positions back, for a sequence of this `length`."""
     source_of = {target: source for source, target in moves}  # a preempted sequence's page may have a new owner
     sources, targets = list(source_of.values()), list(source_of)
-    step = torch.tensor(
-        [distance + ops.LONG_ROPE * (context > (model.config.long_rope_after or context))], device=model.device
-    )
-    back = {
-        each: kernels.sincos(step, -frequencies(each).to(model.device), 1.0, QueryScaling()) for each in model.ropes
-    }
-    for layer, (keys, values) in runner.pages.items():
+    is_long, device = length > (model.config.long_rope_after or length), model.device
+    step = torch.tensor([distance + ops.LONG_ROPE * is_long], device=device)
+    back = {rope: kernels.sincos(step, -frequencies(rope).to(device), 1.0, QueryScaling()) for rope in model.ropes}
+    for layer, (keys, values) in runner.kv_cache.items():
         moved, mixer = keys[sources], model.config.layers[layer].mixer
-        if rotary := mixer.rope:
-            rotated = moved[..., -rotary.dim :] if isinstance(mixer, MLAConfig) else moved
-            rotated.copy_(kernels.rope(rotated.float().flatten(0, 1), back[rotary]).view(rotated.shape))
+        if rope := mixer.rope:
+            rotated = moved[..., -rope.dim :] if isinstance(mixer, MLAConfig) else moved
+            rotated.copy_(kernels.rope(rotated.float().flatten(0, 1), back[rope]).view(rotated.shape))
         keys[targets], values[targets] = moved, values[sources]

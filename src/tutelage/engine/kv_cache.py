@@ -49,15 +49,13 @@ def plan_kv_cache(
         return KVCacheConfig(single_pool, states=states)
     full, windowed = (page_bytes(KVCacheConfig(0, window), each) for each in (False, True))
     window_pages = min(single_pool, max(needed, budget // 2 // windowed)) if full else single_pool
-    return KVCacheConfig(
-        min(most, (budget - window_pages * windowed) // full) if full else most, window, window_pages, states
-    )
+    pages = min(most, (budget - window_pages * windowed) // full) if full else most
+    return KVCacheConfig(pages, window, window_pages, states)
 
 
 def _state_size(mixer: GatedDeltaNetConfig) -> int:
-    return mixer.heads * mixer.key_dim * round_up(mixer.value_dim, GROUP) + (mixer.conv_kernel_size - 1) * sum(
-        mixer.widths
-    )
+    conv_state = (mixer.conv_kernel_size - 1) * sum(mixer.widths)
+    return mixer.heads * mixer.key_dim * round_up(mixer.value_dim, GROUP) + conv_state
 
 
 def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:

@@ -10,13 +10,12 @@ from tutelage.models.transformer import Transformer
 
 class Prepacked(Linear):
     weight: Tensor
-    bias: Tensor | None
 
     def __init__(self, source: Linear, backend: Backend) -> None:
         super().__init__(source.outputs, source.inputs)
         weight, self._linear = backend.prepack(source.dense().detach())
         self.register_buffer("weight", weight)
-        self.register_buffer("bias", None if source.effective_bias is None else source.effective_bias.detach())
+        self.register_buffer("bias", None if source.bias is None else source.bias.detach())
 
     def forward(self, x: Tensor) -> Tensor:
         if not len(x):  # an expert that no token chose
@@ -26,14 +25,10 @@ class Prepacked(Linear):
     def dense(self) -> Tensor:
         return self.weight.to_dense()
 
-    @property
-    def effective_bias(self) -> Tensor | None:
-        return self.bias
-
 
 def prepack(model: Transformer) -> None:
     """Prepack the layers' matrices, except MLA's up-projection, which decoding reads as a plain tensor."""
     read = {id(module.kv_up) for module in model.layers.modules() if isinstance(module, MLA)}
-    for name, projection in named_linears(model.layers) if model.backend.prepacks else ():
-        if id(projection) not in read:
-            model.layers.set_submodule(name, Prepacked(projection, model.backend))
+    for name, linear in named_linears(model.layers) if model.backend.prepacks else ():
+        if id(linear) not in read:
+            model.layers.set_submodule(name, Prepacked(linear, model.backend))

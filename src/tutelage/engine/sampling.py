@@ -89,8 +89,8 @@ class Sampler:
     def _draw(self, logits: np.ndarray, peak: float) -> int:
         """A token's weight is its probability over the likeliest one's. No path sorts the whole vocabulary."""
         scale, top_p, min_p = 1 / self._sampling.temperature, self._sampling.top_p, self._sampling.min_p
-        runs, peaks = blockwise_softmax(logits, peak, scale)
-        total = runs.sum()
+        totals, peaks = blockwise_softmax(logits, peak, scale)
+        total = totals.sum()
         if 0 < (top_k := int(self._sampling.top_k)) < len(logits):
             tokens = _top_k(logits, peaks, top_k)
             total = np.exp((logits[tokens] - peak) * scale).sum()
@@ -98,8 +98,8 @@ class Sampler:
             floor = max(min_p, total * (1 - top_p) / len(logits))  # lighter tokens add up to less than top-p cuts
             tokens = np.flatnonzero(logits >= peak + min(0, math.log(floor)) / scale)
             tokens = tokens[np.argsort(-logits[tokens])]
-        else:  # a cumulative sum is slow, so pick a run of tokens by its total, then one token of the run
-            start = BLOCK * self._pick(runs)
+        else:  # a cumulative sum is slow, so pick a block of tokens by its total, then one token of the block
+            start = BLOCK * self._pick(totals)
             token = start + self._pick(np.exp((logits[start : start + BLOCK] - peak) * scale, dtype=np.float64))
             self.logprobs.append((float(logits[token]) - peak) * scale - math.log(total))
             return token
@@ -113,7 +113,7 @@ class Sampler:
 
 
 def _top_k(logits: np.ndarray, peaks: np.ndarray, k: int) -> np.ndarray:
-    """The k likeliest tokens, in order. `peaks` has the highest logit of each run of tokens."""
+    """The k likeliest tokens, in order. `peaks` has the highest logit of each block of tokens."""
     floor = np.partition(peaks if k <= len(peaks) else logits, -min(k, len(logits)))[-min(k, len(logits))]
     tokens = np.flatnonzero(~(logits < floor))  # at least k; NaN stays in
     return tokens[np.argsort(-logits[tokens], kind="stable")[:k]]
@@ -121,8 +121,8 @@ def _top_k(logits: np.ndarray, peaks: np.ndarray, k: int) -> np.ndarray:
 
 def log_probabilities(logits: np.ndarray, token: int, count: int) -> tuple[float, list[tuple[int, float]]]:
     """The log-probability of `token`, and the `count` likeliest (token, log-probability) pairs, best first."""
-    runs, peaks = blockwise_softmax(logits, peak := float(logits.max()))
-    offset = peak + math.log(runs.sum())
+    totals, peaks = blockwise_softmax(logits, peak := float(logits.max()))
+    offset = peak + math.log(totals.sum())
     if not count:
         return float(logits[token]) - offset, []
     tokens = _top_k(logits, peaks, count)

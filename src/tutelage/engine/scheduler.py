@@ -55,11 +55,11 @@ class Span:
 
 class Scheduler:
     def __init__(
-        self, cache: KVCacheConfig, slots: int, context: int, step_tokens: int, long_rope_after: int | None = None
+        self, cache: KVCacheConfig, slots: int, max_seq_len: int, step_tokens: int, long_rope_after: int | None = None
     ) -> None:
-        self.cache, self.step_tokens, self._long_after = cache, step_tokens, long_rope_after or context
+        self.cache, self.step_tokens, self._long_after = cache, step_tokens, long_rope_after or max_seq_len
         slots = min(slots, cache.states or slots)
-        self.page_table, self.window_table = np.zeros((2, slots, -(-context // PAGE)), np.int32)
+        self.page_table, self.window_table = np.zeros((2, slots, -(-max_seq_len // PAGE)), np.int32)
         self.state_table = np.zeros(slots, np.int32)
         # Old prompts may fill a quarter of the pages, or one context: a quiet server should not grow to its limit.
         self.pool = PagePool(cache.pages, most_idle=max(cache.pages // 4, self.page_table.shape[1]))
@@ -71,8 +71,8 @@ class Scheduler:
         self.running: list[Sequence] = []  # oldest first
         self.moves: list[tuple[int, int]] = []  # (source, target) pages to shift `stride` positions back before a step
         self.preemptions = 0
-        self._context = context
-        self._sink_tokens, self.stride = (max(1, context // PAGE // parts) * PAGE for parts in (8, 4))
+        self._max_seq_len = max_seq_len
+        self._sink_tokens, self.stride = (max(1, max_seq_len // PAGE // parts) * PAGE for parts in (8, 4))
         self._free_slots = list(reversed(range(slots)))
 
     def pages_of(self, mixer: MixerConfig) -> tuple[PagePool, np.ndarray]:
@@ -90,7 +90,7 @@ class Scheduler:
                 self._release(sequence)
                 self.waiting.appendleft(self.truncate(sequence))
                 continue
-            fits = sequence.computed < self._context or self._shift(sequence)
+            fits = sequence.computed < self._max_seq_len or self._shift(sequence)
             stop = min(len(sequence.tokens), sequence.computed + budget, *sequence.snapshots)
             if fits and self._reserve(sequence, stop):
                 spans.append(Span(sequence, sequence.computed, stop))
@@ -112,7 +112,7 @@ class Scheduler:
         budget, extended = self.step_tokens - sum(span.stop - span.start for span in spans), []
         for span in spans:
             sequence, stop = span.sequence, span.stop
-            end = self._context if sequence.long else min(self._context, self._long_after)
+            end = self._max_seq_len if sequence.long else min(self._max_seq_len, self._long_after)
             most = min(budget, end - stop) if stop == len(sequence.tokens) else 0
             if most > 0 and (proposed := propose(sequence, most)) and self._reserve(sequence, stop + len(proposed)):
                 span, budget = Span(sequence, span.start, stop + len(proposed), tuple(proposed)), budget - len(proposed)
@@ -150,7 +150,7 @@ class Scheduler:
 
     def truncate(self, sequence: Sequence) -> Sequence:
         """Drop the tokens that context shifts must remove for the sequence to fit."""
-        dropped = round_up(max(0, len(sequence.tokens) - self._context), self.stride)
+        dropped = round_up(max(0, len(sequence.tokens) - self._max_seq_len), self.stride)
         del sequence.tokens[self._sink_tokens : self._sink_tokens + dropped]
         sequence.wanted -= dropped
         sequence.dropped += dropped
@@ -191,7 +191,9 @@ class Scheduler:
         return True
 
     def _is_long(self, sequence: Sequence) -> bool:
-        return min(self._context if sequence.shifted else len(sequence.tokens), self._context) > self._long_after
+        return (
+            min(self._max_seq_len if sequence.shifted else len(sequence.tokens), self._max_seq_len) > self._long_after
+        )
 
     def _first_in_window(self, position: int) -> int:
         """The number of the first page that sliding-window layers read at a position."""

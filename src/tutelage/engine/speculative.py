@@ -84,33 +84,30 @@ def _character(token: int) -> str:
 class DraftModel:
     """A smaller model. It follows one sequence at a time, since a batch has no spare compute to verify drafts."""
 
-    def __init__(self, model: Transformer, runner: type[Runner], target: Transformer, context: int) -> None:
+    def __init__(self, model: Transformer, runner: type[Runner], target: Transformer, max_seq_len: int) -> None:
         self.cost = _bytes(model) / _bytes(target)  # of one step, relative to the target model's
-        self._context = min(context, model.config.long_rope_after or model.config.max_seq_len)
-        self._vocabulary = min(model.config.vocab_size, target.config.vocab_size)
-        cache = KVCacheConfig(-(-self._context // PAGE))
-        scheduler = Scheduler(cache, 1, self._context, DRAFT_ROWS)
+        self._max_seq_len = min(max_seq_len, model.config.long_rope_after or model.config.max_seq_len)
+        self._vocab_size = min(model.config.vocab_size, target.config.vocab_size)
+        cache = KVCacheConfig(-(-self._max_seq_len // PAGE))
+        scheduler = Scheduler(cache, 1, self._max_seq_len, DRAFT_ROWS)
         scheduler.page_table[0] = range(cache.pages)
         self._runner, self._cached = runner(model, scheduler), Sequence([], 0, slot=0)
 
     def after(self, tokens: list[int]) -> tuple[int, float] | None:
         """The greedy next token and its probability. None while it is catching up, or past its context."""
-        if len(tokens) > self._context:
+        if len(tokens) > self._max_seq_len:
             return None
         start = sum(takewhile(bool, map(eq, self._cached.tokens, tokens[:-1])))
         stop = min(len(tokens), start + DRAFT_ROWS)
         self._cached.tokens = tokens[:stop]
-        known = tuple(token if token < self._vocabulary else 0 for token in tokens[start:stop])
+        known = tuple(token if token < self._vocab_size else 0 for token in tokens[start:stop])
         self._runner.run([Span(self._cached, start, stop, known)])
         if stop < len(tokens):
             return None
-        logits = self._runner.logits([stop - start - 1])[0, : self._vocabulary]
+        logits = self._runner.logits([stop - start - 1])[0, : self._vocab_size]
         token = int(logits.argmax())
-        return (
-            (token, 1 / blockwise_softmax(logits, float(logits[token]))[0].sum())
-            if np.isfinite(logits[token])
-            else None
-        )
+        peak = float(logits[token])
+        return (token, 1 / blockwise_softmax(logits, peak)[0].sum()) if np.isfinite(peak) else None
 
 
 def _bytes(model: Transformer) -> int:

@@ -94,13 +94,8 @@ class EvalReport:
 
     def as_json(self) -> dict[str, Any]:
         raw = asdict(self)
-        scores = raw.pop("metrics")
-        return (
-            {"outcome": self.outcome}
-            | raw
-            | dict.fromkeys(METRICS)
-            | {name: score._asdict() for name, score in scores.items()}
-        )
+        scores = {name: score._asdict() for name, score in raw.pop("metrics").items()}
+        return {"outcome": self.outcome} | raw | dict.fromkeys(METRICS) | scores
 
     @classmethod
     def from_json(cls, raw: dict[str, Any]) -> Self:

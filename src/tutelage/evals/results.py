@@ -1,4 +1,4 @@
-"""What a metric reads, the models' outputs for each row, and what it returns, a score with 95% intervals."""
+"""A metric's input, the models' outputs for each row, and its output, a score with 95% intervals."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -80,11 +80,8 @@ class Results:
 
     def accuracy(self, is_right: Callable[[Output], object]) -> Score:
         new, old = ([bool(is_right(side[i])) for i in self.new] for side in (self.new, self.old or self.new))
-        return (
-            Score(proportion(new), proportion(old), paired_proportion_change(old, new))
-            if self.old
-            else Score(proportion(new))
-        )
+        compared = (proportion(old), paired_proportion_change(old, new)) if self.old else ()
+        return Score(proportion(new), *compared)
 
     def win_rate(self, result: Callable[[int], float]) -> Score:
         """`result` is 1 for a row that the model wins, 1/2 for a tie and 0 for a loss."""

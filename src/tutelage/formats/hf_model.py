@@ -169,7 +169,7 @@ def _open_weights(source: Source, stack: ExitStack, mapped: bool) -> Weights:
 
 def _dequantized(model: Transformer, convert: Convert | None) -> Transformer:
     for name, projection in named_linears(model):
-        dense = DenseLinear(projection.dense(), projection.effective_bias)
+        dense = DenseLinear(projection.dense(), projection.bias)
         model.set_submodule(name, convert(name, dense) if convert else dense)
     return model
 
@@ -243,5 +243,5 @@ def _stored(model: Transformer, place: Place) -> Iterator[_Stored]:
 
     shape = sum(matrix.outputs for matrix in matrices), matrices[0].inputs
     yield _Stored(f"{place.name}.weight", shape[::-1] if place.transposed else shape, weight)
-    if biases := [matrix.effective_bias for matrix in matrices if matrix.effective_bias is not None]:
+    if biases := [matrix.bias for matrix in matrices if matrix.bias is not None]:
         yield _Stored(f"{place.name}.bias", shape[:1], partial(torch.cat, biases))

@@ -51,7 +51,7 @@ def load_quantized(source: Source, config: ModelConfig) -> Transformer:
                 packed = QuantizedWeight(
                     values, values.new_empty(*shape, LANES, dtype=torch.float16), empty.outputs, empty.inputs
                 )
-                model.set_submodule(name, Quantized(packed, empty.effective_bias))
+                model.set_submodule(name, Quantized(packed, empty.bias))
         if any(
             name in tensors and tensors[name].element_size() != own.element_size()
             for name, own in model.named_buffers()

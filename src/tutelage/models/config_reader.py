@@ -96,17 +96,15 @@ def llama_like(
     **attention: Any,
 ) -> ModelConfig:
     """Llama's shape, with `attention` as fields of each `AttentionConfig`. The other arguments are keys' defaults."""
-    width, heads, context = map(keys.take, ("hidden_size", "num_attention_heads", "max_position_embeddings"))
-    size = keys.take("head_dim", head_dim or width // heads)
-    rope, _, query_scaling = model_rope(keys, size, context, theta, partial_rotary)
+    hidden_size, heads, max_seq_len = map(keys.take, ("hidden_size", "num_attention_heads", "max_position_embeddings"))
+    size, kv_heads = keys.take("head_dim", head_dim or hidden_size // heads), keys.take("num_key_value_heads", heads)
+    rope, _, query_scaling = model_rope(keys, size, max_seq_len, theta, partial_rotary)
     query_rope = replace(rope, growth=query_scaling) if query_scaling.rate else None
-    mixer = AttentionConfig(
-        heads, keys.take("num_key_value_heads", heads), size, rope, query_rope=query_rope, **attention
-    )
+    mixer = AttentionConfig(heads, kv_heads, size, rope, query_rope=query_rope, **attention)
     layer = LayerConfig(mixer, MLPConfig(keys.take("intermediate_size"), keys.activation(), gated=True))
     eps, tied = keys.take("rms_norm_eps", eps), keys.take("tie_word_embeddings", tied)
     layers = (layer,) * keys.take("num_hidden_layers")
-    return ModelConfig(keys.take("vocab_size"), width, context, layers, norm_eps=eps, tied=tied)
+    return ModelConfig(keys.take("vocab_size"), hidden_size, max_seq_len, layers, norm_eps=eps, tied=tied)
 
 
 def attention_bias(keys: Keys) -> dict[str, Any]:
@@ -135,7 +133,7 @@ def full_every(period: int, layers: int, other: str) -> list[str]:
 
 
 def model_rope(
-    keys: Keys, head_dim: int, context: int, theta: float = 10_000.0, partial_rotary: float | None = None
+    keys: Keys, head_dim: int, max_seq_len: int, theta: float = 10_000.0, partial_rotary: float | None = None
 ) -> tuple[RopeConfig, float, QueryScaling]:
     """`read_rope` for all layers. transformers 4 wrote rope_theta and rope_scaling; 5 writes rope_parameters."""
     settings = {"rope_theta": keys.take("rope_theta", theta)}
@@ -143,7 +141,7 @@ def model_rope(
     settings |= keys.take("rope_parameters", {}) | keys.take("rope_scaling", {})
     if partial_rotary and (original := keys.take("original_max_position_embeddings", None)):  # where Phi keeps it
         settings["original_max_position_embeddings"] = original
-    return read_rope(settings, head_dim, context, partial=bool(partial_rotary))
+    return read_rope(settings, head_dim, max_seq_len, partial=bool(partial_rotary))
 
 
 def rope_by_layer_type(keys: Keys, sliding_theta: float, full_theta: float) -> dict[str, dict[str, Any]]:
@@ -156,7 +154,7 @@ def rope_by_layer_type(keys: Keys, sliding_theta: float, full_theta: float) -> d
 
 
 def read_rope(
-    settings: dict[str, Any], head_dim: int, context: int, partial: bool = False
+    settings: dict[str, Any], head_dim: int, max_seq_len: int, partial: bool = False
 ) -> tuple[RopeConfig, float, QueryScaling]:
     """The RoPE, the factor that DeepSeek's YaRN applies to whole queries and keys, and Llama 4's query scaling."""
     rope = Keys(settings)
@@ -164,8 +162,8 @@ def read_rope(
     if not partial and kind != "proportional":
         rope.expect(partial_rotary_factor=1.0)
     dim = int(head_dim * rope.take("partial_rotary_factor", 1.0))
-    original = rope.take("original_max_position_embeddings", context)
-    factor = rope.take("factor", 1.0 if kind == "proportional" else context / original)
+    original = rope.take("original_max_position_embeddings", max_seq_len)
+    factor = rope.take("factor", 1.0 if kind == "proportional" else max_seq_len / original)
     scaling: Scaling | None = None
     mscale = 1.0
     if kind == "linear":
@@ -186,11 +184,8 @@ def read_rope(
         amplitude = rope.take("attention_factor", (1 + above * log) / (1 + below * log) if above and below else 1 + log)
         betas = rope.take("beta_slow", 1), rope.take("beta_fast", 32)
         scaling = YarnScaling(factor, original, *betas, amplitude, rope.take("truncate", True))
-    result = (
-        RopeConfig(dim, rope.take("rope_theta"), scaling),
-        mscale,
-        QueryScaling(rope.take("llama_4_scaling_beta", 0), original),
-    )
+    config = RopeConfig(dim, rope.take("rope_theta"), scaling)
+    query_scaling = QueryScaling(rope.take("llama_4_scaling_beta", 0), original)
     rope.skip("max_position_embeddings")
     rope.refuse_rest()
-    return result
+    return config, mscale, query_scaling

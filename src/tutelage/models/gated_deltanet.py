@@ -1,6 +1,9 @@
 """Gated DeltaNet (Yang et al., 2024): linear attention, with a state matrix S for each head in place of a KV cache.
 
-S_t = alpha_t S_{t-1} (I - beta_t k_t k_t^T) + beta_t v_t k_t^T. `write` gives beta, and `fade` the decay alpha.
+S_t = alpha_t S_{t-1} (I - beta_t k_t k_t^T) + beta_t v_t k_t^T.
+
+Checkpoints store these names: `write` is transformers' in_proj_b, which gives beta; `fade` is in_proj_a, `fade_offset`
+dt_bias and `fade_log_rate` A_log, which give alpha; and `taps` is conv1d's weight.
 """
 
 import torch
@@ -38,13 +41,9 @@ class GatedDeltaNet(nn.Module):
         qkv, gate, beta, decay = self.qkv.forward_grouped(x, self.gate, self.write, self.fade)
         qkv = kernels.activate(recurrence.causal_conv1d(self.layer, qkv, self.taps), "silu", None)
         q, k, v = qkv.split(config.widths, -1)
-        q, k = (
-            norm(y.unflatten(-1, (-1, config.key_dim)).to(torch.float32))
-            for norm, y in ((self.q_norm, q), (self.k_norm, k))
-        )
-        v, decay = (
-            v.unflatten(-1, (-1, config.value_dim)),
-            kernels.log_decay(decay, self.fade_offset, self.fade_log_rate),
-        )
+        q = self.q_norm(q.unflatten(-1, (-1, config.key_dim)).to(torch.float32))
+        k = self.k_norm(k.unflatten(-1, (-1, config.key_dim)).to(torch.float32))
+        v = v.unflatten(-1, (-1, config.value_dim))
+        decay = kernels.log_decay(decay, self.fade_offset, self.fade_log_rate)
         y = recurrence.gated_delta_rule(self.layer, q, k, v, beta, decay)
         return self.out(kernels.activate(gate, "silu", self.out_norm(y).flatten(-2)))

@@ -11,7 +11,9 @@ from tutelage.backends import kernels
 
 
 class Linear(nn.Module, ABC):
-    """A map from `inputs` to `outputs`, whose matrix is [outputs, inputs]. Calling it applies it to x [T, inputs]."""
+    """x [T, inputs] -> [T, outputs], by a matrix [outputs, inputs] that a subclass may store in any form."""
+
+    bias: Tensor | None
 
     def __init__(self, outputs: int, inputs: int) -> None:
         super().__init__()
@@ -23,7 +25,7 @@ class Linear(nn.Module, ABC):
 
     def forward_grouped(self, x: Tensor, *others: "Linear") -> Sequence[Tensor]:
         """Apply this layer and others to the same x. A subclass may share work between them."""
-        return [projection(x) for projection in (self, *others)]
+        return [linear(x) for linear in (self, *others)]
 
     def lookup(self, ids: Tensor) -> Tensor:
         """Rows of the matrix, as an embedding reads them."""
@@ -33,11 +35,6 @@ class Linear(nn.Module, ABC):
         """An LM head's weight in `dtype`. Subtracting the mean row changes no softmax, and lessens rounding error."""
         matrix = self.dense()
         return matrix if matrix.dtype == dtype else (matrix - matrix.detach().mean(0)).to(dtype)
-
-    @property
-    def effective_bias(self) -> Tensor | None:
-        """The effective bias."""
-        return None
 
 
 class DenseLinear(Linear):
@@ -63,10 +60,6 @@ class DenseLinear(Linear):
         if self._for_logits is None:
             self._for_logits = super().for_logits(dtype)
         return self._for_logits
-
-    @property
-    def effective_bias(self) -> Tensor | None:
-        return self.bias
 
 
 class LMHead(NamedTuple):
@@ -95,17 +88,17 @@ def has_flat_columns(vocabulary: Tensor) -> bool:
     return bool(spreads.min() < 0.2 * spreads.median())
 
 
-Convert = Callable[[str, Linear], Linear]  # given a projection's name in the model, what to put in its place
+Convert = Callable[[str, Linear], Linear]  # given a linear's name in the model, what to put in its place
 
 
 def named_linears(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Linear]]:
-    """Each outermost projection under `module`, with its name. One may be replaced as soon as it is given."""
+    """Each outermost linear under `module`, with its name. One may be replaced as soon as it is given."""
     for name in [name for name, _ in module.named_children()]:
         child = getattr(module, name)
         yield from [(prefix + name, child)] if isinstance(child, Linear) else named_linears(child, f"{prefix}{name}.")
 
 
 def swap(module: nn.Module, make: Callable[[Linear], Linear]) -> None:
-    """Replace the projections one at a time, so that the model is never held twice."""
-    for name, projection in named_linears(module):
-        module.set_submodule(name, make(projection))
+    """Replace the linears one at a time, so that the model is never held twice."""
+    for name, linear in named_linears(module):
+        module.set_submodule(name, make(linear))

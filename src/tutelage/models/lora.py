@@ -14,7 +14,7 @@ SCALE = 2  # alpha / rank
 
 
 class LoRA(Linear):
-    """Wraps any projection, so QLoRA is this around a quantized one."""
+    """Wraps any linear layer, so QLoRA is this around a quantized one."""
 
     def __init__(self, base: Linear, rank: int, generator: torch.Generator) -> None:
         super().__init__(base.outputs, base.inputs)
@@ -37,8 +37,8 @@ class LoRA(Linear):
         return torch.addmm(self.base.dense().float(), self.b.float(), self.a.float(), alpha=SCALE)
 
     @property
-    def effective_bias(self) -> Tensor | None:
-        return self.base.effective_bias
+    def bias(self) -> Tensor | None:  # type: ignore[override]
+        return self.base.bias
 
 
 class _AddUpdates(torch.autograd.Function):
@@ -76,7 +76,7 @@ class TunedRows(Linear):
 
     def __init__(self, base: Linear, ids: Sequence[int]) -> None:
         super().__init__(base.outputs, base.inputs)
-        self.base = base
+        self.base, self.bias = base, None
         self.register_buffer("ids", torch.tensor(ids), persistent=False)
         self.rows = nn.Parameter(base.lookup(self.ids).detach())
 
@@ -93,17 +93,17 @@ class TunedRows(Linear):
 
 
 def add_lora(model: Transformer, rank: int, seed: int, tuned_tokens: Sequence[int] = ()) -> None:
-    """Freeze the model, and add LoRA to every linear of its layers, and make some tokens' embeddings trainable."""
+    """Freeze the model and add LoRA to every linear of its layers. The embeddings of `tuned_tokens` train too."""
     model.requires_grad_(False)
     generator = torch.Generator().manual_seed(seed)
-    swap(model.layers, lambda projection: LoRA(projection, rank, generator))
+    swap(model.layers, lambda layer: LoRA(layer, rank, generator))
     if model.score:
         model.score.requires_grad_()
     if tuned_tokens:
-        model.map_vocabulary(lambda projection: TunedRows(projection, tuned_tokens), per_layer=False)
+        model.map_vocabulary(lambda layer: TunedRows(layer, tuned_tokens), per_layer=False)
 
 
 @torch.no_grad()
 def merge(model: Transformer) -> None:
     """Merge each adapter into its base, dequantizing it if need be."""
-    swap(model, lambda projection: DenseLinear(projection.dense(), projection.effective_bias))
+    swap(model, lambda layer: DenseLinear(layer.dense(), layer.bias))

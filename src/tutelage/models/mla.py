@@ -43,9 +43,8 @@ class MLA(nn.Module):
 
         # The absorbed form caches only the latent c, since q (W c) = (W^T q) c and sum p (W c) = W sum p c.
         if isinstance(attend, Cached):
-            to_keys, to_values = (
-                self.kv_up.dense().unflatten(0, (-1, key_dim + value_dim)).split([key_dim, value_dim], 1)
-            )
+            per_head = self.kv_up.dense().unflatten(0, (-1, key_dim + value_dim))
+            to_keys, to_values = per_head.split([key_dim, value_dim], 1)
             q = kernels.concat(kernels.per_head_linear(q, to_keys.mT), q_rope)
             mixed = attend(self.layer, q, kernels.concat(latent, k_rope), None, config.scale)
             return self.out(kernels.per_head_linear(kernels.select(mixed, torch.arange(rank)), to_values).flatten(-2))

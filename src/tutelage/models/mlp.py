@@ -12,11 +12,9 @@ class MLP(nn.Module):
 
     def __init__(self, config: MLPConfig, model: ModelConfig) -> None:
         super().__init__()
-        self.activation = config.activation
-        self.gate: Linear | None = (
-            DenseLinear.empty(config.intermediate_size, model.hidden_size, config.bias) if config.gated else None
-        )
-        self.up: Linear = DenseLinear.empty(config.intermediate_size, model.hidden_size, config.bias)
+        self.activation, sizes = config.activation, (config.intermediate_size, model.hidden_size)
+        self.gate: Linear | None = DenseLinear.empty(*sizes, config.bias) if config.gated else None
+        self.up: Linear = DenseLinear.empty(*sizes, config.bias)
         self.down: Linear = DenseLinear.empty(model.hidden_size, config.intermediate_size, config.bias)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -19,10 +19,10 @@ class Router(nn.Module):
 
     load: Tensor
 
-    def __init__(self, config: MoEConfig, width: int) -> None:
+    def __init__(self, config: MoEConfig, hidden_size: int) -> None:
         super().__init__()
         self.config = config
-        self.weight = nn.Parameter(torch.empty(config.experts, width))
+        self.weight = nn.Parameter(torch.empty(config.experts, hidden_size))
         if config.softmax:
             self.register_buffer("bias", torch.zeros(config.experts), persistent=False)
         else:
@@ -48,7 +48,7 @@ class Router(nn.Module):
 class MoE(nn.Module):
     def __init__(self, config: MoEConfig, model: ModelConfig) -> None:
         super().__init__()
-        self.activation, self.width = config.expert.activation, model.hidden_size
+        self.activation, self.hidden_size = config.expert.activation, model.hidden_size
         self.router = Router(config, model.hidden_size)
         self.experts = nn.ModuleList(MLP(config.expert, model) for _ in range(config.experts))
         self.shared = MLP(config.shared, model) if config.shared else None
@@ -61,5 +61,5 @@ class MoE(nn.Module):
 
         copies = kernels.permute(x, routing)
         hidden = kernels.activate(experts("gate", copies), self.activation, experts("up", copies))
-        y = kernels.unpermute(experts("down", hidden), routing, self.width)
+        y = kernels.unpermute(experts("down", hidden), routing, self.hidden_size)
         return y + self.shared(x) if self.shared else y

@@ -11,10 +11,10 @@ from tutelage.backends import kernels
 class Norm(nn.Module):
     """Its output has type `dtype`, so the norm that starts a sublayer sets the precision of its matmuls."""
 
-    def __init__(self, width: int, kind: Literal["layer", "rms"], eps: float) -> None:
+    def __init__(self, size: int, kind: Literal["layer", "rms"], eps: float) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.ones(width))
-        self.bias = nn.Parameter(torch.zeros(width)) if kind == "layer" else None
+        self.weight = nn.Parameter(torch.ones(size))
+        self.bias = nn.Parameter(torch.zeros(size)) if kind == "layer" else None
         self.eps = eps
         self.dtype = torch.float32
 
@@ -43,9 +43,9 @@ class FixedNorm(nn.Module):
 
     weight: Tensor
 
-    def __init__(self, width: int, eps: float, scale: float = 1.0) -> None:
+    def __init__(self, size: int, eps: float, scale: float = 1.0) -> None:
         super().__init__()
-        self.register_buffer("weight", torch.full((width,), scale), persistent=False)
+        self.register_buffer("weight", torch.full((size,), scale), persistent=False)
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from tutelage.config import FactorScaling, Llama3Scaling, LongRopeScaling, RopeC
 
 
 class RotaryEmbedding(nn.Module):
-    """positions [T] -> their sines and cosines [T, width]."""
+    """positions [T] -> their sines and cosines [T, dim]."""
 
     frequencies: Tensor
 

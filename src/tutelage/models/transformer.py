@@ -16,15 +16,7 @@ from torch import Tensor, nn
 from tutelage.backends import BACKENDS, Backend, kernels
 from tutelage.backends.attention import Attend
 from tutelage.batch import PLAIN, ForwardOptions
-from tutelage.config import (
-    AttentionConfig,
-    GatedDeltaNetConfig,
-    LayerConfig,
-    MLAConfig,
-    MLPConfig,
-    ModelConfig,
-    RopeConfig,
-)
+from tutelage.config import AttentionConfig, LayerConfig, MLAConfig, MLPConfig, ModelConfig, RopeConfig
 from tutelage.models.attention import Attention
 from tutelage.models.gated_deltanet import GatedDeltaNet
 from tutelage.models.linear import DenseLinear, Linear, LMHead, has_flat_columns
@@ -35,11 +27,11 @@ from tutelage.models.norm import Cast, Norm, OutputNorm
 from tutelage.models.per_layer import PerLayerEmbedding, PerLayerInput
 from tutelage.models.rope import RotaryEmbedding
 
-_MIXERS: dict[type, Callable[..., nn.Module]] = {
-    AttentionConfig: Attention,
-    MLAConfig: MLA,
-    GatedDeltaNetConfig: GatedDeltaNet,
-}
+
+def _mixer(index: int, layer: LayerConfig, model: ModelConfig) -> nn.Module:
+    if isinstance(config := layer.mixer, AttentionConfig):
+        return Attention(index, config, model)
+    return MLA(index, config, model) if isinstance(config, MLAConfig) else GatedDeltaNet(index, config, model)
 
 
 class Layer(nn.Module):
@@ -50,7 +42,7 @@ class Layer(nn.Module):
         mlp, norm = config.mlp, (model.hidden_size, model.norm, model.norm_eps)
         self.residual_scale = model.residual_scale
         self.mixer_norm = Norm(*norm) if model.input_norms else Cast()
-        self.mixer = _MIXERS[type(config.mixer)](index, config.mixer, model)
+        self.mixer = _mixer(index, config, model)
         self.mlp_norm = Norm(*norm) if model.input_norms else Cast()
         self.mlp = MLP(mlp, model) if isinstance(mlp, MLPConfig) else MoE(mlp, model)
         self.mixer_out_norm, self.mlp_out_norm = (OutputNorm(*norm) if model.output_norms else None for _ in range(2))
@@ -76,19 +68,17 @@ class Transformer(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
-        self.embedding: Linear = DenseLinear.empty(config.vocab_size, config.hidden_size)
-        self.learned = (
-            DenseLinear.empty(config.max_seq_len, config.hidden_size) if config.positions == "learned" else None
-        )
+        size = config.hidden_size
+        self.embedding: Linear = DenseLinear.empty(config.vocab_size, size)
+        self.learned = DenseLinear.empty(config.max_seq_len, size) if config.positions == "learned" else None
         self.per_layer = PerLayerEmbedding(config) if config.per_layer_size else None
         self.ropes = config.ropes
-        self.rotary_embeddings = nn.ModuleList(RotaryEmbedding(rotary) for rotary in self.ropes)
+        self.rotary_embeddings = nn.ModuleList(RotaryEmbedding(rope) for rope in self.ropes)
         self.layers = nn.ModuleDict({str(i): Layer(i, layer, config) for i, layer in enumerate(config.layers)})
         self.norm = Norm(config.hidden_size, config.norm, config.norm_eps)
-        self.unembedding: Linear | None = None
-        if not (config.tied or config.scalar):
-            self.unembedding = DenseLinear.empty(config.vocab_size, config.hidden_size)
-        self.score = DenseLinear.empty(1, config.hidden_size) if config.scalar else None
+        has_lm_head = not (config.tied or config.scalar)
+        self.unembedding: Linear | None = DenseLinear.empty(config.vocab_size, size) if has_lm_head else None
+        self.score = DenseLinear.empty(1, size) if config.scalar else None
 
     def forward(self, tokens: Tensor, positions: Tensor, attend: Attend, options: ForwardOptions = PLAIN) -> Tensor:
         """tokens [T], positions [T] -> hidden [T, D]. Apply `logits` only to the rows that need them."""
@@ -120,7 +110,7 @@ class Transformer(nn.Module):
         x = _times(self.embedding.lookup(tokens), self.config.embedding_scale) if hidden is None else hidden
         if self.learned:
             x = x + self.learned.lookup(positions)
-        sincos = {rotary: make(positions) for rotary, make in zip(self.ropes, self.rotary_embeddings, strict=True)}
+        sincos = {rope: make(positions) for rope, make in zip(self.ropes, self.rotary_embeddings, strict=True)}
         return x, sincos, self.per_layer(tokens, x) if self.per_layer else [None] * len(self.layers)
 
     @property
@@ -151,9 +141,8 @@ class Transformer(nn.Module):
                 if parameter.ndim > 1 and len(parameter) > 1:  # a scalar head stays exact
                     exact = parameter.requires_grad or isinstance(module, Router)
                     exact = exact or (parameter.shape == vocabulary and has_flat_columns(parameter))
-                    if parameter.dtype != (wanted := torch.float32 if exact else dtype) and (
-                        exact or module is not table
-                    ):
+                    wanted = torch.float32 if exact else dtype
+                    if parameter.dtype != wanted and (exact or module is not table):
                         parameter.data = parameter.data.to(wanted)
 
     def twin(self, make: Callable[[nn.Parameter], nn.Parameter] = lambda same: same) -> Self:
@@ -163,9 +152,8 @@ class Transformer(nn.Module):
 
     def make_scalar(self) -> None:
         """Replace the LM head with a reward head of zeros. An existing reward head is copied instead."""
-        start = (
-            self.score.weight.detach().clone() if self.score else self.norm.weight.new_zeros(1, self.config.hidden_size)
-        )
+        zeros = self.norm.weight.new_zeros(1, self.config.hidden_size)
+        start = self.score.weight.detach().clone() if self.score else zeros
         self.unembedding, self.score, self.config = None, DenseLinear(start.float()), replace(self.config, scalar=True)
 
     def map_vocabulary(self, make: Callable[[Linear], Linear], *, per_layer: bool = True) -> None:

@@ -1,4 +1,4 @@
-"""The copy of a model in training that writes its answers."""
+"""The copy of the policy that generates rollouts."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,11 +20,11 @@ class Actor:
         self._step = 0
 
     def at(self, step: int) -> Transformer:
-        """The weights after this many steps. If ranks hold them in parts, all must ask, and the copy is not kept."""
+        """The weights after this many steps. If they are sharded, every rank must call this to gather them."""
         if self._placement.is_sharded and self._int8:
             return quantize_vocabulary(self._placement.gathered(quantize_linear))
         if self._placement.is_sharded:
-            return self._placement.gathered(lambda matrix: DenseLinear(matrix.dense(), matrix.effective_bias))
+            return self._placement.gathered(lambda matrix: DenseLinear(matrix.dense(), matrix.bias))
         if self._copy and self._step != step:
             self._copy.refresh()
             self._step = step
@@ -33,7 +33,7 @@ class Actor:
     def answer(
         self, step: int, encoder: ChatEncoder, prompts: Sequence[Prompt], limit: int, sampling: SamplingParams
     ) -> list[Rollout]:
-        """Each replica takes a run of the prompts. The engine is new, so no key outlives the weights that made it."""
+        """Each replica takes a slice of the prompts. The engine is new, so no stale key is in its KV cache."""
         replica, replicas = self._placement.replica, self._placement.replicas
         start, stop = (len(prompts) * edge // replicas for edge in (replica, replica + 1))
         own = roll_out(Engine(self.at(step)), encoder, prompts[start:stop], limit, sampling, start)

@@ -3,7 +3,7 @@
 import random
 import statistics
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tutelage.batch import Batch, Item
-from tutelage.distributed.placement import Placement
+from tutelage.distributed.placement import Forward, Placement
 from tutelage.engine.sampling import SamplingParams
 from tutelage.models.transformer import Transformer
 from tutelage.options import RlOptions
@@ -32,15 +32,24 @@ GROUP_TOKENS = 768  # of answers that share one computation of their prompt: mor
 class Policy:
     """`reference` is the starting model. Under LoRA the two share their weights, as do reward models made from it."""
 
-    def __init__(self, student: TrainableModel, rewards: Rewards, options: RlOptions, kl_in_loss: float = 0.0) -> None:
+    def __init__(
+        self, trainable_model: TrainableModel, rewards: Rewards, options: RlOptions, kl_in_loss: float = 0.0
+    ) -> None:
         assert options.steps and options.lr
-        self.options, self.encoder, self.rewards, self._kl_in_loss = options, student.encoder, rewards, kl_in_loss
-        base = student.base()
-        rewards.load(None if student.shards else base.model, mapped=student.shards)
-        self.model = student.trainable(base)  # before anything that it may copy is rounded to the run's precision
-        self.reference = student.placed(base.model)
+        self.options, self.encoder, self.rewards, self._kl_in_loss = (
+            options,
+            trainable_model.encoder,
+            rewards,
+            kl_in_loss,
+        )
+        base = trainable_model.base()
+        rewards.load(None if trainable_model.shards else base.model, mapped=trainable_model.shards)
+        self.model = trainable_model.trainable(
+            base
+        )  # before anything that it may copy is rounded to the run's precision
+        self.reference = trainable_model.placed(base.model)
         for scorer in rewards.models:
-            scorer.placement = student.placed(scorer.model)
+            scorer.placement = trainable_model.placed(scorer.model)
         self.trainer = Trainer(self.model, self._loss, steps=options.steps, lr=options.lr, seed=options.seed)
         self._logprobs = partial(target_logprobs, temperature=options.temperature)
         self._actor = Actor(self.model, int8=options.rollouts == "int8")
@@ -111,9 +120,7 @@ def flattened(minibatches: list[Minibatch]) -> list[Rollout]:
     return [rollout for minibatch in minibatches for group in minibatch for rollout in group]
 
 
-def add_column(
-    minibatches: list[Minibatch], name: str, model: Placement, function: Callable[[Transformer, Batch], Tensor]
-) -> None:
+def add_column(minibatches: list[Minibatch], name: str, model: Placement, function: Forward[Tensor]) -> None:
     columns = [values for minibatch in minibatches for values in measure(model, items(minibatch), function)]
     for rollout, values in zip(flattened(minibatches), columns, strict=True):
         rollout.example = rollout.example.with_columns(**{name: values})

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from tutelage.backends import choose_device
 from tutelage.batch import Example
@@ -27,7 +28,7 @@ class RewardModel:
     """Scores are in log-odds: an answer that is 1 ahead is preferred e times as often. An average one scores 0."""
 
     def __init__(self, source: Source, base: Transformer | None = None, mapped: bool = False) -> None:
-        """Each matrix that is one of `base`'s, or that plus this model's adapter, is shared and not held again."""
+        """To save memory, it shares each matrix of `base` that equals its own once its LoRA adapter is added."""
         check_head(source, scalar=True)
         config = raw_config(source)
         self.name, self.encoder, self.shift = source.short_name, load_encoder(source), config.get("reward_shift", 0.0)
@@ -55,13 +56,15 @@ class RewardModel:
         return self.score_tokens(texts)
 
     def score_tokens(self, texts: Sequence[list[int]]) -> list[float]:
-        context = self.model.config.max_seq_len
-        if (longest := max(map(len, texts), default=0)) > context:
-            raise ContextOverflow(
-                f"{self.name} reads {context:,} tokens, but a prompt and its answer take {longest:,}."
-            )
+        limit = self.model.config.max_seq_len
+        if (longest := max(map(len, texts), default=0)) > limit:
+            raise ContextOverflow(f"{self.name} reads {limit:,} tokens, but a prompt and its answer take {longest:,}.")
         scores = measure(self.placement, [Example.at_end(tokens) for tokens in texts], target_scores)
         return [score - self.shift for [score] in scores]
+
+
+def _same(a: Tensor | None, b: Tensor | None) -> bool:
+    return a is b if a is None or b is None else torch.allclose(a.float(), b.float(), 1e-6, 1e-6)
 
 
 def _sharing(base: Transformer, source: Source) -> Convert:
@@ -75,10 +78,6 @@ def _sharing(base: Transformer, source: Source) -> Convert:
         if name in updates:
             shared = LoRA(shared, 1, torch.Generator())
             shared.a.data, shared.b.data = updates[name]
-        pairs = (shared.dense(), stored.dense()), (shared.effective_bias, stored.effective_bias)
-        same = all(
-            a is b if a is None or b is None else torch.allclose(a.float(), b.float(), 1e-6, 1e-6) for a, b in pairs
-        )
-        return shared if same else stored
+        return shared if _same(shared.dense(), stored.dense()) and _same(shared.bias, stored.bias) else stored
 
     return convert

@@ -71,8 +71,8 @@ class Rewards:
         for (weight, _), scorer in zip(self.sources, self.models, strict=True):
             gap = "" if continued or scorer.encoder.template else "\n\n"
             texts = [scorer.encoder.whole(row.messages, gap + answer, row.tools) for row, answer in pairs]
-            context = scorer.model.config.max_seq_len  # a longer text loses its start, and keeps the answer
-            scores = scorer.score_tokens([tokens[-context:] for tokens in texts])
+            limit = scorer.model.config.max_seq_len  # a longer text loses its start, and keeps the answer
+            scores = scorer.score_tokens([tokens[-limit:] for tokens in texts])
             if not math.isfinite(sum(scores)):
                 raise RewardError(f"{scorer.name} gives scores that are not finite. Train or download it again.")
             totals = [total + weight * score for total, score in zip(totals, scores, strict=True)]
@@ -150,9 +150,5 @@ def _guarded(function: Callable[..., Any]) -> Check:
 
 def _described(error: Exception) -> str:
     frame = traceback.extract_tb(error.__traceback__)[-1]
-    place = (
-        ""
-        if isinstance(error, SyntaxError) or frame.filename == __file__
-        else f" at {Path(frame.filename).name}:{frame.lineno}"
-    )
-    return f"{type(error).__name__} ({error}){place}"
+    is_ours = isinstance(error, SyntaxError) or frame.filename == __file__
+    return f"{type(error).__name__} ({error})" + ("" if is_ours else f" at {Path(frame.filename).name}:{frame.lineno}")

@@ -29,14 +29,5 @@ class Adam:
                 weight.mul_(1 - lr * self._decay)
         means, squares, steps = (list(self.state[f"adam_{kind}"].values()) for kind in ("mean", "square", "steps"))
         gradients: list[Any] = [weight.grad for weight in self._weights]
-        adam(
-            *(self._weights, gradients, means, squares, [], steps),
-            fused=True,
-            lr=lr,
-            beta1=0.9,
-            beta2=self._beta2,
-            eps=1e-8,
-            weight_decay=0.0,
-            amsgrad=False,
-            maximize=False,
-        )
+        settings: dict[str, Any] = {"lr": lr, "beta1": 0.9, "beta2": self._beta2, "eps": 1e-8, "weight_decay": 0.0}
+        adam(self._weights, gradients, means, squares, [], steps, fused=True, amsgrad=False, maximize=False, **settings)

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from torch import Tensor
 
-from tutelage.distributed import state as moving
 from tutelage.distributed import world
+from tutelage.distributed.state import broadcast, gather_state
 from tutelage.formats.files import check_version, remove
 from tutelage.formats.tensors import open_tensors, write_one_by_one
 
@@ -27,19 +27,18 @@ class Checkpoints:
         return sorted(self.folder.glob(PATTERN))
 
     def save(self, step: int, state: dict[str, Tensor], keep: int) -> None:
-        outline, tensors = moving.gather_state(state)
+        outline, tensors = gather_state(state)
         if not world.is_main_process():
             deque(tensors, maxlen=0)
             return
-        write_one_by_one(
-            self.folder / f"step-{step:08}.safetensors", outline, tensors, format_version=str(FORMAT_VERSION)
-        )
+        path = self.folder / f"step-{step:08}.safetensors"
+        write_one_by_one(path, outline, tensors, format_version=str(FORMAT_VERSION))
         for old in self.paths()[:-keep]:
             remove(old)
 
     def latest(self) -> Iterator[tuple[str, Tensor]]:
         """The newest state, if there is one, a tensor at a time."""
-        return moving.broadcast(self._read())
+        return broadcast(self._read())
 
     def _read(self) -> Iterator[tuple[str, Tensor]]:
         for path in self.paths()[-1:]:

@@ -51,9 +51,8 @@ class Divergence:
         if self.hard:
             at, own = targets[:, None], logits.log_softmax(1, dtype=torch.float32)
             loss -= self.hard * own.gather(1, at).sum()
-            grad_logits.add_(own.exp_(), alpha=self.hard).scatter_add_(
-                1, at, grad_logits.new_full(at.shape, -self.hard)
-            )
+            grad_logits.add_(own.exp_(), alpha=self.hard)
+            grad_logits.scatter_add_(1, at, grad_logits.new_full(at.shape, -self.hard))
         return loss, grad_logits
 
 
@@ -83,9 +82,9 @@ class _Chunked(torch.autograd.Function):
                 grad_hidden[rows] = matmul(grad_logits, head)
             if grad_head is not None:
                 matmul(grad_logits.T, hidden[rows], onto=grad_head)
-        ctx.slopes = grad_hidden, grad_head
+        ctx.gradients = grad_hidden, grad_head
         return total
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if grad_logits is None else grad_logits * grad for grad_logits in ctx.slopes), *[None] * 5
+        return *(None if saved is None else saved * grad for saved in ctx.gradients), *[None] * 5

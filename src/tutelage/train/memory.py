@@ -1,4 +1,4 @@
-"""How much memory a run needs, and how to cut its work so that it fits."""
+"""How much memory a run needs, and how to split its work so that it fits."""
 
 import os
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ from tutelage.options import DistillOptions, PretrainOptions, TrainOptions
 from tutelage.train.divergence import MIN_ROWS
 from tutelage.train.logprobs import CHUNK_LOGITS
 
-FEWEST_TOKENS = 128  # below this micro-batch, activation checkpointing is the cheaper candidate to save memory
+FEWEST_TOKENS = 128  # below this micro-batch, activation checkpointing is the cheaper way to save memory
 SLACK = 1.3  # what the allocator holds, for each byte of activations
 _QUANTIZED_BYTES = {"int8": 1 + 2 / 32, "int4": 0.5 + 2 / 32}
 
@@ -92,31 +92,24 @@ def _remedies(options: TrainOptions, longest: int) -> Iterator[tuple[str, TrainO
         yield " and ".join([*flags, f"--quant {quant}"]), options, longest
     length = options.max_length or longest
     for shorter in (size for size in (4096, 2048, 1024, 512, 256) if size < min(length, longest)):
-        yield (
-            " and ".join([*flags, "--quant int4", f"--max-length {shorter}"]),
-            options,
-            longest * shorter // min(length, longest),
-        )
+        remedy = " and ".join([*flags, "--quant int4", f"--max-length {shorter}"])
+        yield remedy, options, longest * shorter // min(length, longest)
 
 
 def estimate(config: ModelConfig, options: TrainOptions, tokens: int, saver: str) -> float:
     """Bytes on the device at the peak of a step."""
     backend, size = BACKENDS[options.device], DTYPES[options.precision].itemsize
-    (matrices, rest, lora_weights), cut = parameter_counts(config), options.tp * options.pp
+    (matrices, rest, lora_weights), model_parallel = parameter_counts(config), options.tp * options.pp
     state, gradients, own = (1 / (options.dp or 1) if options.zero >= stage else 1 for stage in (1, 2, 3))
     # A trained weight has a gradient and two moments, and on a CPU the best step's copy too.
-    each = 4 * (own + gradients + state * (2 + (backend.uses_host_memory and options.eval_rows != 0)))
-    each += (4, 4, 4, 1.5)[options.zero] * ((options.dp or 1) > 1)  # DDP's buckets, or what FSDP gathers
+    per_weight = 4 * (own + gradients + state * (2 + (backend.uses_host_memory and options.eval_rows != 0)))
+    per_weight += (4, 4, 4, 1.5)[options.zero] * ((options.dp or 1) > 1)  # DDP's buckets, or what FSDP gathers
     if options.full:  # in 16 bits, autograd also saves each matrix's cast
-        weights = (
-            (matrices / cut + rest) * each
-            + 4 * rest
-            + size * (size < 4) * (rest + matrices / cut * (saver != "checkpoint"))
-        )
+        casts = size * (size < 4) * (rest + matrices / model_parallel * (saver != "checkpoint"))
+        weights = (matrices / model_parallel + rest) * per_weight + 4 * rest + casts
     else:
-        weights = (
-            matrices * _QUANTIZED_BYTES.get(options.quant, size) * own + lora_weights * (options.lora_rank or 0) * each
-        ) / cut + rest * size
+        frozen = matrices * _QUANTIZED_BYTES.get(options.quant, size) * own
+        weights = (frozen + lora_weights * (options.lora_rank or 0) * per_weight) / model_parallel + rest * size
     layers = [_activation_bytes(layer, config.hidden_size, size, options) for layer in config.layers]
     kept = {
         "none": sum(sum(pair) for pair in layers),
@@ -139,7 +132,7 @@ def parameter_counts(config: ModelConfig) -> tuple[int, int, int]:
     return matrices, sum(weight.numel() for weight in model.parameters()) - matrices, sum(map(sum, shapes))
 
 
-def _activation_bytes(layer: LayerConfig, width: int, size: int, options: TrainOptions) -> tuple[float, float]:
+def _activation_bytes(layer: LayerConfig, hidden_size: int, size: int, options: TrainOptions) -> tuple[float, float]:
     """The bytes of activations that a layer saves for each token: in the compute type, and in fp32."""
     mixer, mlp = layer.mixer, layer.mlp
     if isinstance(mixer, GatedDeltaNetConfig):  # it saves about as much as attention of this size
@@ -149,11 +142,10 @@ def _activation_bytes(layer: LayerConfig, width: int, size: int, options: TrainO
     else:
         queries, keys = mixer.heads * mixer.head_dim, mixer.kv_heads * mixer.head_dim
     if isinstance(mlp, MLPConfig):
-        hidden = (2 + mlp.gated) * mlp.intermediate_size
+        intermediate = (2 + mlp.gated) * mlp.intermediate_size
     else:
-        hidden = mlp.active * (3 * mlp.expert.intermediate_size + 2 * width) + 3 * (
-            mlp.shared.intermediate_size if mlp.shared else 0
-        )
+        shared = mlp.shared.intermediate_size if mlp.shared else 0
+        intermediate = mlp.active * (3 * mlp.expert.intermediate_size + 2 * hidden_size) + 3 * shared
     attention = 2 * (queries + keys)
-    narrow = size * (4 * width + queries + hidden)
+    narrow = size * (4 * hidden_size + queries + intermediate)
     return (narrow, 4 * attention) if isinstance(mixer, GatedDeltaNetConfig) else (narrow + size * attention, 0)

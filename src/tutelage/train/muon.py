@@ -31,11 +31,8 @@ class Muon(Adam):
     """For the layers' matrices; the rest get AdamW. Steps are scaled to AdamW's size, so one rate serves both."""
 
     def __init__(self, weights: dict[str, Tensor], decay: float, beta2: float, dtype: torch.dtype) -> None:
-        own = {
-            name: w
-            for name, w in weights.items()
-            if name.startswith("layers.") and w.ndim == 2 and "router" not in name
-        }
+        matrices = {name: weight for name, weight in weights.items() if weight.ndim == 2}
+        own = {name: weight for name, weight in matrices.items() if name.startswith("layers.") and "router" not in name}
         super().__init__({name: weight for name, weight in weights.items() if name not in own}, decay, beta2)
         self._dtype, self._own = dtype, own
         self.state["muon_momentum"] = {name: torch.zeros_like(weight) for name, weight in own.items()}

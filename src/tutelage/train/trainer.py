@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tutelage.batch import Batch, Item, members
-from tutelage.distributed import state as moving
+from tutelage.batch import Item, members
 from tutelage.distributed import world
-from tutelage.distributed.placement import Objective, Placement
+from tutelage.distributed.placement import Forward, Objective, Placement
+from tutelage.distributed.state import gather_state
 from tutelage.errors import UserError
 from tutelage.hardware import reuse_freed_memory
-from tutelage.models.transformer import Transformer
 from tutelage.train.adam import Adam
 
 Optimizer = Callable[[dict[str, Tensor]], Adam]
@@ -32,9 +31,7 @@ def learning_rate(step: int, steps: int, peak: float) -> float:
 
 
 @torch.no_grad()
-def measure(
-    placement: Placement, items: Sequence[Item], function: Callable[[Transformer, Batch], Tensor]
-) -> list[list[float]]:
+def measure(placement: Placement, items: Sequence[Item], function: Forward[Tensor]) -> list[list[float]]:
     """A function's value at each target of each example. Batches are cut as in training, so they round alike."""
     examples = [example for item in items for example in members(item)]
     places, found = {id(example): place for place, example in enumerate(examples)}, {}
@@ -154,9 +151,7 @@ class Trainer:
         for name, best in self.best.items():
             self.weights[name].copy_(best)
         self.placement.updated(self.weights)
-        outline, tensors = moving.gather_state(
-            {name: self.placement.as_dtensor(name, w) for name, w in self.weights.items()}
-        )
+        outline, tensors = gather_state({name: self.placement.as_dtensor(name, w) for name, w in self.weights.items()})
         return {name: tensor for name, tensor in zip(outline, tensors, strict=True) if world.is_main_process()}
 
     _COUNTERS = "step", "skipped", "best_step", "best_loss", "evaluations_since_best", "loss_scale", "steps_at_scale"

@@ -30,9 +30,6 @@ class CpuBackend(Backend):
     prepacks = USE_ONEDNN
     micro_batch_tokens = 512
 
-    def is_available(self) -> bool:
-        return True
-
     def max_ranks(self) -> None:
         return None
 

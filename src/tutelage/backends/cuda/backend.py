@@ -26,9 +26,6 @@ class CudaBackend(Backend):
     chunk_factor = 64
     process_group = "cpu:gloo,cuda:nccl"
 
-    def is_available(self) -> bool:
-        return torch.cuda.is_available()
-
     def max_ranks(self) -> int:
         return torch.cuda.device_count()
 

@@ -30,7 +30,7 @@ class GraphRunner(TorchRunner):
         (self._spare_slot, width), device = scheduler.page_table.shape, model.device
         pools = [scheduler.pool, scheduler.window_pool][: 1 + bool(scheduler.cache.window)]
         self._tables = [torch.full((self._spare_slot + 1, width), pool.count, device=device).int() for pool in pools]
-        # The token, position, rotary position and slot of each row.
+        # The token, position, RoPE position and slot of each row.
         self._inputs = torch.zeros(4, 2 * scheduler.step_tokens, dtype=torch.long, device=device)
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         # MoE, MLA and recurrent layers exchange data with the host at each step, which a graph cannot capture.
@@ -44,10 +44,8 @@ class GraphRunner(TorchRunner):
             for span in spans
             for at, token in enumerate(span.tokens, span.start)
         ]
-        size, self._step_recurrence = (
-            len(rows) if self.states else 1 << (len(rows) - 1).bit_length(),
-            self._recurrence(spans),
-        )
+        size = len(rows) if self.states else 1 << (len(rows) - 1).bit_length()
+        self._step_recurrence = self._recurrence(spans)
         self._inputs[:, :size] = torch.from_numpy(np.array(rows + [(0, 0, 0, self._spare_slot)] * (size - len(rows))).T)
         for own, table in zip(self._tables, (self._scheduler.page_table, self._scheduler.window_table), strict=False):
             own[:-1] = torch.from_numpy(table)

@@ -22,13 +22,13 @@ class Uncached(ABC):
     def __init__(self, config: ModelConfig, batch: Batch) -> None:
         self.windows = [layer.mixer.window for layer in config.layers]
         self.recurrence = ChunkedRecurrence(batch.segments, batch.tokens.device)
-        self._config, self._lenders = config, config.kv_source_layers
+        self._config, self._kv_sources = config, config.kv_source_layers
         self._shared_kv: dict[int | None, tuple[Tensor, Tensor]] = {}
 
     def __call__(self, layer: int, q: Tensor, k: Tensor | None, v: Tensor | None, scale: float) -> Tensor:
         if k is None or v is None:
             k, v = self._shared_kv[self._config.layers[layer].mixer.source]
-        elif layer in self._lenders:
+        elif layer in self._kv_sources:
             self._shared_kv.setdefault(layer, (k, v))  # a checkpointed layer runs twice
         return self.attend(layer, q, k, v, scale)
 

@@ -89,9 +89,8 @@ class DepthwiseConv1d(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
         (x, weight), length = ctx.saved_tensors, len(grad)
-        grad_weight = (
-            None if x is None else torch.stack([(x[j : j + length] * grad).sum(0) for j in range(len(weight))])
-        )
+        shifts = range(len(weight))
+        grad_weight = None if x is None else torch.stack([(x[j : j + length] * grad).sum(0) for j in shifts])
         return _correlate(F.pad(grad, (0, 0, len(weight) - 1, len(weight) - 1)), weight.flip(0)), grad_weight
 
 

@@ -1,6 +1,5 @@
 """Everything that depends on the kind of device."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import ClassVar
 
@@ -21,7 +20,7 @@ from tutelage.options import Device, Precision
 from tutelage.packing import QuantizedWeight, dequantize
 
 
-class Backend(ABC):
+class Backend:
     """The defaults are plain torch. A method that has the name of a function of `ops` replaces it on this device."""
 
     name: ClassVar[Device]
@@ -38,14 +37,14 @@ class Backend(ABC):
 
     process_group = "gloo"  # torch.distributed's backend
 
-    @abstractmethod
-    def is_available(self) -> bool: ...
+    def is_available(self) -> bool:
+        return torch.get_device_module(self.name).is_available()
 
     def max_ranks(self) -> int | None:
         """How many processes of a job one machine can run. None is any number."""
         return 1
 
-    def set_device(self, local_rank: int) -> None:  # noqa: B027
+    def set_device(self, local_rank: int) -> None:
         """Give this process its own device."""
 
     def memory(self) -> int:

@@ -62,14 +62,11 @@ class ChunkedRecurrence:
         if reach not in self._spacings:
             self._spacings[reach] = self._spacing(reach)
         gather, own, last = self._spacings[reach]
-        before = (
-            self._cache[layer].conv_states[self._places].flatten(0, 1)
-            if self._cache
-            else x.new_zeros(reach, len(weight))
-        )
+        cache = self._cache[layer].conv_states if self._cache else None
+        before = x.new_zeros(reach, len(weight)) if cache is None else cache[self._places].flatten(0, 1)
         spaced = torch.cat([x, before.to(x.dtype)]).index_select(0, gather)
-        if self._cache:
-            self._cache[layer].conv_states[self._places] = spaced[last].float()
+        if cache is not None:
+            cache[self._places] = spaced[last].float()
         return DepthwiseConv1d.apply(spaced, weight.flatten(1).T.to(x.dtype).contiguous()).index_select(0, own)
 
     def _spacing(self, reach: int) -> list[Tensor]:
@@ -80,9 +77,8 @@ class ChunkedRecurrence:
         for index, segment in enumerate(self._segments):
             first = self._segments[-1].stop + (index * reach if self._cache else 0)
             own += range(len(gather), len(gather) + segment.stop - segment.start)
-            gather += (
-                range(first, first + reach) if segment.parent is None else [gather[i] for i in last[segment.parent]]
-            )
+            parent = segment.parent
+            gather += range(first, first + reach) if parent is None else [gather[i] for i in last[parent]]
             gather += range(segment.start, segment.stop)
             last.append(range(len(gather) - reach, len(gather)))
         return [self._tensor(indices) for indices in (gather, own, last)]

@@ -34,21 +34,20 @@ def calibrate(model: Transformer, texts: Sequence[list[int]], reporter: Reporter
     config = model.config
     batch = positioned(config, pack([Example.at_end(tokens) for tokens in texts]))
     attend, attend_again = attention_for(model, batch), attention_for(model, batch)
-    exact, waves, embeddings = model.embed(batch.tokens, batch.positions)
+    exact, sincos, embeddings = model.embed(batch.tokens, batch.positions)
     inexact = exact
     adds_to = {} if config.output_norms else _ADDS_TO  # an output norm would undo the correction
     with reporter.progress("Calibrating", len(model.layers)) as show:
         for done, (layer, embedding) in enumerate(zip(model.layers.values(), embeddings, strict=True), 1):
             matrices = dict(named_linears(layer))
             with _inputs_of(layer, [*matrices, *adds_to.values()]) as first:
-                exact = layer(exact, waves, attend, embedding, 0)
+                exact = layer(exact, sincos, attend, embedding, 0)
             with _inputs_of(layer, list(adds_to.values())) as second:
                 fitter = _Fitter(layer, first, second, config.residual_scale)
                 for name, matrix in matrices.items():
-                    layer.set_submodule(
-                        name, quantize_linear(matrix) if name in GATES else _Unfitted(name, matrix, fitter)
-                    )
-                inexact = layer(inexact, waves, attend_again, embedding, 0)
+                    replacement = quantize_linear(matrix) if name in GATES else _Unfitted(name, matrix, fitter)
+                    layer.set_submodule(name, replacement)
+                inexact = layer(inexact, sincos, attend_again, embedding, 0)
             show(done, "")
 
 
@@ -84,9 +83,7 @@ class _Fitter:
         if (norm := _ADDS_TO.get(name, "")) in self._first:
             pull += _sum_of_products(self._first[norm] - self._second[norm], x) / self._residual_scale
         target = weight + CORRECTION * torch.linalg.solve(self._hessian, pull.T).T
-        self._layer.set_submodule(
-            name, result := Quantized(round_to_int4(target, self._hessian), matrix.effective_bias)
-        )
+        self._layer.set_submodule(name, result := Quantized(round_to_int4(target, self._hessian), matrix.bias))
         return result
 
 
@@ -103,11 +100,11 @@ class _Unfitted(Linear):
 
     def __init__(self, name: str, matrix: Linear, fitter: _Fitter) -> None:
         super().__init__(matrix.outputs, matrix.inputs)
-        self._fit, self._matrix = partial(fitter.fit, name, matrix), matrix
+        self._fit, self._matrix, self.bias = partial(fitter.fit, name, matrix), matrix, None
 
     def dense(self) -> Tensor:
         return self._matrix.dense()
 
     def forward(self, x: Tensor) -> Tensor:
         result = self._fit(x)
-        return kernels.linear(x, result.dense(), result.effective_bias)
+        return kernels.linear(x, result.dense(), result.bias)

@@ -55,11 +55,11 @@ def _round_in_turn(weight: Tensor, steps: Tensor, compensation: Tensor) -> Tenso
 
 def _refitted(weight: Tensor, integers: Tensor, scales: Tensor, hessian: Tensor) -> Tensor:
     """Given the integers, the scales are a least-squares problem. One sweep over the groups nearly solves it."""
-    slopes, scales = (weight - (integers * scales[..., None]).flatten(1)) @ hessian, scales.clone()
+    gradient, scales = (weight - (integers * scales[..., None]).flatten(1)) @ hessian, scales.clone()
     for group, own in enumerate(integers.unbind(1)):
         inputs = slice(group * GROUP, (group + 1) * GROUP)
         pull = own @ hessian[inputs]
-        change = (slopes[:, inputs] * own).sum(1) / (pull[:, inputs] * own).sum(1).clamp_(min=1e-20)
+        change = (gradient[:, inputs] * own).sum(1) / (pull[:, inputs] * own).sum(1).clamp_(min=1e-20)
         scales[:, group] += change
-        slopes.addcmul_(pull, change[:, None], value=-1)
+        gradient.addcmul_(pull, change[:, None], value=-1)
     return scales

@@ -26,7 +26,6 @@ SLAB = 64 * LANES  # outputs rounded at a time, which bounds the fp32 scratch of
 class Quantized(Linear):
     values: Tensor
     scales: Tensor
-    bias: Tensor | None
 
     def __init__(self, packed: QuantizedWeight, bias: Tensor | None) -> None:
         super().__init__(packed.outputs, packed.inputs)
@@ -47,10 +46,6 @@ class Quantized(Linear):
     def dense(self) -> Tensor:
         return dequantize(self.packed)
 
-    @property
-    def effective_bias(self) -> Tensor | None:
-        return self.bias
-
 
 def quantize_linear(source: Linear, bits: int = 8, peaks: dict[int, int] = SERVING_PEAK) -> Quantized:
     weight, shape = source.dense().detach(), (-(-source.outputs // LANES), -(-source.inputs // GROUP))
@@ -58,7 +53,7 @@ def quantize_linear(source: Linear, bits: int = 8, peaks: dict[int, int] = SERVI
     scales, values = empty((*shape, LANES), dtype=torch.float16), empty((*shape, bits, LANES, 4), dtype=torch.int8)
     for slab, *parts in zip(weight.split(SLAB), values.split(SLAB // LANES), scales.split(SLAB // LANES), strict=True):
         kernels.quantize_into(slab, peaks[bits], *parts)
-    return Quantized(QuantizedWeight(values, scales, source.outputs, source.inputs), source.effective_bias)
+    return Quantized(QuantizedWeight(values, scales, source.outputs, source.inputs), source.bias)
 
 
 def quantized_bytes(config: ModelConfig, bits: int) -> int:
@@ -72,9 +67,9 @@ def quantized_bytes(config: ModelConfig, bits: int) -> int:
 def layer_quantizer(bits: int, peaks: dict[int, int]) -> Convert:
     """Quantizes the layers' matrices. With `TRAINING_PEAK` that is the frozen base of QLoRA (Dettmers et al., 2023)."""
 
-    def convert(name: str, projection: Linear) -> Linear:
+    def convert(name: str, linear: Linear) -> Linear:
         own = 8 if name.endswith(GATES) else bits
-        return quantize_linear(projection, own, peaks) if name.startswith("layers.") else projection
+        return quantize_linear(linear, own, peaks) if name.startswith("layers.") else linear
 
     return convert
 
@@ -105,8 +100,8 @@ class ServingCopy:
 
     @torch.no_grad()
     def refresh(self) -> None:
-        for name, projection in named_linears(self._source.layers):
-            self.model.layers.set_submodule(name, quantize_linear(projection))
+        for name, linear in named_linears(self._source.layers):
+            self.model.layers.set_submodule(name, quantize_linear(linear))
         if any(parameter.requires_grad for parameter in self._source.embedding.parameters()):
             fresh = quantize_vocabulary(self._source.twin())
             for name in "embedding", "unembedding", "norm", "per_layer":

@@ -103,8 +103,8 @@ class Value:
         return self._map(Kind.NORM, weight=weight.float(), bias=None if bias is None else bias.float(), number=eps)
 
     def sincos(self, frequencies: Tensor, amplitude: float, growth: QueryScaling) -> "Value":
-        width, height = 2 * frequencies.shape[1], {"number": amplitude, "rate": growth.rate, "window": growth.period}
-        return self._map(Kind.SINCOS, width, weight=frequencies, width=width, **height)
+        width, scaling = 2 * frequencies.shape[1], {"number": amplitude, "rate": growth.rate, "window": growth.period}
+        return self._map(Kind.SINCOS, width, weight=frequencies, width=width, **scaling)
 
     def rope(self, sincos: "Value") -> "Value":
         return self._map(Kind.ROPE, y=sincos, y_stride=sincos.stride, y_width=sincos.width)
@@ -128,14 +128,12 @@ class Value:
         return self._by_head(Kind.CONCAT, self.heads, self.width + y.width, y=y, y_stride=y.stride, y_width=y.width)
 
     def per_head_linear(self, weight: Tensor) -> "Value":
-        return self._by_head(
-            Kind.PER_HEAD_LINEAR, self.heads, weight.shape[1], weight=weight.float(), y_width=weight.shape[1]
-        )
+        outputs = weight.shape[1]
+        return self._by_head(Kind.PER_HEAD_LINEAR, self.heads, outputs, weight=weight.float(), y_width=outputs)
 
     def route(self, weight: Tensor, bias: Tensor, config: MoEConfig) -> "Value":
-        settings = {
-            name: getattr(config, name) for name in ("active", "groups", "active_groups", "normalised", "softmax")
-        }
+        names = "active", "groups", "active_groups", "normalised", "softmax"
+        settings = {name: getattr(config, name) for name in names}
         size = 2 * config.active + config.experts + config.groups
         routing = self.per_head_linear(weight[None])._map(Kind.ROUTE, size, bias=bias, number=config.scale, **settings)
         self.recorder.active[routing.number] = config.active
@@ -145,8 +143,8 @@ class Value:
         """Nothing is copied: a row's one head, padded to whole groups, stands for all its experts' inputs."""
         return replace(self, width=self.stride)
 
-    def grouped_linear(self, routing: "Value", projections: Sequence[Any]) -> "Value":
-        weights: list[QuantizedWeight] = [projection.packed for projection in projections]
+    def grouped_linear(self, routing: "Value", experts: Sequence[Any]) -> "Value":
+        weights: list[QuantizedWeight] = [expert.packed for expert in experts]
         bits, outputs, active = weights[0].bits, weights[0].outputs, self.recorder.active[routing.number]
         self.recorder.memory += [tensor for weight in weights for tensor in weight[:2]]
         return self.recorder.quantized(self, bits)[0]._by_head(

@@ -31,7 +31,7 @@ class ReplayRunner:
     def __init__(self, model: Transformer, scheduler: Scheduler) -> None:
         self._config, self._scheduler, width = model.config, scheduler, scheduler.page_table.shape[1]
         self._threads = torch.get_num_threads()
-        self.pages: dict[int, tuple[Tensor, Tensor]] = {}
+        self.kv_cache: dict[int, tuple[Tensor, Tensor]] = {}
         self.states: list[Tensor] = []
         self._caches: dict[int, dict[str, Any]] = {}
 
@@ -53,10 +53,8 @@ class ReplayRunner:
             (heads, key_width, value_width), (pool, table) = mixer.cached, scheduler.pages_of(mixer)
             keys = lazy_zeros(pool.count * heads * PAGE * key_width, torch.float16)
             values = lazy_zeros(pool.count * heads * PAGE * round_up(value_width, GROUP), torch.float16)
-            self.pages[layer] = (
-                keys.view(pool.count, heads, -1, PAGE).mT,
-                values.view(pool.count, len(values) // pool.count),
-            )
+            key_pages = keys.view(pool.count, heads, -1, PAGE).mT
+            self.kv_cache[layer] = key_pages, values.view(pool.count, len(values) // pool.count)
             own = {"keys": keys, "values": values if v else None}
             self._caches[layer] = own | {"table": torch.from_numpy(table), "kv_heads": heads}
         cache = self._caches[layer if mixer.source is None else mixer.source]

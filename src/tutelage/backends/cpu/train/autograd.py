@@ -105,9 +105,8 @@ class RmsNorm(torch.autograd.Function):
         rows, y, ctx.dtype = _rows(x), x.new_empty(x.shape, dtype=dtype), x.dtype
         unit = rows.new_empty(rows.shape, dtype=dtype) if any(ctx.needs_input_grad) else None
         scales = x.new_empty(len(rows), dtype=torch.float32)
-        _call(
-            Kind.RMS_NORM, len(rows), (rows, weight.contiguous(), y.view(rows.shape), unit, scales), [x.shape[-1]], eps
-        )
+        matrices = rows, weight.contiguous(), y.view(rows.shape), unit, scales
+        _call(Kind.RMS_NORM, len(rows), matrices, [x.shape[-1]], eps)
         ctx.save_for_backward(unit, scales, weight)
         return y
 
@@ -151,12 +150,8 @@ class Glu(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         x, up = ctx.saved_tensors
         grad_x, grad_up = x.new_empty(x.shape), up.new_empty(up.shape)
-        _call(
-            Kind.GLU_BACKWARD,
-            x.numel() // x.shape[-1],
-            [_rows(each) for each in (x, up, grad, grad_x, grad_up)],
-            ctx.sizes,
-        )
+        matrices = [_rows(each) for each in (x, up, grad, grad_x, grad_up)]
+        _call(Kind.GLU_BACKWARD, x.numel() // x.shape[-1], matrices, ctx.sizes)
         return grad_x, grad_up, None
 
 
