@@ -39,11 +39,8 @@ def on_ranks[T](stage: Command[T]) -> Command[T]:
     def launched(data: Any, options: Any, reporter: Reporter) -> T:
         if (given := int(os.environ.get("WORLD_SIZE", 1))) > 1:
             return _as_a_rank(stage, data, options, reporter, given)
-        return (
-            _spawned(launched, data, options, reporter, ranks)
-            if (ranks := _ranks(options)) > 1
-            else stage(data, options, reporter)
-        )
+        ranks = _ranks(options)
+        return _spawned(launched, data, options, reporter, ranks) if ranks > 1 else stage(data, options, reporter)
 
     return launched
 
@@ -71,13 +68,11 @@ def _as_a_rank[T](stage: Command[T], data: Any, options: FitOptions, reporter: R
     try:
         return stage(data, replace(options, dp=replicas), reporter if world.is_main_process() else SILENT)
     except RuntimeError as error:
-        if not any(
-            isinstance(cause, dist.DistError) or "gloo" in str(cause).lower() for cause in (error, error.__cause__)
-        ):
+        causes = error, error.__cause__
+        if not any(isinstance(cause, dist.DistError) or "gloo" in str(cause).lower() for cause in causes):
             raise
-        raise Stranded(
-            f"Rank {world.rank()} lost touch with another, which has died or is cut off. {_RESUME}"
-        ) from None
+        lost = f"Rank {world.rank()} lost touch with another, which has died or is cut off."
+        raise Stranded(f"{lost} {_RESUME}") from None
 
 
 class Stranded(UserError):
@@ -99,13 +94,8 @@ def _spawned[T](stage: Command[T], data: Any, options: FitOptions, reporter: Rep
         except processes.ProcessExitedException as failure:
             died = UserError(f"Rank {failure.error_index} was ended by {failure.signal_name or 'an error'}. {_RESUME}")
         outcomes = [pickle.loads(path.read_bytes()) for path in sorted(folder.glob("outcome-*"))]
-    # Report the root cause, not the lost connections that followed.
-    errors = sorted(
-        filter(None, [*(o for o in outcomes if isinstance(o, BaseException)), died]),
-        key=lambda e: isinstance(e, Stranded),
-    )
-    if errors:
-        raise errors[0]
+    if errors := [outcome for outcome in (*outcomes, died) if isinstance(outcome, BaseException)]:
+        raise min(errors, key=lambda error: isinstance(error, Stranded))  # the root cause, not a lost connection
     return outcomes[0]
 
 

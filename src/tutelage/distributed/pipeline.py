@@ -69,9 +69,8 @@ def through_pipeline(
     module = _Stage(model, objective, [*batches, *[None] * stages], first, last)
     shape = 1, max(len(batch.tokens) for batch in batches), model.config.hidden_size
     given, made = (torch.empty(size, device=device, requires_grad=True) for size in (shape, (1,) if last else shape))
-    stage = PipelineStage(
-        module, index, stages, device, (given.detach() if first else given,), (made,), group=mesh.get_group()
-    )
+    given = given.detach() if first else given
+    stage = PipelineStage(module, index, stages, device, (given,), (made,), group=mesh.get_group())
     schedule = Schedule1F1B(stage, count, loss_fn=lambda loss, _: (scale or 1) * loss.sum(), scale_grads=False)
     numbers, blank = torch.arange(count, device=device), torch.zeros(shape, device=device).expand(count, -1, -1)
     (schedule.step if scale else schedule.eval)(*[blank] * first, target=numbers if last else None, number=numbers)

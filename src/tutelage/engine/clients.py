@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import batched
+from itertools import batched, groupby
 from typing import Any, NamedTuple
 
 from tutelage.console import SILENT, Reporter
@@ -76,11 +76,8 @@ class LocalClient:
             return Answer(text, ending, thought)
         schemas = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in row.tools}
         text, parts = CallReader(self.llm.encoder.call_format, schemas, []).push(text, final=True)
-        calls = [
-            {"name": first.name, "arguments": "".join(part.arguments for part in parts if part.number == first.number)}
-            for first in parts
-            if first.name
-        ]
+        by_call = (list(group) for _, group in groupby(parts, lambda part: part.number))
+        calls = [{"name": own[0].name, "arguments": "".join(part.arguments for part in own)} for own in by_call]
         if not all(call["arguments"] for call in calls):  # cut off right after its name
             return Answer("", _MALFORMED)
         return _checked({"content": text, "reasoning_content": thought, "tool_calls": calls or None}, ending)
@@ -100,10 +97,8 @@ class EndpointClient:
         except Exception as error:  # a malformed address, for which the client has no error of its own
             raise UserError(f"Cannot reach {self._url}: {error}") from None
         # The client makes headers of the user's OPENAI_* variables, none of which is meant for this address.
-        key, plain = os.environ.get(KEY_VARIABLE), ("Accept", "Content-Type", "User-Agent")
-        self._headers: dict[str, Any] = {
-            name: openai.omit for name in self._client.default_headers if name not in plain
-        }
+        key, plain = os.environ.get(KEY_VARIABLE), {"Accept", "Content-Type", "User-Agent"}
+        self._headers: dict[str, Any] = dict.fromkeys(self._client.default_headers.keys() - plain, openai.omit)
         self._headers["Authorization"] = f"Bearer {key}" if key else openai.omit
         self._reporter = reporter
         self._rejected: set[str] = set()  # request fields that this endpoint has refused

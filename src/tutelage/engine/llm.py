@@ -58,9 +58,8 @@ class LLM:
         precision = "fp32" if options.quant == "none" else BACKENDS[self.device].serving_precision()
         draft = self._draft(locate(options.draft), options.quant, precision) if options.draft else None
         weights, self.quant = self._weights(source, options.quant, precision)
-        self.engine = Engine(
-            weights, options.cache_mb * 2**20, window=options.window, speculate=options.speculation == "on", draft=draft
-        )
+        cache_bytes, speculate = options.cache_mb * 2**20, options.speculation == "on"
+        self.engine = Engine(weights, cache_bytes, window=options.window, speculate=speculate, draft=draft)
         self._defaults = load_sampling(source)
         self._live: dict[Request, Reply] = {}
         self._lock = threading.RLock()

@@ -1,8 +1,9 @@
 """Frozen fp32 weights, in the layout that their backend decodes fastest."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
-from tutelage.backends import Backend
 from tutelage.models.linear import Linear, named_linears
 from tutelage.models.mla import MLA
 from tutelage.models.transformer import Transformer
@@ -11,9 +12,9 @@ from tutelage.models.transformer import Transformer
 class Prepacked(Linear):
     weight: Tensor
 
-    def __init__(self, source: Linear, backend: Backend) -> None:
+    def __init__(self, source: Linear, weight: Tensor, function: Callable[..., Tensor]) -> None:
         super().__init__(source.outputs, source.inputs)
-        weight, self._linear = backend.prepack(source.dense().detach())
+        self._linear = function
         self.register_buffer("weight", weight)
         self.register_buffer("bias", None if source.bias is None else source.bias.detach())
 
@@ -29,6 +30,6 @@ class Prepacked(Linear):
 def prepack(model: Transformer) -> None:
     """Prepack the layers' matrices, except MLA's up-projection, which decoding reads as a plain tensor."""
     read = {id(module.kv_up) for module in model.layers.modules() if isinstance(module, MLA)}
-    for name, linear in named_linears(model.layers) if model.backend.prepacks else ():
-        if id(linear) not in read:
-            model.layers.set_submodule(name, Prepacked(linear, model.backend))
+    for name, linear in named_linears(model.layers):
+        if model.backend.prepack and id(linear) not in read:
+            model.layers.set_submodule(name, Prepacked(linear, *model.backend.prepack(linear.dense().detach())))

@@ -191,9 +191,8 @@ class Scheduler:
         return True
 
     def _is_long(self, sequence: Sequence) -> bool:
-        return (
-            min(self._max_seq_len if sequence.shifted else len(sequence.tokens), self._max_seq_len) > self._long_after
-        )
+        length = self._max_seq_len if sequence.shifted else min(len(sequence.tokens), self._max_seq_len)
+        return length > self._long_after
 
     def _first_in_window(self, position: int) -> int:
         """The number of the first page that sliding-window layers read at a position."""

@@ -54,11 +54,10 @@ def evaluate_with_judge(
     results = run_models(model, rows, options, reporter, predict, shots, with_drift=False)
     differing = {i: (s.answer, s.against or "") for i, s in results.samples().items() if s.answer != s.against}
     cases = [_case(rows[i], *order) for i, pair in differing.items() for order in (pair, (pair[1], pair[0]))]
-    margins = (
-        _votes(judge, cases, reporter)
-        if isinstance(judge, EndpointClient)
-        else _log_odds(judge, cases, options, reporter)
-    )
+    if isinstance(judge, EndpointClient):
+        margins = _votes(judge, cases, reporter)
+    else:
+        margins = _log_odds(judge, cases, options, reporter)
     decided, split = results.new, 0
     for i in differing:
         first, second = next(margins), next(margins)

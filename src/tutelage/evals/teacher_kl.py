@@ -44,10 +44,9 @@ def evaluate_teacher_kl(model: Model, rows: list[Row], options: EvalOptions, rep
             indices = [owner[id(example)] for example in batch.examples]
             teacher_hidden, targets = batch.by_example(teacher.hidden(batch)), batch.by_example(batch.targets)
             for kl, student in zip(sums, students, strict=True):
+                head = student.lm_head(torch.float32)
                 for at, hidden in enumerate(batch.by_example(hidden_at_targets(student, batch))):
-                    kl[indices[at]] += loss(
-                        hidden, student.lm_head(torch.float32), teacher_hidden[at], targets[at]
-                    ).item()
+                    kl[indices[at]] += loss(hidden, head, teacher_hidden[at], targets[at]).item()
             for index, example in zip(indices, batch.examples, strict=True):
                 counts[index] += len(example.targets)
     del teacher, students

@@ -30,9 +30,8 @@ def collapsed(rollouts: list[Rollout], rewards: Rewards, max_same: float, report
         return None
     if _is_label(answer, rollouts, rewards):
         return None
-    reporter.say(
-        f"The repeated answer is {reprlib.repr(answer)}."
-    )  # the reason is stored with the model, so it quotes nothing
+    # The reason is stored with the model, so only this message quotes the user's data.
+    reporter.say(f"The repeated answer is {reprlib.repr(answer)}.")
     return (
         f"the answers have collapsed: {times} of {len(rollouts)}, to different prompts, are the same. "
         "Mend the reward or raise --kl; --max-same 0 turns this guard off"

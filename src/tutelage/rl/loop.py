@@ -32,8 +32,8 @@ class Method:
 
 
 @dataclass(frozen=True)
-class _Look:
-    """What the weights do before a step changes them. `alarm` is a guard's reason to stop."""
+class _Experience:
+    """A step's scored rollouts, and their metrics. `alarm` is a guard's reason to stop."""
 
     minibatches: list[Minibatch]
     metrics: dict[str, Any]
@@ -48,11 +48,10 @@ def reinforce(method: Method, train: list[Prompt], held: list[Prompt], folder: R
     trainer, options = method.policy.trainer, method.policy.options
     schedule, every = Schedule(len(train), 0, options), min(CHECK_EVERY, math.ceil(trainer.steps / 4))
 
-    def look(checking: bool) -> _Look:
+    def collect(checking: bool) -> _Experience:
+        prompts = schedule.full_batch(train, trainer.step + 1)
         try:
-            return _look(
-                method, schedule.full_batch(train, trainer.step + 1), held[:CHECK_PROMPTS], checking, folder.reporter
-            )
+            return _collect(method, prompts, held[:CHECK_PROMPTS], checking, folder.reporter)
         except RewardError as error:
             run.save()
             raise RewardError(f"{error}\nStep {trainer.step} is saved. Mend the reward, and add --resume.") from error
@@ -60,16 +59,18 @@ def reinforce(method: Method, train: list[Prompt], held: list[Prompt], folder: R
     given: set[str] = set()
     with Run(folder, trainer, options, method.whole) as run:
         while not run.finished:
-            seen = look(checking=trainer.step % every == 0)
-            for advice in _advice(seen.metrics, options):
+            experience = collect(checking=trainer.step % every == 0)
+            for advice in _advice(experience.metrics, options):
                 if advice not in given:
                     given.add(advice)
                     folder.reporter.say(f"Step {trainer.step + 1}: {advice}")
-            metrics = method.learn(seen.minibatches) | seen.metrics
-            alarm = seen.alarm or guards.strayed(metrics.get("kl"), options.max_kl)
-            run.record(metrics, sum(len(rollout.example.tokens) for rollout in flattened(seen.minibatches)), alarm)
+            metrics = method.learn(experience.minibatches) | experience.metrics
+            alarm = experience.alarm or guards.strayed(metrics.get("kl"), options.max_kl)
+            run.record(
+                metrics, sum(len(rollout.example.tokens) for rollout in flattened(experience.minibatches)), alarm
+            )
         if trainer.step == trainer.steps and not run.stopped:
-            return look(checking=True).alarm
+            return collect(checking=True).alarm
     return run.stopped
 
 
@@ -80,7 +81,9 @@ def _advice(metrics: dict[str, Any], options: RlOptions) -> Iterator[str]:
         yield "most answers are cut off and penalised, which teaches brevity. If they need room, raise --max-tokens."
 
 
-def _look(method: Method, prompts: list[Prompt], held: list[Prompt], checking: bool, reporter: Reporter) -> _Look:
+def _collect(
+    method: Method, prompts: list[Prompt], held: list[Prompt], checking: bool, reporter: Reporter
+) -> _Experience:
     """A check also measures the KL and the held-out reward, and keeps the weights if they are the best that pass."""
     policy, trainer, options = method.policy, method.policy.trainer, method.policy.options
     size = options.group_size
@@ -99,7 +102,7 @@ def _look(method: Method, prompts: list[Prompt], held: list[Prompt], checking: b
     alarm = guards.strayed(metrics.get("kl"), options.max_kl)
     alarm = alarm or guards.collapsed(rollouts, policy.rewards, options.max_same, reporter)
     if not checking:
-        return _Look(minibatches, metrics, alarm)
+        return _Experience(minibatches, metrics, alarm)
 
     merit = float(trainer.step)  # with nothing held out, later is better
     if held:
@@ -115,4 +118,4 @@ def _look(method: Method, prompts: list[Prompt], held: list[Prompt], checking: b
         trainer.consider(sys.float_info.max)
     elif not alarm:
         trainer.consider(-merit)
-    return _Look(minibatches, metrics, alarm)
+    return _Experience(minibatches, metrics, alarm)

@@ -27,13 +27,13 @@ def equivalent(answer: str, reference: str) -> bool:
         if not _workers or _workers[0].poll() is not None:
             _start()
         try:
-            verdict = _ask(answer, reference, TIMEOUT)
-        except BaseException:  # after Ctrl-C, the next comparison would read this one's verdict
+            equal = _ask(answer, reference, TIMEOUT)
+        except BaseException:  # after Ctrl-C, the next comparison would read this one's result
             _stop()
             raise
-        if verdict is None:
+        if equal is None:
             _stop()
-        return bool(verdict)
+        return bool(equal)
 
 
 def _start() -> None:
@@ -48,10 +48,10 @@ def _start() -> None:
 
 def _ask(answer: str, reference: str, timeout: float) -> bool | None:
     """None if the worker ended without answering."""
-    requests, verdicts = _workers[0].stdin, _workers[0].stdout
-    assert requests and verdicts
+    requests, results = _workers[0].stdin, _workers[0].stdout
+    assert requests and results
     print(json.dumps([answer, reference, timeout]), file=requests, flush=True)
-    return {"True": True, "False": False}.get(verdicts.readline().strip())
+    return {"True": True, "False": False}.get(results.readline().strip())
 
 
 @atexit.register

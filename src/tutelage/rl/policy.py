@@ -32,24 +32,15 @@ GROUP_TOKENS = 768  # of answers that share one computation of their prompt: mor
 class Policy:
     """`reference` is the starting model. Under LoRA the two share their weights, as do reward models made from it."""
 
-    def __init__(
-        self, trainable_model: TrainableModel, rewards: Rewards, options: RlOptions, kl_in_loss: float = 0.0
-    ) -> None:
+    def __init__(self, model: TrainableModel, rewards: Rewards, options: RlOptions, kl_in_loss: float = 0.0) -> None:
         assert options.steps and options.lr
-        self.options, self.encoder, self.rewards, self._kl_in_loss = (
-            options,
-            trainable_model.encoder,
-            rewards,
-            kl_in_loss,
-        )
-        base = trainable_model.base()
-        rewards.load(None if trainable_model.shards else base.model, mapped=trainable_model.shards)
-        self.model = trainable_model.trainable(
-            base
-        )  # before anything that it may copy is rounded to the run's precision
-        self.reference = trainable_model.placed(base.model)
+        self.options, self.encoder, self.rewards, self._kl_in_loss = options, model.encoder, rewards, kl_in_loss
+        base = model.base()
+        rewards.load(None if model.shards else base.model, mapped=model.shards)
+        self.model = model.trainable(base)  # before anything that it may copy is rounded to the run's precision
+        self.reference = model.placed(base.model)
         for scorer in rewards.models:
-            scorer.placement = trainable_model.placed(scorer.model)
+            scorer.placement = model.placed(scorer.model)
         self.trainer = Trainer(self.model, self._loss, steps=options.steps, lr=options.lr, seed=options.seed)
         self._logprobs = partial(target_logprobs, temperature=options.temperature)
         self._actor = Actor(self.model, int8=options.rollouts == "int8")

@@ -33,7 +33,8 @@ class Divergence:
         matrix = head.matrix[: len(self.teacher_head.matrix)]
         # Gemma 3's text models have no row for the tokenizer's last token, which stands for an image.
         loss = replace(self, teacher_head=self.teacher_head._replace(matrix=self.teacher_head.matrix[: len(matrix)]))
-        return _Chunked.apply(hidden, matrix, head.cap, teacher_hidden, targets, loss, torch.is_grad_enabled())
+        matrix = matrix if torch.is_grad_enabled() else matrix.detach()  # or its gradient would be computed anyway
+        return _Chunked.apply(hidden, matrix, head.cap, teacher_hidden, targets, loss)
 
     def of_logits(self, logits: Tensor, teacher_hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """The summed loss, and its gradient with respect to the logits [N, V]."""
@@ -61,22 +62,15 @@ class _Chunked(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        head: Tensor,
-        cap: float | None,
-        teacher_hidden: Tensor,
-        targets: Tensor,
-        loss: Divergence,
-        needs_grad: bool,
+        ctx: Any, hidden: Tensor, head: Tensor, cap: float | None, teacher: Tensor, targets: Tensor, loss: Divergence
     ) -> Tensor:
         total = hidden.new_zeros((), dtype=torch.float32)
-        grad_hidden = torch.empty_like(hidden) if needs_grad else None
-        grad_head = torch.zeros_like(head) if needs_grad and ctx.needs_input_grad[1] else None
+        grad_hidden = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
+        grad_head = torch.zeros_like(head) if ctx.needs_input_grad[1] else None
         size = max(MIN_ROWS, most_logits(hidden) // len(head))
         for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
             logits = LMHead(head, cap).logits(hidden[rows])
-            part, grad_logits = loss.of_logits(logits, teacher_hidden[rows], targets[rows])
+            part, grad_logits = loss.of_logits(logits, teacher[rows], targets[rows])
             total, grad_logits = total + part, LMHead(head, cap).before_cap(grad_logits, logits)
             if grad_hidden is not None:
                 grad_hidden[rows] = matmul(grad_logits, head)
@@ -87,4 +81,4 @@ class _Chunked(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if saved is None else saved * grad for saved in ctx.gradients), *[None] * 5
+        return *(None if saved is None else saved * grad for saved in ctx.gradients), *[None] * 4

@@ -25,11 +25,8 @@ class Shards:
     def __init__(self, folder: Path, name: str, corpus: Corpus, encoder: ChatEncoder) -> None:
         self._folder, self._name = folder, name
         if not (index := read_json(path := folder / f"{name}.json")):
-            index = {
-                "format_version": FORMAT_VERSION,
-                "shard_tokens": SHARD_TOKENS,
-                "tokens": self._write(corpus, encoder),
-            }
+            tokens = self._write(corpus, encoder)
+            index = {"format_version": FORMAT_VERSION, "shard_tokens": SHARD_TOKENS, "tokens": tokens}
             write_json(path, index)
         check_version(path, index["format_version"], FORMAT_VERSION)
         self.tokens, self._size = index["tokens"], index["shard_tokens"]
@@ -58,17 +55,17 @@ def _tokens(corpus: Corpus, encoder: ChatEncoder) -> Iterator[int]:
     start, end, opens, done = encoder.raw("a")[0], encoder.end_of_text, True, 0
     with corpus.reporter.progress("Tokenizing, in kB", corpus.size // 1000) as show:
         for batch in _batches(corpus):
-            for piece, tokens in zip(batch, encoder.texts([piece.text for piece in batch]), strict=True):
-                yield from start * opens + tokens + [end] * piece.last
-                opens, done = piece.last, done + len(piece.text.encode())
+            for chunk, tokens in zip(batch, encoder.texts([chunk.text for chunk in batch]), strict=True):
+                yield from start * opens + tokens + [end] * chunk.last
+                opens, done = chunk.last, done + len(chunk.text.encode())
             show(min(done, corpus.size) // 1000, "")
 
 
-def _batches(pieces: Iterable[Chunk]) -> Iterator[list[Chunk]]:
+def _batches(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
     batch, size = [], 0
-    for piece in pieces:
-        batch.append(piece)
-        if (size := size + len(piece.text)) >= _BATCH_CHARACTERS:
+    for chunk in chunks:
+        batch.append(chunk)
+        if (size := size + len(chunk.text)) >= _BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0
     yield batch

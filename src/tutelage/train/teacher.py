@@ -1,7 +1,7 @@
 """A model whose distributions a student learns."""
 
-import math
 from dataclasses import replace
+from itertools import batched
 from pathlib import Path
 
 import torch
@@ -54,15 +54,11 @@ class Teacher:
         """Write the hidden states of these examples to disk, unless they are there, and then free the layers."""
         assert self._model
         examples = [replace(example, columns={"teacher": [number]}) for number, example in enumerate(examples)]
-        self._shards = [
-            folder / f"hidden-{shard:05}.safetensors" for shard in range(math.ceil(len(examples) / SHARD_EXAMPLES))
-        ]
         with reporter.progress("Teacher", len(examples)) as show:
-            for shard, path in enumerate(self._shards):
+            for shard, part in enumerate(batched(examples, SHARD_EXAMPLES)):
+                self._shards.append(path := folder / f"hidden-{shard:05}.safetensors")
                 states: dict[str, Tensor] = {}
-                for batch in Placement(self._model).batches(
-                    [] if path.exists() else examples[shard * SHARD_EXAMPLES : (shard + 1) * SHARD_EXAMPLES]
-                ):
+                for batch in Placement(self._model).batches([] if path.exists() else part):
                     for example, own in zip(batch.examples, batch.by_example(self.hidden(batch)), strict=True):
                         states[str(example.columns["teacher"][0])] = own.clone()
                     show(shard * SHARD_EXAMPLES + len(states), "")

@@ -24,10 +24,16 @@ from tutelage.packing import GROUP, LANES, QuantizedWeight
 USE_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
+def _prepack(weight: Tensor) -> tuple[Tensor, Callable[..., Tensor]]:
+    """In oneDNN's layout for 16 rows. oneDNN would otherwise reorder the weight at every step."""
+    linear = partial(torch.ops.mkldnn._linear_pointwise.default, attr="none", scalars=[], algorithm="")
+    return torch.ops.mkldnn._reorder_linear_weight(weight, 16), linear
+
+
 class CpuBackend(Backend):
     name = "cpu"
     serves_quantized = prefers_int8 = uses_host_memory = True
-    prepacks = USE_ONEDNN
+    prepack = staticmethod(_prepack) if USE_ONEDNN else None
     micro_batch_tokens = 512
 
     def max_ranks(self) -> None:
@@ -51,11 +57,6 @@ class CpuBackend(Backend):
 
     def empty_weight(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
         return allocate(shape, dtype)
-
-    def prepack(self, weight: Tensor) -> tuple[Tensor, Callable[..., Tensor]]:
-        """In oneDNN's layout for 16 rows. oneDNN would otherwise reorder the weight at every step."""
-        linear = partial(torch.ops.mkldnn._linear_pointwise.default, attr="none", scalars=[], algorithm="")
-        return torch.ops.mkldnn._reorder_linear_weight(weight, 16), linear
 
     def quantize_into(self, weight: Tensor, peak: int, values: Tensor, scales: Tensor) -> None:
         from tutelage.backends.cpu.quantize import quantize_into

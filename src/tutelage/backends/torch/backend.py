@@ -28,7 +28,8 @@ class Backend:
     serves_by_default = True  # whether `--device auto` takes it for inference
     serves_quantized = False  # whether it has kernels for INT8 and INT4 weights
     prefers_int8 = False  # whether serving and rollouts quantize by default
-    prepacks = False  # whether `prepack` makes fp32 weights faster to decode with
+    # A frozen fp32 weight -> a layout of it that decodes faster, and the `F.linear` that takes that layout.
+    prepack: Callable[[Tensor], tuple[Tensor, Callable[..., Tensor]]] | None = None
 
     micro_batch_tokens = 1024  # more costs memory and gains no speed
     overhead_bytes = 0.45e9  # the libraries' own memory
@@ -72,10 +73,6 @@ class Backend:
     def empty_weight(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
         """Memory for a quantized weight."""
         return torch.empty(shape, dtype=dtype, device=device)
-
-    def prepack(self, weight: Tensor) -> tuple[Tensor, Callable[..., Tensor]]:
-        """A frozen weight in the layout that decodes fastest, and the `F.linear` that takes it."""
-        return weight, F.linear
 
     matmul = staticmethod(ops.matmul)
 

@@ -9,6 +9,6 @@ def loss(results: Results) -> Score:
 
 METRICS = [
     Metric("loss", "Loss", ".3f", ("answers", "text"), loss, priority=1, sign=-1),
-    Metric("corrections", "Loss on corrections", ".3f", (), loss, sign=-1),  # `improve` picks these two's rows
+    Metric("corrections", "Loss on corrections", ".3f", (), loss, sign=-1),  # `improve` picks the rows
     Metric("earlier", "Loss on earlier data", ".3f", (), loss, sign=-1),
 ]

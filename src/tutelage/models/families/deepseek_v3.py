@@ -16,22 +16,19 @@ _NAMES |= {"mixer.kv_up": "self_attn.kv_b_proj", "mlp.router.bias": "e_score_cor
 
 
 def parse(keys: Keys) -> ModelConfig:
-    width, heads, context = map(keys.take, ("hidden_size", "num_attention_heads", "max_position_embeddings"))
+    dim, heads, max_seq_len = map(keys.take, ("hidden_size", "num_attention_heads", "max_position_embeddings"))
     nope_dim, rope_dim, value_dim = map(keys.take, ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
     keys.expect(num_key_value_heads=heads, head_dim=rope_dim, qk_head_dim=nope_dim + rope_dim, moe_layer_freq=1)
     keys.expect(scoring_func="sigmoid", topk_method="noaux_tc")
     keys.skip("auto_map", "num_nextn_predict_layers", "num_mtp_layers")  # remote code and multi-token prediction
-    rope, mscale, _ = model_rope(keys, rope_dim, context)
+    rope, mscale, _ = model_rope(keys, rope_dim, max_seq_len)
     ranks = keys.take("kv_lora_rank"), keys.take("q_lora_rank", 1536, nullable=True)
     mla = MLAConfig(heads, *ranks, nope_dim, value_dim, rope, scale=mscale**2 / math.sqrt(nope_dim + rope_dim))
     mla = replace(mla, interleaved=keys.take("rope_interleave", True), bias=keys.take("attention_bias", False))
     activation = keys.activation()
     dense, expert = (MLPConfig(keys.take(f"{of}intermediate_size"), activation, True) for of in ("", "moe_"))
-    shared = (
-        replace(expert, intermediate_size=count * expert.intermediate_size)
-        if (count := keys.take("n_shared_experts", 1))
-        else None
-    )
+    shared_size = keys.take("n_shared_experts", 1) * expert.intermediate_size
+    shared = replace(expert, intermediate_size=shared_size) if shared_size else None
     routing = keys.take("n_group", 8), keys.take("topk_group", 4), keys.take("norm_topk_prob", True)
     moe = MoEConfig(keys.take("n_routed_experts"), keys.take("num_experts_per_tok"), expert, shared, *routing)
     moe, size = replace(moe, scale=keys.take("routed_scaling_factor", 2.5)), moe.experts / moe.groups
@@ -40,16 +37,16 @@ def parse(keys: Keys) -> ModelConfig:
     first = keys.take("first_k_dense_replace", 3)
     layers = tuple(LayerConfig(mla, dense if i < first else moe) for i in range(keys.take("num_hidden_layers")))
     eps, tied = keys.take("rms_norm_eps", 1e-6), keys.take("tie_word_embeddings", False)
-    return ModelConfig(keys.take("vocab_size"), width, context, layers, norm_eps=eps, tied=tied)
+    return ModelConfig(keys.take("vocab_size"), dim, max_seq_len, layers, norm_eps=eps, tied=tied)
 
 
-def preset(width: int, heads: int, depth: int, context: int) -> Json:
-    mla = {"q_lora_rank": round_up(3 * width // 4, GROUP), "kv_lora_rank": round_up(width // 2, GROUP)}
-    mla |= {"qk_nope_head_dim": width // heads, "qk_rope_head_dim": width // heads // 2, "v_head_dim": width // heads}
-    moe: Json = {"first_k_dense_replace": min(1, depth - 1), "moe_intermediate_size": round_up(width // 4, GROUP)}
+def preset(dim: int, heads: int, depth: int, max_seq_len: int) -> Json:
+    mla = {"q_lora_rank": round_up(3 * dim // 4, GROUP), "kv_lora_rank": round_up(dim // 2, GROUP)}
+    mla |= {"qk_nope_head_dim": dim // heads, "qk_rope_head_dim": dim // heads // 2, "v_head_dim": dim // heads}
+    moe: Json = {"first_k_dense_replace": min(1, depth - 1), "moe_intermediate_size": round_up(dim // 4, GROUP)}
     moe |= {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_shared_experts": 2, "n_group": 1, "topk_group": 1}
     moe |= {"routed_scaling_factor": 2.0, "num_nextn_predict_layers": 0}
-    return llama.preset(width, heads, depth, context) | mla | moe
+    return llama.preset(dim, heads, depth, max_seq_len) | mla | moe
 
 
 def limits(config: ModelConfig) -> Json:

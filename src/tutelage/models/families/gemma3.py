@@ -19,22 +19,23 @@ def sliding_layer(keys: Keys, window: int) -> tuple[AttentionConfig, MLPConfig]:
     return mixer, MLPConfig(keys.take("intermediate_size"), activation, gated=True)
 
 
-def gemma(keys: Keys, context: int, layers: Iterable[LayerConfig], vocab_size: int) -> ModelConfig:
-    width, cap = keys.take("hidden_size"), keys.take("final_logit_softcapping", None)
+def gemma(keys: Keys, max_seq_len: int, layers: Iterable[LayerConfig], vocab_size: int) -> ModelConfig:
+    hidden_size, cap = keys.take("hidden_size"), keys.take("final_logit_softcapping", None)
     eps, tied = keys.take("rms_norm_eps", 1e-6), keys.take("tie_word_embeddings", True)
-    config = ModelConfig(keys.take("vocab_size", vocab_size), width, context, tuple(layers), norm_eps=eps, tied=tied)
-    return replace(config, embedding_scale=math.sqrt(width), logit_cap=cap, output_norms=True)
+    vocab_size = keys.take("vocab_size", vocab_size)
+    config = ModelConfig(vocab_size, hidden_size, max_seq_len, tuple(layers), norm_eps=eps, tied=tied)
+    return replace(config, embedding_scale=math.sqrt(hidden_size), logit_cap=cap, output_norms=True)
 
 
 def parse(keys: Keys) -> ModelConfig:
-    (usual, mlp), context = sliding_layer(keys, 4096), keys.take("max_position_embeddings", 131_072)
+    (usual, mlp), max_seq_len = sliding_layer(keys, 4096), keys.take("max_position_embeddings", 131_072)
     scale, layers = keys.take("query_pre_attn_scalar", 256) ** -0.5, []
     ropes = rope_by_layer_type(keys, keys.take("rope_local_base_freq", 1e4), keys.take("rope_theta", 1e6))
     kinds = full_every(keys.take("sliding_window_pattern", 6), keys.take("num_hidden_layers"), SLIDING)
     for kind in keys.layer_types(kinds, *ropes):
-        rope, window = read_rope(ropes[kind], usual.head_dim, context)[0], usual.window if kind == SLIDING else None
+        rope, window = read_rope(ropes[kind], usual.head_dim, max_seq_len)[0], usual.window if kind == SLIDING else None
         layers.append(LayerConfig(replace(usual, rope=rope, window=window, scale=scale), mlp))
-    return gemma(keys, context, layers, 262_208)
+    return gemma(keys, max_seq_len, layers, 262_208)
 
 
 def llama_cpp_scale(config: ModelConfig) -> float:

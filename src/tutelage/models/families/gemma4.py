@@ -16,7 +16,7 @@ _NAMES |= {"inlet.norm": "post_per_layer_input_norm"}
 
 
 def parse(keys: Keys, window: int = 512, per_layer_size: int = 256) -> ModelConfig:
-    (usual, mlp), context = sliding_layer(keys, window), keys.take("max_position_embeddings")
+    (usual, mlp), max_seq_len = sliding_layer(keys, window), keys.take("max_position_embeddings")
     keys.choose("use_bidirectional_attention", "vision", ["vision"])  # only among an image's tokens
     depth = keys.take("num_hidden_layers")
     kinds = [*keys.layer_types(full_every(6, depth, SLIDING), FULL, SLIDING)[:-1], FULL]
@@ -36,23 +36,23 @@ def parse(keys: Keys, window: int = 512, per_layer_size: int = 256) -> ModelConf
         own = Keys(listed.get(index, {}))
         head_dim, kv_heads = own.take("head_dim", usual.head_dim), own.take("num_key_value_heads", usual.kv_heads)
         own.refuse_rest()
-        rope, source = read_rope(ropes.get(kind) or {}, head_dim, context)[0], None if index < owners else last[kind]
+        rope = read_rope(ropes.get(kind) or {}, head_dim, max_seq_len)[0]
+        source = None if index < owners else last[kind]
         mixer = replace(usual, kv_heads=kv_heads, head_dim=head_dim, rope=rope, scale=1.0, v_norm=True, source=source)
         mixer = replace(mixer, window=None, k_eq_v=k_eq_v) if kind == FULL else mixer
-        layers.append(
-            LayerConfig(mixer, mlp if index < owners else replace(mlp, intermediate_size=wider * mlp.intermediate_size))
-        )
-    config, width = gemma(keys, context, layers, 262_144), keys.take("hidden_size_per_layer_input", per_layer_size)
-    if keys.take("vocab_size_per_layer_input", config.vocab_size) != config.vocab_size and width:
+        size = mlp.intermediate_size * (1 if index < owners else wider)
+        layers.append(LayerConfig(mixer, replace(mlp, intermediate_size=size)))
+    config = gemma(keys, max_seq_len, layers, 262_144)
+    per_layer_size = keys.take("hidden_size_per_layer_input", per_layer_size)
+    if keys.take("vocab_size_per_layer_input", config.vocab_size) != config.vocab_size and per_layer_size:
         raise UserError("config.json has a vocab_size_per_layer_input that is not its vocab_size")
-    return replace(config, layer_scales=True, per_layer_size=width)
+    return replace(config, layer_scales=True, per_layer_size=per_layer_size)
 
 
 def spare_keys(config: ModelConfig) -> list[str]:
     """A checkpoint may keep K and V matrices for the layers that read another's."""
-    return [
-        f"layers.{i}.self_attn.{x}_" for i, own in enumerate(config.attentions) if own.source is not None for x in "kv"
-    ]
+    sharing = (index for index, mixer in enumerate(config.attentions) if mixer.source is not None)
+    return [f"layers.{index}.self_attn.{x}_" for index in sharing for x in "kv"]
 
 
 def metadata(config: ModelConfig) -> Json:

@@ -8,19 +8,19 @@ from tutelage.models.family import QKV, Family, GgufSpec, Json
 
 
 def parse(keys: Keys) -> ModelConfig:
-    width, heads, context, depth = map(keys.take, ("n_embd", "n_head", "n_positions", "n_layer"))
+    hidden_size, heads, max_seq_len, depth = map(keys.take, ("n_embd", "n_head", "n_positions", "n_layer"))
     keys.expect(scale_attn_weights=True)
     activation = keys.activation("activation_function", "gelu_new")
-    mlp = MLPConfig(keys.take("n_inner", 4 * width), activation, gated=False, bias=True)
-    layer = LayerConfig(AttentionConfig(heads, heads, width // heads, qkv_bias=True, out_bias=True), mlp)
+    mlp = MLPConfig(keys.take("n_inner", 4 * hidden_size), activation, gated=False, bias=True)
+    layer = LayerConfig(AttentionConfig(heads, heads, hidden_size // heads, qkv_bias=True, out_bias=True), mlp)
     eps, tied = keys.take("layer_norm_epsilon", 1e-5), keys.take("tie_word_embeddings", True)
-    return ModelConfig(keys.take("vocab_size"), width, context, (layer,) * depth, "learned", "layer", eps, tied)
+    layers = (layer,) * depth
+    return ModelConfig(keys.take("vocab_size"), hidden_size, max_seq_len, layers, "learned", "layer", eps, tied)
 
 
-def preset(activation: str, *sizes: int) -> Json:
-    return {"activation_function": activation} | dict(
-        zip(("n_embd", "n_head", "n_layer", "n_positions"), sizes, strict=True)
-    )
+def preset(activation: str, hidden_size: int, heads: int, depth: int, max_seq_len: int) -> Json:
+    sizes = {"n_embd": hidden_size, "n_head": heads, "n_layer": depth, "n_positions": max_seq_len}
+    return {"activation_function": activation, **sizes}
 
 
 GPT2 = Family(

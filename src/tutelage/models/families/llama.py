@@ -12,9 +12,9 @@ def parse(keys: Keys, **defaults: Any) -> ModelConfig:
     return change_layers(llama_like(keys, **attention_bias(keys), **defaults), "mlp", bias=keys.take("mlp_bias", False))
 
 
-def preset(width: int, heads: int, depth: int, context: int) -> Json:
-    sizes = {"hidden_size": width, "intermediate_size": 8 * depth // 3 * GROUP, "num_hidden_layers": depth}
-    sizes |= {"num_attention_heads": heads, "num_key_value_heads": heads, "max_position_embeddings": context}
+def preset(hidden_size: int, heads: int, depth: int, max_seq_len: int) -> Json:
+    sizes = {"hidden_size": hidden_size, "intermediate_size": 8 * depth // 3 * GROUP, "num_hidden_layers": depth}
+    sizes |= {"num_attention_heads": heads, "num_key_value_heads": heads, "max_position_embeddings": max_seq_len}
     return sizes | {"rope_theta": 10_000.0}
 
 

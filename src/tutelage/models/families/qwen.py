@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 from tutelage.config import LayerConfig, MLPConfig, ModelConfig, MoEConfig
@@ -45,8 +46,6 @@ def moe_limits(config: ModelConfig) -> Json:
     }
 
 
-QWEN2 = Family(
-    "qwen2", "Qwen2", lambda keys: dense(keys, qkv_bias=True), GgufSpec("qwen2", supports=("attention_bias",))
-)
+QWEN2 = Family("qwen2", "Qwen2", partial(dense, qkv_bias=True), GgufSpec("qwen2", supports=("attention_bias",)))
 QWEN3 = Family("qwen3", "Qwen3", qwen3, GgufSpec("qwen3"))
 QWEN3_MOE = Family("qwen3_moe", "Qwen3Moe", qwen3_moe, GgufSpec("qwen3moe", limits=moe_limits), layer_keys=moe_keys)

@@ -20,11 +20,8 @@ def parse(keys: Keys) -> ModelConfig:
     )
     sizes = "num_value_heads", "num_key_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim"
     delta = GatedDeltaNetConfig(*(keys.take(f"linear_{size}") for size in sizes))
-    if (
-        delta.heads % delta.key_heads
-        or delta.conv_kernel_size < 2
-        or getattr(config.layers[0].mlp, "activation", "") != "silu"
-    ):
+    activation = getattr(config.layers[0].mlp, "activation", "")
+    if delta.heads % delta.key_heads or delta.conv_kernel_size < 2 or activation != "silu":
         raise UserError("config.json has linear_ sizes or a hidden_act that Gated DeltaNet cannot take")
     usual = full_every(keys.take("full_attention_interval", 4), len(config.layers), LINEAR)
     layers = zip(config.layers, keys.layer_types(usual, FULL, LINEAR), strict=True)
