@@ -104,7 +104,7 @@ def _with_teachers_answers(job: Job[DistillOptions], local: Source | None) -> tu
     if local:
         teacher = LLM(local, LoadOptions(device=options.device), job.reporter)
         teacher.encoder = teacher.encoder.with_thinking(job.encoder.thinks)  # it thinks if the student is to
-        client = LocalClient(teacher)
+        client = LocalClient(teacher, reads_calls=True)
     else:
         client = EndpointClient(options.teacher, options.teacher_model, "--teacher-model", job.reporter)
     prompts = held + ([] if options.on_policy else job.train.distinct_rows())
