@@ -154,8 +154,8 @@ def evaluate(
         data: Files of rows that the model was not trained on; or hf://owner/name.
         json: Print the result as JSON.
     """
-    verdict = tutelage.evaluate(model, data, **asdict(options))
-    _print_json(verdict.as_json()) if json else _print(verdict)
+    result = tutelage.evaluate(model, data, **asdict(options))
+    _print_json(result.as_json()) if json else _print(result)
 
 
 @app.command(sort_key=5)

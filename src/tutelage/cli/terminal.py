@@ -23,18 +23,18 @@ def converse(llm: LLM, prompt: str | None, system: str | None, max_tokens: int |
         limit = usual if llm.engine.shifts_context else max(1, min(room, usual))
         text, thought = "", []
 
-        def think(piece: str) -> None:
+        def think(delta: str) -> None:
             """A thought goes to standard error, so that a script gets the answer alone."""
-            thought.append(piece)
-            print(printable(piece), end="", file=sys.stderr, flush=True)
+            thought.append(delta)
+            print(printable(delta), end="", file=sys.stderr, flush=True)
 
-        pieces = llm.stream(messages, on_thought=think, max_tokens=max_tokens or limit, **sampling)
+        deltas = llm.stream(messages, on_thought=think, max_tokens=max_tokens or limit, **sampling)
         with suppress(KeyboardInterrupt):
-            for piece in pieces:
+            for delta in deltas:
                 if thought and not text:
                     llm.reporter.say("\n")
-                text += piece
-                print(printable(piece), end="", flush=True)
+                text += delta
+                print(printable(delta), end="", flush=True)
         print()
         return with_thought({"role": "assistant", "content": text}, "".join(thought))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from tutelage.console import Reporter
 from tutelage.distributed.launch import on_ranks
-from tutelage.methods.job import Result
+from tutelage.methods.job import Job, Result
 from tutelage.methods.online import learn_online
 from tutelage.methods.stages import GRPO, Data
 from tutelage.options import GrpoOptions
@@ -15,16 +15,16 @@ from tutelage.rl.loop import Method
 from tutelage.rl.losses import standardised
 from tutelage.rl.policy import Minibatch, Policy
 from tutelage.rl.rewards import Rewards
-from tutelage.train.trainable_model import TrainableModel
 
 
 @on_ranks
 def grpo(data: Data, options: GrpoOptions, reporter: Reporter) -> Result:
-    return learn_online(GRPO, data, options, reporter, begin)
+    return learn_online(Job(GRPO, data, options, reporter), begin)
 
 
-def begin(student: TrainableModel, rewards: Rewards, options: GrpoOptions, reporter: Reporter) -> Method:
-    policy = Policy(student, rewards, options, kl_in_loss=options.kl)
+def begin(job: Job[GrpoOptions], rewards: Rewards) -> Method:
+    options = job.options
+    policy = Policy(job.model, rewards, options, kl_in_loss=options.kl)
 
     def learn(minibatches: list[Minibatch]) -> dict[str, Any]:
         useful: list[Minibatch] = []

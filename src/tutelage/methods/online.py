@@ -1,16 +1,16 @@
-"""What PPO and GRPO share around their loop: prompts, rewards, defaults and the verdict."""
+"""What PPO and GRPO share around their loop: prompts, rewards, defaults and the evaluation."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from tutelage.backends import BACKENDS, choose_device
-from tutelage.console import Reporter, count
+from tutelage.console import count
 from tutelage.data.examples import encode_rows
 from tutelage.distributed import world
 from tutelage.formats.hf_model import load_config
 from tutelage.methods.job import Job, Result, Weights
-from tutelage.methods.stages import Data, Stage
+from tutelage.methods.stages import Stage
 from tutelage.options import RlOptions
 from tutelage.rl.loop import Method, reinforce
 from tutelage.rl.policy import GROUP_TOKENS
@@ -18,41 +18,33 @@ from tutelage.rl.rewards import Rewards
 from tutelage.rl.rollouts import choose_max_tokens
 from tutelage.train.memory import parameter_counts
 from tutelage.train.plan import describe
-from tutelage.train.trainable_model import TrainableModel
 
 
 def learn_online[Options: RlOptions](
-    stage: Stage,
-    data: Data,
-    options: Options,
-    reporter: Reporter,
-    begin: Callable[[TrainableModel, Rewards, Options, Reporter], Method],
-    full_critic: bool = False,
+    job: Job[Options], begin: Callable[[Job[Options], Rewards], Method], full_critic: bool = False
 ) -> Result:
-    job = Job(stage, data, options, reporter)
+    options, say = job.options, job.reporter.say
     rewards = Rewards(options.reward, job.train_rows + job.held_rows)
     max_tokens = choose_max_tokens(options.max_tokens, job.original, job.max_length)
     job.encode(job.original.with_system(options.system), partial(encode_rows, room=max_tokens))
     prompts, held = (list(zip(part.rows, part.examples, strict=True)) for part in (job.train, job.held))
-    defaults = _defaults(stage, options, bool(job.encoder.template))
+    defaults = _defaults(job.stage, options, bool(job.encoder.template))
     written = max(max_tokens, min(GROUP_TOKENS, options.group_size * max_tokens))
     job.plan(len(prompts), 0, written, _other_models(job, rewards, full_critic), max_tokens=max_tokens, **defaults)
     decided = job.options
 
     def train() -> Weights:
-        reporter.say(describe(decided, job.schedule))
+        say(describe(decided, job.schedule))
         answers = count(decided.group_size, "answer")
-        reporter.say(f"{answers} to each, of up to {max_tokens} tokens, from {decided.rollouts} weights.")
+        say(f"{answers} to each, of up to {max_tokens} tokens, from {decided.rollouts} weights.")
         if held and decided.patience:
-            reporter.say(
-                f"That is a budget: it ends once held-out reward has not risen in {count(decided.patience, 'check')}."
-            )
-        method = begin(job.model, rewards, decided, reporter)
+            say(f"That is a budget: it ends once held-out reward has not risen in {count(decided.patience, 'check')}.")
+        method = begin(job, rewards)
         alarm, trainer = reinforce(method, prompts, held, job.folder), method.policy.trainer
         if alarm:
-            reporter.say(f"Stopped after step {trainer.step}: {alarm}.")
+            say(f"Stopped after step {trainer.step}: {alarm}.")
         if trainer.best_step < trainer.step:
-            reporter.say(f"Keeping step {trainer.best_step}, the best that was checked.")
+            say(f"Keeping step {trainer.best_step}, the best that was checked.")
         job.folder.update(kept_step=trainer.best_step, stopped=alarm)
         rewards.models.clear()
         return trainer.result()

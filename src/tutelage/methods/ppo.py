@@ -15,7 +15,7 @@ from tutelage.batch import Batch, Example
 from tutelage.console import Reporter
 from tutelage.distributed.launch import on_ranks
 from tutelage.formats.hf_model import load_model
-from tutelage.methods.job import Result
+from tutelage.methods.job import Job, Result
 from tutelage.methods.online import learn_online
 from tutelage.methods.stages import PPO, Data
 from tutelage.models.lora import add_lora, merge
@@ -26,7 +26,6 @@ from tutelage.rl.loop import Method
 from tutelage.rl.losses import gae, standardised, value_loss
 from tutelage.rl.policy import Minibatch, Policy, add_column, flattened
 from tutelage.rl.rewards import Rewards
-from tutelage.train.trainable_model import TrainableModel
 from tutelage.train.trainer import Trainer
 
 KL_GAIN = 0.15  # the most that beta rises in a step; it falls by at most a fifth of that, as KL is slow to come down
@@ -34,32 +33,32 @@ KL_GAIN = 0.15  # the most that beta rises in a step; it falls by at most a fift
 
 @on_ranks
 def ppo(data: Data, options: PpoOptions, reporter: Reporter) -> Result:
-    return learn_online(PPO, data, options, reporter, begin, full_critic=options.full or options.full_critic)
+    return learn_online(Job(PPO, data, options, reporter), begin, full_critic=options.full or options.full_critic)
 
 
-def begin(student: TrainableModel, rewards: Rewards, options: PpoOptions, reporter: Reporter) -> Method:
-    learner = Ppo(student, rewards, options, reporter)
+def begin(job: Job[PpoOptions], rewards: Rewards) -> Method:
+    learner = Ppo(job, rewards)
     return Method(learner.policy, learner.learn, wants_reference=True, whole=learner)
 
 
 class Ppo:
-    def __init__(self, student: TrainableModel, rewards: Rewards, options: PpoOptions, reporter: Reporter) -> None:
+    def __init__(self, job: Job[PpoOptions], rewards: Rewards) -> None:
+        options = job.options
         assert options.steps and options.lr
         self.options, self.beta = options, options.kl
         self._old_values: dict[int, Sequence[float]] = {}  # of each example, fixed over a step's updates
-        self.policy = Policy(student, rewards, options)
-        model, self._shift = _critic(student, self.policy, options, reporter)
+        self.policy = Policy(job.model, rewards, options)
+        model, self._shift = _critic(job, self.policy)
         lr = options.lr / (10 if options.full_critic and not options.full else 1)
-        self.critic = Trainer(student.placed(model), self._value_loss, steps=options.steps, lr=lr, seed=options.seed)
+        self.critic = Trainer(job.model.placed(model), self._value_loss, steps=options.steps, lr=lr, seed=options.seed)
 
     def learn(self, minibatches: list[Minibatch]) -> dict[str, Any]:
         """With one update a step, neither old log-probabilities nor old values need a pass of their own."""
         options, rollouts = self.options, flattened(minibatches)
         for rollout in rollouts:
             columns = rollout.example.columns
-            rewards = -self.beta * np.subtract(
-                columns["old" if options.reuses_answers else "engine"], columns["reference"]
-            )
+            logprobs = columns["old" if options.reuses_answers else "engine"]
+            rewards = -self.beta * np.subtract(logprobs, columns["reference"])
             rewards[-1] += self.policy.final_reward(rollout)
             rollout.example = rollout.example.with_columns(reward=rewards.tolist())
         if options.reuses_answers:
@@ -111,23 +110,21 @@ class Ppo:
         if key == "kl_coefficient":
             self.beta = whole.item()
         else:
-            (self.critic if key.startswith("critic/") else self.policy.trainer).restore(
-                key.removeprefix("critic/"), whole
-            )
+            trainer = self.critic if key.startswith("critic/") else self.policy.trainer
+            trainer.restore(key.removeprefix("critic/"), whole)
 
 
-def _critic(
-    student: TrainableModel, policy: Policy, options: PpoOptions, reporter: Reporter
-) -> tuple[Transformer, float]:
+def _critic(job: Job[PpoOptions], policy: Policy) -> tuple[Transformer, float]:
     """The critic and the level of its scores. It starts from a reward model that can read the policy's tokens."""
-    start, shift, name = student.base().model if student.shards else policy.reference.model, 0.0, "the starting model"
+    options, shards = job.options, job.model.shards
+    start, shift, name = job.model.base().model if shards else policy.reference.model, 0.0, "the starting model"
     for (weight, source), scorer in zip(policy.rewards.sources, policy.rewards.models, strict=True):
         if weight > 0 and scorer.encoder.tokenizer.vocabulary() == policy.encoder.tokenizer.vocabulary():
-            start = load_model(source, mapped=True) if student.shards else scorer.model  # a sharded one has no twin
+            start = load_model(source, mapped=True) if shards else scorer.model  # a sharded one has no twin
             shift, name = scorer.shift, scorer.name
             break
-    reporter.say(f"The critic starts from {name}.")
-    model = student.copy_of(start, own=options.full or options.full_critic)
+    job.reporter.say(f"The critic starts from {name}.")
+    model = job.model.copy_of(start, own=options.full or options.full_critic)
     model.make_scalar()
     if options.lora_rank and not options.full_critic:
         add_lora(model, options.lora_rank, options.seed + 1)

@@ -114,13 +114,13 @@ def _new_source(scratch: Path, corpus: Corpus, options: PretrainOptions) -> Sour
 
 
 def _sample(corpus: Corpus) -> Iterator[str]:
-    """Pieces from all over the corpus."""
+    """Chunks from all over the corpus."""
     seen = taken = 0
-    for piece in corpus:
+    for chunk in corpus:
         if taken <= min(seen * TOKENIZER_CHARACTERS / corpus.size, 4 * TOKENIZER_CHARACTERS):
-            taken += len(piece.text)
-            yield piece.text
-        seen += len(piece.text)
+            taken += len(chunk.text)
+            yield chunk.text
+        seen += len(chunk.text)
 
 
 def _train(
@@ -144,9 +144,9 @@ def _train(
     options = resolve(
         PRETRAIN, replace(options, model=source.name, preset=None, depth=None, vocab_size=None), config, size
     )
-    student = TrainableModel(source, encoder, encoder, options, plan=plan, temperature=PRETRAIN.temperature(options))
+    trainable = TrainableModel(source, encoder, encoder, options, plan=plan, temperature=PRETRAIN.temperature(options))
     schedule = Schedule(size, len(held), options)
-    model = student.trainable(fixed=fixed)
+    model = trainable.trainable(fixed=fixed)
     weights = parameter_counts(config)[0]
     folder.reporter.say(
         f"{count(weights, 'parameter')} in its layers, and {count(encoder.tokenizer.size, 'token')} in its vocabulary."
@@ -170,5 +170,5 @@ def _train(
         model, negative_log_likelihood, take, lambda: held, schedule, folder, options,
         optimizer=partial(optimizer, decay=DECAY if options.full else 0.0, beta2=BETA2), report=report,
     )  # fmt: skip
-    student.save(folder.path, trainer.result())
+    trainable.save(folder.path, trainer.result())
     return held

@@ -1,6 +1,6 @@
 """Each training method as one object, from which its command, its Python function and its recipe table derive.
 
-This module imports no torch, so that --help is quick. Code is therefore named as "module:function".
+This module imports no torch, so that --help is quick. It therefore names code, and imports that on first use.
 """
 
 from collections.abc import Callable, Sequence
@@ -35,7 +35,7 @@ class Stage:
     summary: str
     data: str  # what --help says of its files
     kinds: "tuple[Kind, ...]"  # the rows that it takes
-    evaluation: str  # what `tutelage eval` runs on such rows
+    evaluation: str  # "module:function" under evals/, for its held-out rows and for `tutelage eval`
     lr: float  # LoRA's peak rate. Full fine-tuning takes a tenth.
     max_epochs: int = 1
     rows_to_see: int = 2000  # a small set is repeated until about this many rows have been trained on

@@ -1,5 +1,6 @@
 """Each command's options, once. The command line and the Python functions both derive from these classes."""
 
+# ruff: noqa: F401
 from tutelage.options.base import (
     DEFAULT_MODEL,
     DataOptions,
@@ -35,35 +36,3 @@ from tutelage.options.training import (
     SftOptions,
     TrainOptions,
 )
-
-__all__ = [
-    "DEFAULT_MODEL",
-    "AnswerOptions",
-    "CalibrationOptions",
-    "DataOptions",
-    "Device",
-    "DistillOptions",
-    "EvalOptions",
-    "ExportFeedbackOptions",
-    "ExportOptions",
-    "FitOptions",
-    "FolderOptions",
-    "GrpoOptions",
-    "ImproveOptions",
-    "InspectOptions",
-    "LoadOptions",
-    "PpoOptions",
-    "Precision",
-    "PreferenceOptions",
-    "PretrainOptions",
-    "QuantizeOptions",
-    "ReadOptions",
-    "RlOptions",
-    "ServeOptions",
-    "SftOptions",
-    "Thinking",
-    "TrainOptions",
-    "WorkspaceOptions",
-    "flag",
-    "is_on",
-]

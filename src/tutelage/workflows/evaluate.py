@@ -27,10 +27,10 @@ from tutelage.report.page import check_is_report, write_report
 def evaluate(model: str | Path, data: Data, options: EvalOptions, reporter: Reporter) -> EvalReport:
     if report := options.report and Path(options.report).expanduser():
         check_is_report(report)
-    verdict = _evaluate(model, data, options, reporter)
+    result = _evaluate(model, data, options, reporter)
     if report:
-        write_report(report, verdict)
-    return verdict
+        write_report(report, result)
+    return result
 
 
 def _evaluate(model: str | Path, data: Data, options: EvalOptions, reporter: Reporter) -> EvalReport:

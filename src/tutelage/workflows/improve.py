@@ -78,8 +78,8 @@ def mixed_loss(model: Transformer, batch: Batch, beta: float) -> tuple[Tensor, i
 @on_ranks
 def improve(model: str | Path, options: ImproveOptions, reporter: Reporter) -> Improvement:
     workspace, named = Workspace(options.workspace), locate(model)
-    switches, out = Promotions(workspace, reporter), Path(options.out).expanduser()
-    if (current := switches.in_place_of(named)) != named.name:
+    promotions, out = Promotions(workspace, reporter), Path(options.out).expanduser()
+    if (current := promotions.in_place_of(named)) != named.name:
         reporter.say(f"Starting from {current}, which was promoted in place of {named.name}.")
 
     run = world.from_leader(lambda: _run_to_resume(out, workspace, current) if options.resume else {})
@@ -117,9 +117,9 @@ def improve(model: str | Path, options: ImproveOptions, reporter: Reporter) -> I
     if result.evaluation_error:
         verdict = replace(verdict, reason=f"Evaluating it failed: {result.evaluation_error}")
     promoted = options.promote and verdict.outcome == "better" and world.is_main_process()
-    switch = switches.promote(current, str(out.resolve())) if promoted else None
+    promotion = promotions.promote(current, str(out.resolve())) if promoted else None
     report = result.report if result.report and result.report.exists() else out / REPORT
-    return Improvement(out, verdict, switch, report, result.evaluation_error)
+    return Improvement(out, verdict, promotion, report, result.evaluation_error)
 
 
 def _run_to_resume(out: Path, workspace: Workspace, model: str) -> dict[str, Any]:
