@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 from pkgutil import resolve_name
+from types import SimpleNamespace
 
 import pytest
 
@@ -41,3 +42,11 @@ def test_a_stage_has_its_code_its_function_and_its_command(stage, capsys):
     shown = " ".join(capsys.readouterr().out.split())
     assert stage.summary in shown and "--batch-size" in shown
     assert ("--beta" in shown) == hasattr(stage.options, "beta")
+
+
+def test_a_command_whose_evaluation_failed_exits_with_1(monkeypatch, capsys):
+    result = SimpleNamespace(out="out", verdict=None, report="report.html", evaluation_error="out of memory")
+    monkeypatch.setattr(tutelage, "sft", lambda *_, **__: result)
+    with pytest.raises(SystemExit, match="1"):
+        main(["sft", "rows.csv", "--out", "out"])
+    assert "Saved in out." in capsys.readouterr().out

@@ -102,7 +102,7 @@ class ReadOptions(Options):
     """The encoding of a text file, if it is not to be detected."""
 
     @property
-    def reading(self) -> dict[str, str | None]:
+    def reading(self) -> dict[str, Any]:
         """The keywords for `data.reader.read`."""
         return {"columns": self.columns, "sheet": self.sheet, "encoding": self.encoding}
 
