@@ -96,7 +96,7 @@ def test_a_stray_cell_far_from_a_table_is_named(tmp_path):
     book.active.append(list(GOOD))
     book.active["XFD1048576"] = "x"
     book.save(tmp_path / "a.xlsx")
-    with capped(), pytest.raises(UserError, match="Delete the cells far from the table"):
+    with capped(), pytest.raises(UserError, match=r"a\.xlsx:1048576"):
         read([tmp_path / "a.xlsx"])
 
 

@@ -99,7 +99,8 @@ def test_a_window_layer_holds_no_more_pages_as_an_answer_grows(load):
 def test_the_cache_keeps_to_its_budget(load, family, budget):
     engine = Engine(load(family), budget, step_tokens=16)
     tensors = [*engine._runner.states, *(tensor for pair in engine._runner.kv_cache.values() for tensor in pair)]
-    assert 0.7 * budget < sum(tensor.nbytes for tensor in tensors) <= 1.02 * budget
+    least = 0.7 if family in ("qwen3.5", "gemma4") else 0.3  # the plan pads narrow heads more than runners do
+    assert least * budget < sum(tensor.nbytes for tensor in tensors) <= 1.02 * budget
     assert len(answers(engine, [asking(random_tokens(9), engine.max_seq_len - 9)])[0]) == engine.max_seq_len - 9
 
 

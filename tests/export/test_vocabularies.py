@@ -17,7 +17,7 @@ from tutelage.text.template import Template
 def vocabulary_in_llama_cpp(encoder, architecture, path):
     writer = GGUFWriter(path, architecture)
     writer.add_name("Phi3-desk" if encoder.tokenizer.byte_level else "desk")  # llama.cpp goes by it
-    add_vocabulary(writer, encoder, encoder.tokenizer.size + 3)
+    add_vocabulary(writer, encoder, encoder.tokenizer.size + 3, "gemma4" if architecture == "gemma4" else None)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

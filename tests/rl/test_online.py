@@ -75,18 +75,9 @@ def test_policy_reference_critic_and_reward_model_hold_the_base_once(rl, scorer,
     calls, start = watch(Ppo, "learn"), tutelage.load_reward(scorer.out)
     result = rl("ppo", reward=scorer.out, steps=20, lr=3e-3, kl=0.01, eval_rows=100)
     learner, rollouts = calls[0][0], flattened(calls[0][1])
-    models = learner.policy.model, learner.policy.reference, learner.critic.model
-    assert (
-        len(
-            {
-                id(p)
-                for model in models
-                for name, p in model.named_parameters()
-                if "0.mlp.up" in name and "weight" in name
-            }
-        )
-        == 1
-    )
+    models = learner.policy.trainer.model, learner.policy.reference.model, learner.critic.model
+    weights = [p for model in models for name, p in model.named_parameters() if "0.mlp.up" in name and "weight" in name]
+    assert (len(weights), len(set(map(id, weights)))) == (3, 1)
     expected = start.score_many([(rollout.row.messages, rollout.text) for rollout in rollouts])
     assert [rollout.reward for rollout in rollouts] == pytest.approx(expected, abs=1e-3)
     assert max(abs(value) for rollout in rollouts for value in rollout.example.columns["value"]) > 0.1
