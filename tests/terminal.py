@@ -1,11 +1,15 @@
-"""Does what a block of the manual says, in this process. What cannot run here is parsed."""
+"""Does what a block of the manual says, in this process, and checks the results. What cannot run here is parsed."""
 
+import csv
+import io
+import json
 import os
 import re
 import shlex
 import shutil
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, redirect_stdout
+from itertools import pairwise
 from pathlib import Path
 
 from manual import ROOT
@@ -16,6 +20,14 @@ from tutelage.cli import main
 from tutelage.cli.commands import app
 
 SERVER = "http://127.0.0.1:8000"
+TRAINS = "pretrain", "sft", "reward", "dpo", "kto", "ppo", "grpo", "distill"
+PRINTS = {
+    "run": r"Saved in ",
+    "demo": r"95% interval",
+    "inspect": r"Usable: [1-9]",
+    "eval": r"95% interval",
+    "quantize": r"KL from the original: \d",
+}
 
 
 class Terminal(ExitStack):
@@ -24,6 +36,7 @@ class Terminal(ExitStack):
     def __init__(self, addresses):
         super().__init__()
         self.addresses = addresses
+        self._printed = None  # what the last block printed, if no trained weights went into it
         self._names = {"__name__": "__main__", "tutelage": tutelage, "questions": ["Where do I park?", "Is it free?"]}
 
     def serve(self, model, options, reporter):
@@ -32,16 +45,26 @@ class Terminal(ExitStack):
 
     def follow(self, language, text):
         """A block that starts with a file's name, as a comment, is saved as that file."""
+        printed, self._printed = self._printed, None
+        lines = self._local(text).replace("\\\n", "").splitlines()
         if named := re.match(r"# (\S+\.(?:py|toml))\n", text):
             Path(named[1]).write_text(text, "utf-8")
         elif language == "python":
             exec(self._local(text), self._names)
-        elif language in ("sh", ""):
-            for line in text.replace("\\\n", "").splitlines():
-                if language or line.startswith("tutelage "):
-                    self.run(*shlex.split(self._local(line), comments=True))
-        else:
-            assert language in ("text", "math", "json", "csv", "powershell"), f"Nothing runs this block:\n{text}"
+        elif language == "sh" or (not language and re.search(r"^(tutelage |make |--)", text, re.MULTILINE)):
+            for line in lines:
+                self.run(*shlex.split(line, comments=True))
+        elif language == "powershell":
+            for line in lines:
+                _parse_for_windows(*line.split())
+        elif language == "json":
+            json.loads(text)
+        elif language == "csv":
+            assert len({len(row) for row in csv.reader(io.StringIO(text))}) == 1
+        elif language == "text" and printed:
+            assert [line for line in lines if line != "..." and line not in printed] == []
+        else:  # a diagram, an equation, or what a real model wrote
+            assert language in ("", "text", "math", "mermaid"), f"Nothing runs this block:\n{text}"
 
     def _local(self, text):
         for written, own in self.addresses.items():
@@ -54,7 +77,13 @@ class Terminal(ExitStack):
             case [] | [".", ".venv/bin/activate"]:
                 pass
             case ["tutelage" | ".venv/bin/tutelage", *arguments]:
-                main(arguments)
+                with redirect_stdout(output := io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True)):
+                    main(arguments)
+                print(printed := output.buffer.getvalue().decode())
+                _check_results(arguments, printed)
+                self._printed = printed if arguments[0] == "inspect" else None
+            case [flag, *_] if flag.startswith("--"):  # flags shown alone, which say how to read a file
+                app.parse_args(["inspect", *words], exit_on_error=False)
             case ["make", *arguments]:
                 make = ["make", "--dry-run", "--silent", *arguments]
                 for line in subprocess.check_output(make, cwd=ROOT, text=True, env={"PATH": os.defpath}).splitlines():
@@ -74,3 +103,31 @@ class Terminal(ExitStack):
                 os.environ.update(setting.split("=", 1) for setting in settings)
             case _:
                 raise AssertionError(f"Nothing runs or parses this command: {shlex.join(words)}")
+
+
+def _check_results(arguments, printed):
+    """A command prints its result, and leaves each file that it was asked for."""
+    command = arguments[0]
+    if "--json" in arguments:
+        assert [json.loads(line) for line in printed.splitlines()]
+    elif command != "serve":
+        assert re.search(r"(?i)usage" if "--help" in arguments else PRINTS.get(command, r"."), printed, re.DOTALL)
+    for flag, value in pairwise(arguments):
+        if flag == "--out" and command in (*TRAINS, "quantize"):
+            assert json.loads(Path(value, "run.json").read_text("utf-8"))["finished"]
+            assert list(Path(value).glob("model*.safetensors"))
+            assert f"Saved in {Path(value)}" in printed
+        elif flag in ("--gguf", "--report") or (flag == "--out" and command in ("answer", "feedback")):
+            assert Path(value).stat().st_size
+
+
+def _parse_for_windows(*words):
+    match words:
+        case [r".venv\Scripts\tutelage" | "tutelage", *arguments]:
+            app.parse_args(arguments, exit_on_error=False)
+        case [r".venv\Scripts\python", "-m", "pip", "install", "--constraint", constraints, "."]:
+            assert (ROOT / constraints).is_file()
+        case ["py", version, "-m", "venv", ".venv"]:
+            assert f'requires-python = ">={version.removeprefix("-")}"' in (ROOT / "pyproject.toml").read_text("utf-8")
+        case _:
+            raise AssertionError(f"Nothing parses this command: {' '.join(words)}")
