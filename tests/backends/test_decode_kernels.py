@@ -160,7 +160,9 @@ def test_the_kernels_of_other_processors(features):
     if platform.machine() not in ("x86_64", "AMD64") or not all(map(present.get, features.split())):
         pytest.skip("this processor cannot run them")
     target = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ",".join(f"+{name}" for name in features.split())}
-    tests = [__file__, Path(__file__).parents[1] / "engine/test_engine.py", "-k", "not processors and not none"]
+    # Every family runs in INT8. INT4 differs only in the product, and calibrating each family for it is slow.
+    chosen = "not processors and not none and (not int4 or biases or moe)"
+    tests = [__file__, Path(__file__).parents[1] / "engine/test_engine.py", "-k", chosen]
     tests += [Path(__file__).with_name("test_train_kernels.py")] * features.endswith("f16c")  # which VNNI leaves alone
     result = subprocess.run([sys.executable, "-m", "pytest", *tests], env=os.environ | target, capture_output=True)
     assert result.returncode == 0, result.stdout.decode()
