@@ -1,6 +1,7 @@
 """One table and one chart of every side-by-side figure. A later run of a part replaces its earlier figures."""
 
 import json
+import math
 from dataclasses import asdict
 from pathlib import Path
 
@@ -39,7 +40,10 @@ def _model(row: Comparison) -> str:
 
 
 def _draw(path: Path, rows: list[Comparison]) -> None:
-    bars = [(row.ratio, f"{row.work}: {_model(row)} over {row.peer}, {row.ratio:.1f}x") for row in rows]
-    chart = leather.Chart()
+    bars = [(row.ratio, f"{row.work}: {_model(row)} over {row.peer}, {row.ratio:.2f}x") for row in rows]
+    leather.theme.label_color, leather.theme.tick_font_family = "#222", "sans-serif"
+    chart, top = leather.Chart(), math.ceil(max(row.ratio for row in rows))
+    chart.add_x_scale(0, top)
+    chart.add_x_axis(ticks=list(range(top + 1)), tick_formatter=lambda value, *_: f"{value}x")
     chart.add_bars(bars, fill_color="#3b75af")
     chart.to_svg(str(path), width=1300, height=160 + 24 * len(rows))
