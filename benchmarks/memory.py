@@ -45,11 +45,8 @@ def _steps(text: str, options: SftOptions) -> dict:
     rows = (Example(tokens[at : at + LENGTH], list(range(1, LENGTH))) for at in range(0, len(tokens), LENGTH))
     plan = plan_memory(config, options, LENGTH)
     placement = TrainableModel(source, encoder, encoder, options, plan=plan).trainable()
-    trainer, losses, ends = (
-        Trainer(placement, negative_log_likelihood, steps=options.steps, lr=options.lr, seed=0),
-        [],
-        [],
-    )
+    trainer = Trainer(placement, negative_log_likelihood, steps=options.steps, lr=options.lr, seed=0)
+    losses, ends = [], []
     for _ in range(options.steps):
         losses.append(trainer.update([next(rows) for _ in range(world.size())])["loss"])
         ends.append(time.perf_counter())
@@ -87,19 +84,8 @@ def savers(data: Path, scratch: Path) -> None:
         print(f"{name}: {' '.join(f'{loss:.4f}' for loss in found[name]['losses'])}")
     (rows := scratch / "some.txt").write_text(text.read_text("utf-8")[:8000], "utf-8")
     for quant in "none", "int4":
-        flags = [
-            "--steps",
-            2,
-            "--batch-size",
-            1,
-            "--eval-rows",
-            0,
-            "--quant",
-            quant,
-            "--out",
-            scratch / "saver",
-            "--overwrite",
-        ]
+        flags = ["--steps", 2, "--batch-size", 1, "--eval-rows", 0, "--quant", quant]
+        flags += ["--out", scratch / "saver", "--overwrite"]
         print(f"`sft --quant {quant}`: {run([*TUTELAGE, 'sft', rows, *flags]).peak_mb * 2**20 / 1e6:,.0f} MB")
 
 

@@ -5,7 +5,7 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -15,7 +15,7 @@ from public_data import read
 
 import tutelage
 from tutelage.backends.kernels import matmul
-from tutelage.engine.engine import Request
+from tutelage.engine.generate import generate
 from tutelage.train.run import Run
 from tutelage.train.trainable_model import TrainableModel
 
@@ -46,7 +46,7 @@ def main(stage: str, rows: str, model: str, settings: dict) -> None:
         tempfile.TemporaryDirectory() as scratch,
         patch.object(TrainableModel, "trainable", loaded),
         patch.object(Run, "record", stepped),
-        patch("tutelage.rl.rollouts.Request", lambda *a: replace(Request(*a), stop_ids=frozenset())),  # none ends early
+        patch("tutelage.rl.rollouts.generate", partial(generate, ignore_eos=True)),  # no answer ends early
         patch("tutelage.methods.sft.APP_PROMPTS", [None]),  # so that the tokens are the rows' own, as TRL's are
         suppress(KeyboardInterrupt),
     ):
