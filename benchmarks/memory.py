@@ -10,6 +10,7 @@ import torch
 from common import TUTELAGE, print_table, run
 
 from tutelage.batch import Example
+from tutelage.console import SILENT, Reporter
 from tutelage.distributed import world
 from tutelage.distributed.launch import on_ranks
 from tutelage.formats.hf_model import load_config
@@ -37,7 +38,7 @@ SAVERS = {
 
 
 @on_ranks
-def _steps(text: str, options: SftOptions) -> dict:
+def _steps(text: str, options: SftOptions, _: Reporter) -> dict:
     """Steps of one row for each rank. The first is not timed."""
     source = locate(options.model)
     config, encoder = load_config(source), load_encoder(source)
@@ -100,4 +101,5 @@ def zero(data: Path) -> None:
 
 
 if __name__ == "__main__":
-    print(json.dumps(_steps(sys.argv[1], SftOptions(model=MODEL, out="", eval_rows=0, **json.loads(sys.argv[2])))))
+    options = SftOptions(model=MODEL, out="", eval_rows=0, **json.loads(sys.argv[2]))
+    print(json.dumps(_steps(sys.argv[1], options, SILENT)))
