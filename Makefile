@@ -18,7 +18,7 @@ test: .venv/.test node_modules/.package-lock.json browser
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # The chat page is tested in Chromium: the one on PATH, else Debian's where we may install it, else Playwright's.
 browser: .venv/.test
