@@ -1,0 +1,49 @@
+"""The kind of task that example answers teach. It decides the defaults of `sft`, and the metrics of its verdict."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from typing import Literal
+
+from tutelage.data.rows import Row
+
+type TaskKind = Literal["labels", "stock replies", "JSON records", "tool calls", "free text"]
+
+LABEL_WORDS, LABEL_BYTES = 8, 60  # the longest answer that counts as a label
+
+
+def final_answer(row: Row) -> str:
+    """The row's last answer, or "" if that is a tool call or is not trained on."""
+    if len(row.messages) < 2 or "tool_calls" in row.messages[-1] or not row.messages[-1].get("weight", 1):
+        return ""
+    return row.messages[-1]["content"].strip()
+
+
+def task_kind(rows: Sequence[Row]) -> TaskKind:
+    """Labels and stock replies are closed sets: most rows share their answer with another row."""
+    answers = Counter(filter(None, map(final_answer, rows)))
+
+    def share(chosen: Sequence[str]) -> float:
+        return sum(answers[answer] for answer in chosen) / len(rows)
+
+    if sum(any("tool_calls" in message for message in row.messages) for row in rows) >= len(rows) / 5:
+        return "tool calls"
+    if share([answer for answer in answers if _is_record(answer)]) >= 0.9:
+        return "JSON records"
+    if share([answer for answer, times in answers.items() if times > 1]) < 0.8:
+        return "free text"
+    return "labels" if share([answer for answer in answers if _is_label(answer)]) >= 0.9 else "stock replies"
+
+
+def _is_label(answer: str) -> bool:
+    """A short sentence, such as "We open at nine.", is a reply."""
+    words = len(answer.split())
+    is_sentence = (words > 2 and answer.endswith((".", "!", "?"))) or answer.endswith(("。", "！", "？"))
+    return words <= LABEL_WORDS and len(answer.encode()) <= LABEL_BYTES and not is_sentence
+
+
+def _is_record(answer: str) -> bool:
+    try:
+        return isinstance(json.loads(answer), dict | list)
+    except (ValueError, RecursionError):
+        return False
