@@ -1,13 +1,16 @@
 import csv
 import json
+from collections import defaultdict
 
 import openpyxl
 import pytest
-from tiny import write_rows
+from serving import running
+from tiny import chat, write_rows
 
 import tutelage
 from tutelage.cli import main
 from tutelage.engine.clients import Answer, LocalClient
+from tutelage.engine.sampling import Sampler
 
 ROWS = [
     ["=Id", "Question", "model_answer"],
@@ -92,3 +95,29 @@ def test_a_workbooks_columns_come_out_as_they_went_in(tiny, tmp_path):
     out = tutelage.answer(tiny(), tmp_path / "in.xlsx", out=tmp_path / "out.xlsx", max_tokens=1)
     prices = [(cell.value, cell.number_format) for cell in openpyxl.load_workbook(out).active["B"][1:]]
     assert prices == [(1200.5, "$#,##0.00"), (3, "$#,##0.00")]
+
+
+def test_tool_calls_are_data_and_are_the_servers(tiny, tmp_path, monkeypatch):
+    """The random model is made to start a call, and only the grammar can make it finish one."""
+    model, size = tiny(max_position_embeddings=1024), {"enum": ["small", "large"]}
+    schema = {"type": "object", "properties": {"size": size}, "required": ["size"], "additionalProperties": False}
+    row = {
+        "messages": chat("A bike"),
+        "tools": [{"type": "function", "function": {"name": "rent", "parameters": schema}}],
+    }
+    data = write_rows(tmp_path / "in.jsonl", [row])
+    with running(model) as server:
+        encoder, sample = server.llm.encoder, Sampler.__call__
+        scripts = defaultdict(lambda: encoder.tokenizer.ids(encoder.call_format.start("rent")))
+
+        def steered(sampler, logits):
+            logits[scripts[sampler].pop(0) if scripts[sampler] else min(encoder.stop_ids)] += 1000
+            return sample(sampler, logits)
+
+        monkeypatch.setattr(Sampler, "__call__", steered)
+        [served] = server.client.chat.completions.create(model="", temperature=0, **row).choices[0].message.tool_calls
+    function = {"name": "rent", "arguments": json.loads(served.function.arguments)}
+    record = json.loads(tutelage.answer(model, data, out=tmp_path / "out.jsonl").read_text())
+    assert (record["model_answer"], record["tool_calls"]) == ("", [{"type": "function", "function": function}])
+    with tutelage.answer(model, data, out=tmp_path / "out.csv").open(encoding="utf-8-sig", newline="") as file:
+        assert json.loads(next(csv.DictReader(file))["tool_calls"]) == record["tool_calls"]

@@ -4,12 +4,14 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import batched, groupby
 from typing import Any, NamedTuple
 
 from tutelage.console import SILENT, Reporter
 from tutelage.data.rows import Row
 from tutelage.engine.generate import Completion, generate
+from tutelage.engine.grammar import OutputSpec
 from tutelage.engine.llm import LLM
 from tutelage.engine.sampling import SamplingParams
 from tutelage.errors import UserError
@@ -48,7 +50,7 @@ def is_endpoint(name: object) -> bool:
 
 
 class LocalClient:
-    """With `reads_calls`, tool calls are parsed, as an endpoint's are. Otherwise they stay in the text."""
+    """With `reads_calls`, tool calls follow the server's grammar and are parsed. Otherwise they stay in the text."""
 
     def __init__(self, llm: LLM, *, reads_calls: bool = False) -> None:
         self.llm, self.name, self._reads_calls = llm, llm.name, reads_calls
@@ -57,16 +59,20 @@ class LocalClient:
         """The answers to the rows' prompts, in order."""
         engine, encoder = self.llm.engine, self.llm.encoder
         for chunk in batched(range(len(rows)), CHUNK):
-            prompts, answers = {}, {}
+            prompts, answers, grammars = dict[int, list[int]](), {}, {}
             for i in chunk:
                 try:
                     engine.check_fits(len(prompt := encoder.prompt(rows[i].prompt, rows[i].tools)), 1)
+                    if self._reads_calls and (tools := rows[i].tools):
+                        spec = replace(OutputSpec.calling(tools), thought=encoder.thought_after(rows[i].prompt, prompt))
+                        grammars[len(prompts)] = self.llm.grammars.compile(spec)
                     prompts[i] = prompt
                 except UserError as error:
                     answers[i] = Answer("", str(error))
             sampling = [SamplingParams(temperature, seed=seeds[i]) for i in prompts]
-            calling = {at for at, i in enumerate(prompts) if self._reads_calls and rows[i].tools}
-            completions = generate(engine, encoder, list(prompts.values()), max_tokens, sampling, with_calls=calling)
+            completions = generate(
+                engine, encoder, list(prompts.values()), max_tokens, sampling, call_grammars=grammars
+            )
             answers |= {i: self._parsed(own, rows[i]) for i, own in zip(prompts, completions, strict=True)}
             yield from (answers[i] for i in chunk)
 
@@ -74,7 +80,7 @@ class LocalClient:
         text, ending, thought = completion.text, str(completion.finish), completion.decoder.thought
         if not (self._reads_calls and row.tools):
             return Answer(text, ending, thought)
-        schemas = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in row.tools}
+        schemas = OutputSpec.calling(row.tools).tools
         text, parts = CallReader(self.llm.encoder.call_format, schemas, []).push(text, final=True)
         by_call = (list(group) for _, group in groupby(parts, lambda part: part.number))
         calls = [{"name": own[0].name, "arguments": "".join(part.arguments for part in own)} for own in by_call]

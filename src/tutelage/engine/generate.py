@@ -1,10 +1,11 @@
 """Generation for many prompts at once: the offline path that evaluation, rollouts, teachers and calibration share."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.resources import files
 
 from tutelage.engine.engine import Engine, Finish, Request
+from tutelage.engine.grammar import Constraint
 from tutelage.engine.sampling import Sampler, SamplingParams
 from tutelage.text.chat import ChatEncoder
 from tutelage.text.stream import StreamDecoder
@@ -30,23 +31,25 @@ def generate(
     *,
     first_stream: int = 0,
     raw: bool = False,
-    with_calls: Container[int] = (),
+    call_grammars: Mapping[int, Constraint] | None = None,
     ignore_eos: bool = False,
 ) -> list[Completion]:
     """Complete each prompt on an idle engine, within what is left of the context. A model's defaults play no part.
 
     Prompts that share one `sampling` get consecutive random streams. A completion is read as a chat's next turn.
-    If it is `raw`, no stop string ends it, and a base model's is plain text. Those whose indices are in `with_calls`
-    keep the markers of tool calls in their text.
+    If it is `raw`, no stop string ends it, and a base model's is plain text. One whose index is in `call_grammars`
+    follows that grammar, and keeps the markers of tool calls in its text.
     """
     completions: dict[Request, Completion] = {}
     stop_ids, stops = frozenset() if ignore_eos else encoder.stop_ids, () if raw else encoder.stop_strings
     for i, prompt in enumerate(prompts):
-        sampler = Sampler(sampling, first_stream + i) if isinstance(sampling, SamplingParams) else Sampler(sampling[i])
+        grammar = call_grammars.get(i) if call_grammars else None
+        params, stream = (sampling, first_stream + i) if isinstance(sampling, SamplingParams) else (sampling[i], 0)
+        sampler = Sampler(params, stream, grammar)
         sampler.observe(prompt)
         limit = max_tokens if isinstance(max_tokens, int) else max_tokens[i]
         limit = limit if engine.shifts_context else min(limit, engine.max_seq_len - len(prompt))
-        decoder = encoder.decoder(prompt, stops, encoder.call_markers if i in with_calls else ())
+        decoder = encoder.decoder(prompt, stops, encoder.call_markers if grammar else ())
         decoder = StreamDecoder(encoder.tokenizer) if raw and not encoder.template else decoder
         completions[request := Request(prompt, sampler, limit, stop_ids)] = Completion(sampler, decoder)
         if limit > 0:

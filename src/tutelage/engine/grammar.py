@@ -1,7 +1,8 @@
 """Constrained decoding: a grammar of JSON and tool calls, and the tokens that it allows next, by llguidance."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -9,6 +10,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from tutelage.errors import SchemaError
 from tutelage.text.calls import CallFormat
 from tutelage.text.chat import ChatEncoder
+from tutelage.text.messages import Tool
 from tutelage.text.schema_grammar import ANY_TEXT, json_rule, literal, schema_rules
 from tutelage.text.schemas import Schema
 from tutelage.text.thoughts import Thought
@@ -27,6 +29,14 @@ class OutputSpec:
     parallel: bool = True
     lenient: frozenset[str] = frozenset()  # tools whose schemas may hold keywords that cannot be enforced
     thought: Thought | None = None  # an unconstrained thought before the answer
+
+    @classmethod
+    def calling(cls, tools: Iterable[Tool], must_call: bool = False, parallel: bool = True) -> Self:
+        """An answer that may call these tools. A schema is enforced whole only if it is strict, or a call is forced."""
+        functions = {tool["function"]["name"]: tool["function"] for tool in tools}
+        schemas = {name: function.get("parameters", {"properties": {}}) for name, function in functions.items()}
+        lenient = frozenset(name for name in functions if not (must_call or functions[name].get("strict")))
+        return cls(None, schemas, must_call, parallel, lenient)
 
 
 class Constraint:

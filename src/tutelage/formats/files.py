@@ -108,8 +108,10 @@ def is_same(path: Path, other: str | Path) -> bool:
     return path.samefile(other) if path.exists() and other.exists() else path.resolve() == other.resolve()
 
 
-def check_free(path: Path, overwrite: bool) -> None:
+def check_free(path: Path, overwrite: bool, data: Sequence[str | Path] = ()) -> None:
     """Check that an output file may be written, before the work that fills it starts."""
+    if any(is_same(path, file) for file in data):
+        raise UserError("--out is one of the data files. Choose another name.")
     with writing(path):
         if path.is_dir():
             raise UserError(f"{path} already exists. Choose another name.")

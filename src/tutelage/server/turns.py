@@ -104,21 +104,19 @@ class TurnRequest(GenerationRequest):
         return replace(kept, messages=before, answers=answers)
 
     def _tool_spec(self) -> OutputSpec:
-        functions = {tool["function"]["name"]: tool["function"] for tool in self.offered() or []}
-        choice, names, parallel = self.tool_choice, list(functions), self.parallel_tool_calls
+        tools = {tool["function"]["name"]: tool for tool in self.offered() or []}
+        choice, names, parallel = self.tool_choice, list(tools), self.parallel_tool_calls
         if isinstance(choice, str):
             must_call = choice == "required"
         elif choice.get("type") == "allowed_tools":
             must_call, names = _fields(choice).get("mode") == "required", _names(_fields(choice).get("tools"))
         else:
             must_call, names, parallel = True, _names([choice]), False
-        if unknown := [name for name in names if name not in functions]:
+        if unknown := [name for name in names if name not in tools]:
             raise ApiError(400, f"tool_choice names {unknown[0]!r}, which is not in tools.", "tool_choice")
         if must_call and not names:
             raise UserError("tool_choice asks for a call, but there are no tools.")
-        schemas = {name: functions[name].get("parameters", {"properties": {}}) for name in names}
-        lenient = frozenset(name for name in names if not (must_call or functions[name].get("strict")))
-        return OutputSpec(None, schemas, must_call, parallel, lenient)
+        return OutputSpec.calling((tools[name] for name in names), must_call, parallel)
 
 
 def _compiled(llm: LLM, spec: OutputSpec) -> Constraint | None:

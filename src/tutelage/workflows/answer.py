@@ -1,6 +1,7 @@
 """A model's answer to every row of a file, beside the user's own columns."""
 
 from collections import Counter
+from collections.abc import Sequence
 from itertools import count as numbers
 from pathlib import Path
 
@@ -12,8 +13,7 @@ from tutelage.data.records import Record
 from tutelage.data.stages import PROMPTS
 from tutelage.engine.clients import Answer, LocalClient
 from tutelage.engine.llm import LLM
-from tutelage.errors import UserError
-from tutelage.formats.files import atomic_write, check_free, is_same, locked
+from tutelage.formats.files import atomic_write, check_free, locked
 from tutelage.methods.journal import answer_all
 from tutelage.methods.stages import Data
 from tutelage.options import AnswerOptions
@@ -25,9 +25,7 @@ _NOTES = {"stop": "", "length": "cut off at --max-tokens"}
 def answer(model: str | Path, data: Data, options: AnswerOptions, reporter: Reporter) -> Path:
     out = Path(options.out).expanduser()
     write, journal, lock = writer_for(out), out.with_name(f".{out.name}.answers"), out.with_name(f".{out.name}.lock")
-    if any(is_same(out, path) for path in data):
-        raise UserError("--out is one of the data files. Choose another name.")
-    check_free(out, options.overwrite)
+    check_free(out, options.overwrite, data)
     with locked(out, lock, keep=False):
         found = _answer_rows(model, data, options, reporter, journal)
         with atomic_write(out) as partial:
@@ -45,11 +43,9 @@ def _answer_rows(
     llm = LLM(model, options, reporter)
     llm.encoder = llm.encoder.with_system(options.system)
     rows = [row for dataset in datasets for row in dataset.rows]
-    identity = llm.source.identity(), llm.description, options.system
+    client, identity = LocalClient(llm, reads_calls=True), (llm.source.identity(), llm.description, options.system)
     limit = options.max_tokens or llm.encoder.with_thinking_budget(ANSWER_TOKENS)
-    answers = iter(
-        answer_all(LocalClient(llm), rows, journal, limit, options.temperature, options.seed, identity, reporter)
-    )
+    answers = iter(answer_all(client, rows, journal, limit, options.temperature, options.seed, identity, reporter))
 
     found: list[tuple[Record, Answer]] = []
     for dataset in datasets:  # a row that has no prompt keeps its place, so that the files line up
@@ -61,8 +57,9 @@ def _answer_rows(
 
 def _with_answer_columns(found: list[tuple[Record, Answer]]) -> list[Record]:
     """If the user already has a `model_answer` column, the new ones are `model_answer_2` and so on."""
-    columns = {"model_answer": [result.text for _, result in found]}
+    columns: dict[str, Sequence[object]] = {"model_answer": [result.text for _, result in found]}
     for name, cells in (
+        ("tool_calls", [list(result.calls) for _, result in found]),
         ("model_reasoning", [result.thought for _, result in found]),
         ("model_note", [_note(result) for _, result in found]),
     ):
