@@ -32,7 +32,7 @@ def compare(data: Path, scratch: Path, kind: str) -> None:
     began = time.perf_counter()
     distilled = tutelage.distill(train, teacher=teacher, out=scratch / f"{kind}-distilled", **settings).out
     middle = time.perf_counter()
-    tuned = tutelage.sft(train, out=scratch / f"{kind}-tuned", **settings).out
+    tuned = tutelage.sft(train, out=scratch / f"{kind}-tuned", replay=0, **settings).out
     print(
         f"\n## {teacher} into {student}\n\n"
         f"Distilling took {middle - began:.0f} s, and SFT {time.perf_counter() - middle:.0f} s."

@@ -47,7 +47,8 @@ def main(stage: str, rows: str, model: str, settings: dict) -> None:
         patch.object(TrainableModel, "trainable", loaded),
         patch.object(Run, "record", stepped),
         patch("tutelage.rl.rollouts.generate", partial(generate, ignore_eos=True)),  # no answer ends early
-        patch("tutelage.methods.sft.APP_PROMPTS", [None]),  # so that the tokens are the rows' own, as TRL's are
+        patch("tutelage.methods.mixture.APP_PROMPTS", [None]),  # so that the tokens are the rows' own, as TRL's are
+        patch("tutelage.methods.sft.REPLAY", 0),  # likewise
         suppress(KeyboardInterrupt),
     ):
         getattr(tutelage, stage)(rows, model=model or None, out=Path(scratch, "model"), eval_rows=0, **settings)

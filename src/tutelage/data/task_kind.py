@@ -1,9 +1,10 @@
 """The kind of task that example answers teach. It decides the defaults of `sft`, and the metrics of its verdict."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from tutelage.data.rows import Row
 
@@ -33,6 +34,25 @@ def task_kind(rows: Sequence[Row]) -> TaskKind:
     if share([answer for answer, times in answers.items() if times > 1]) < 0.8:
         return "free text"
     return "labels" if share([answer for answer in answers if _is_label(answer)]) >= 0.9 else "stock replies"
+
+
+def structured_outputs(rows: Sequence[Row], *more: str) -> dict[str, Any] | None:
+    """All that a model tuned on these rows should answer, where they make that certain. `more` are further answers."""
+    kind, answers = task_kind(rows), Counter(map(final_answer, rows))
+    turns = {turn["content"].strip() for row in rows for turn in row.messages if turn["role"] == "assistant"}
+    if "" in answers or not turns <= answers.keys():
+        return None
+    # The share of answers that were seen only once estimates how often a new one is needed (Good, 1953).
+    is_closed = sum(times == 1 for times in answers.values()) <= 0.02 * len(rows)
+    are_amounts = len(answers) > 11 and all(
+        re.search(r"\d", answer) and not re.search(r"[^\W\d]", answer) for answer in answers
+    )
+    if kind == "labels" and is_closed and len(answers) > 1 and not are_amounts:
+        return {"choice": sorted({*answers, *more})}
+    # The grammar of JSON allows no line break, and a model has to write as it was taught.
+    if all(_is_record(answer) and "\n" not in answer for answer in [*answers, *more]):
+        return {"json": {"type": sorted({"object" if answer[0] == "{" else "array" for answer in [*answers, *more]})}}
+    return None
 
 
 def _is_label(answer: str) -> bool:

@@ -70,8 +70,9 @@ class LocalClient:
                 except UserError as error:
                     answers[i] = Answer("", str(error))
             sampling = [SamplingParams(temperature, seed=seeds[i]) for i in prompts]
+            asked, constraint = list(prompts.values()), None if encoder.thinks else self.llm.constraint
             completions = generate(
-                engine, encoder, list(prompts.values()), max_tokens, sampling, call_grammars=grammars
+                engine, encoder, asked, max_tokens, sampling, call_grammars=grammars, constraint=constraint
             )
             answers |= {i: self._parsed(own, rows[i]) for i, own in zip(prompts, completions, strict=True)}
             yield from (answers[i] for i in chunk)

@@ -1,6 +1,6 @@
 """Constrained decoding: a grammar of JSON and tool calls, and the tokens that it allows next, by llguidance."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -29,6 +29,7 @@ class OutputSpec:
     parallel: bool = True
     lenient: frozenset[str] = frozenset()  # tools whose schemas may hold keywords that cannot be enforced
     thought: Thought | None = None  # an unconstrained thought before the answer
+    choices: Sequence[str] = ()  # the only answers, in place of all that
 
     @classmethod
     def calling(cls, tools: Iterable[Tool], must_call: bool = False, parallel: bool = True) -> Self:
@@ -117,6 +118,8 @@ def _unenforceable(error: str) -> SchemaError:
 
 def _rules(spec: OutputSpec, form: CallFormat, spaced: bool) -> dict[str, str]:
     """A Lark grammar, rule by rule."""
+    if spec.choices:
+        return {"start": f"{'" "? ' * spaced}({' | '.join(map(literal, spec.choices))})"}
     free = not (spec.must_call or spec.schema is not None)
     rules = {"WORDS": ANY_TEXT}
     answers, later, triggers = [], [], list(dict.fromkeys(map(form.trigger, spec.tools)))

@@ -10,13 +10,13 @@ from tutelage.backends import BACKENDS, choose_device
 from tutelage.config import GatedDeltaNetConfig
 from tutelage.console import Reporter
 from tutelage.engine.engine import Engine, Request
-from tutelage.engine.grammar import Grammars, OutputSpec
+from tutelage.engine.grammar import Constraint, Grammars, OutputSpec
 from tutelage.engine.loading import choose_quant, load_for_serving
 from tutelage.engine.prepacked import prepack
 from tutelage.engine.reply import Delta, Reply
 from tutelage.engine.sampling import Sampler, SamplingParams
 from tutelage.errors import ContextOverflow, UserError
-from tutelage.formats.generation_config import load_sampling
+from tutelage.formats.generation_config import load_sampling, load_structured_outputs
 from tutelage.formats.hf_model import announce_text_only, check_head, load_config
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import Model, Source, locate
@@ -143,9 +143,9 @@ class LLM:
     ) -> Reply:
         messages = [{"role": "user", "content": conversation}] if isinstance(conversation, str) else conversation
         encoder = self.encoder.with_thinking(is_on(thinking))
-        prompt = encoder.prompt(parse_messages(messages), continue_final_message=continue_final_message)
-        sampler = Sampler(self.sampling(**sampling))
-        return self.reply(prompt, sampler, max_tokens, stop, continued=continue_final_message)
+        prompt = encoder.prompt(messages := parse_messages(messages), continue_final_message=continue_final_message)
+        sampler, spec = Sampler(self.sampling(**sampling)), OutputSpec(thought=encoder.thought_after(messages, prompt))
+        return self.reply(prompt, sampler, max_tokens, stop, spec=spec, continued=continue_final_message)
 
     def reply(
         self,
@@ -159,9 +159,11 @@ class LLM:
     ) -> Reply:
         """A chat's next turn, validated but not yet started. The sampler's constraint must be compiled from `spec`.
 
-        A `continued` prompt already holds the start of the turn.
+        If it has none, it gets the model's own. A `continued` prompt already holds the start of the turn.
         """
         encoder, request = self.encoder, self._request(prompt, sampler, max_tokens, top_logprobs)
+        if not (sampler.constraint or continued or (spec and spec.thought)) and self.constraint:
+            sampler.constraint = self.constraint.copy()
         stops = [] if spec and spec.schema is not None else [*_listed(stop), *encoder.stop_strings]
         if not (spec and spec.tools):
             return Reply(request, encoder.decoder(prompt, stops, continued=continued))
@@ -204,6 +206,13 @@ class LLM:
     @cached_property
     def grammars(self) -> Grammars:
         return Grammars(self.encoder, self.engine.vocab_size)
+
+    @cached_property
+    def constraint(self) -> Constraint | None:
+        """What holds a label model to its labels, and a record model to valid JSON."""
+        structured = load_structured_outputs(self.source)
+        spec = OutputSpec(structured.get("json"), choices=structured.get("choice", ()))
+        return self.grammars.compile(spec) if structured else None
 
     def start(self, reply: Reply) -> None:
         with self._lock:

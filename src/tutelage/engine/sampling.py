@@ -45,7 +45,7 @@ class Sampler:
 
     def __init__(self, sampling: SamplingParams, stream: int = 0, constraint: "Constraint | None" = None) -> None:
         """Samplers with one seed and different `stream` numbers are independent."""
-        self._sampling, self._constraint = sampling, constraint
+        self._sampling, self.constraint = sampling, constraint
         self._random = np.random.default_rng(None if sampling.seed is None else [sampling.seed % 2**64, stream])
         self._counts: Counter[int] = Counter()  # of the answer's tokens
         self._context = array("q")  # the prompt and the answer, if there is a repetition penalty
@@ -59,8 +59,8 @@ class Sampler:
 
     def __call__(self, logits: np.ndarray) -> int:
         logits = self._penalized(logits)
-        if self._constraint:
-            logits = np.where(self._constraint.allowed(len(logits)), logits, np.float32(-np.inf))
+        if self.constraint:
+            logits = np.where(self.constraint.allowed(len(logits)), logits, np.float32(-np.inf))
         token = int(logits.argmax())
         if not np.isfinite(logits[token]):
             raise UserError(BROKEN)
@@ -68,8 +68,8 @@ class Sampler:
             token = self._draw(logits, float(logits[token]))
         self._counts[token] += 1
         self.observe([token])
-        if self._constraint:
-            self._constraint.take(token)
+        if self.constraint:
+            self.constraint.take(token)
         return token
 
     def _penalized(self, logits: np.ndarray) -> np.ndarray:

@@ -11,7 +11,8 @@ _APPLIED = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"  # the
 # Every setting by which transformers chooses tokens. A tuned model inherits none, since its verdict used none.
 _DECODING = {*_APPLIED, "do_sample", "typical_p", "top_h", "epsilon_cutoff", "eta_cutoff", "no_repeat_ngram_size"}
 _DECODING |= {"num_beams", "num_return_sequences", "length_penalty", "early_stopping", "penalty_alpha"}
-_DECODING |= {"presence_penalty", "frequency_penalty"}
+_STRUCTURED = "structured_outputs"  # as in vLLM's requests: {"choice": [LABEL, ...]} or {"json": SCHEMA}
+_DECODING |= {"presence_penalty", "frequency_penalty", _STRUCTURED}
 
 
 def load_sampling(source: Source) -> dict[str, Any]:
@@ -21,12 +22,19 @@ def load_sampling(source: Source) -> dict[str, Any]:
     return settings | {"temperature": 0.0} if config.get("do_sample") is False else settings
 
 
-def save_generation_config(folder: Path, source: Source, stops: list[int], temperature: float | None) -> None:
+def load_structured_outputs(source: Source) -> dict[str, Any]:
+    """What a label or record model may answer. It is empty for any other model."""
+    return _read(source).get(_STRUCTURED) or {}
+
+
+def save_generation_config(
+    folder: Path, source: Source, stops: list[int], temperature: float | None, structured: dict[str, Any] | None = None
+) -> None:
     """Write the source's settings or, given the `temperature` of a tuned model, those of its evaluation."""
     config = _read(source)
     config.pop("_from_model_config", None)
     if temperature is not None:
-        config = _as_evaluated(config, folder, temperature)
+        config = _as_evaluated(config, folder, temperature) | ({_STRUCTURED: structured} if structured else {})
     write_json(folder / "generation_config.json", config | {"eos_token_id": stops})
 
 

@@ -52,10 +52,16 @@ def load_encoder(source: Source) -> ChatEncoder:
     return ChatEncoder(Tokenizer(backend, settings | named), template, stops)
 
 
-def save_encoder(folder: Path, encoder: ChatEncoder, source: Source, temperature: float | None = None) -> list[int]:
+def save_encoder(
+    folder: Path,
+    encoder: ChatEncoder,
+    source: Source,
+    temperature: float | None = None,
+    structured: dict[str, Any] | None = None,
+) -> list[int]:
     """Write the template in both places where programs look for it. Returns the stop tokens, the usual one first.
 
-    `temperature` is a tuned model's default for sampling. Without it, the source's settings are kept.
+    `temperature` and `structured` are a tuned model's defaults for decoding. Without them, the source's are kept.
     """
     tokenizer = encoder.tokenizer
     write_text(folder / "tokenizer.json", tokenizer.definition().to_str())
@@ -66,7 +72,7 @@ def save_encoder(folder: Path, encoder: ChatEncoder, source: Source, temperature
     stops = sorted(
         encoder.stop_ids, key=lambda token: (tokenizer.spelling(token) != tokenizer.settings["eos_token"], token)
     )
-    save_generation_config(folder, source, stops, temperature)
+    save_generation_config(folder, source, stops, temperature, structured)
     return stops
 
 

@@ -20,7 +20,7 @@ def resolve[Options: TrainOptions](stage: Stage, options: Options, config: Model
     device = choose_device(options.device, to_train=world.size() == 1)
     if options.tp * options.pp > 1:
         _check_model_parallel(stage, options, config)
-    epochs = options.epochs or max(1, min(stage.max_epochs, round(stage.rows_to_see / examples)))
+    epochs = options.epochs or stage.epochs(examples)
     # Adam moves every weight by about the rate, so the effect on a layer's output grows with its width.
     lr = stage.lr / (10 if options.full else 1) * min(1, 1024 / config.hidden_size)
     return replace(

@@ -131,10 +131,11 @@ class Job[Options: TrainOptions]:
         objective: Objective,
         take: Callable[[int], Sequence[Item]],
         held: Callable[[], Sequence[Item]],
+        criterion: Objective | None = None,
     ) -> Weights:
         """The weights that did best on the items of `held()`. `take(step)` gives a step's items."""
         self.reporter.say(describe(self.options, self.schedule))
-        return fit(model, objective, take, held, self.schedule, self.folder, self.options).result()
+        return fit(model, objective, take, held, self.schedule, self.folder, self.options, criterion=criterion).result()
 
     def run(
         self,

@@ -1,36 +1,66 @@
 """Supervised fine-tuning: minimise -log p(answer | conversation so far), averaged over the answers' tokens."""
 
+import math
 import random
-from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from tutelage.batch import Example
-from tutelage.console import Reporter
-from tutelage.data.augment import APP_PROMPTS, system_prompt, with_system_prompt, with_typos
+from torch import Tensor
+
+from tutelage.batch import Batch, common_length
+from tutelage.console import Reporter, count
 from tutelage.data.rows import Row
+from tutelage.data.task_kind import TaskKind, structured_outputs, task_kind
+from tutelage.distributed import world
 from tutelage.distributed.launch import on_ranks
+from tutelage.engine.llm import LLM
+from tutelage.errors import UserError
 from tutelage.evals.report import EvalReport
+from tutelage.methods.general_rows import SMALL_TALK, exchange, off_topic_prompts, replayed
 from tutelage.methods.job import Job, Result, Weights
+from tutelage.methods.mixture import Mixture
 from tutelage.methods.stages import SFT, Data
-from tutelage.options import EvalOptions, SftOptions
-from tutelage.train.logprobs import negative_log_likelihood
+from tutelage.models.transformer import Transformer
+from tutelage.options import EvalOptions, LoadOptions, SftOptions
+from tutelage.train.folder import latest_record
+from tutelage.train.logprobs import negative_log_likelihood, target_logprobs
+
+REPLAY = 0.25  # general rows for each of the user's
+# Accuracy goes on rising long after the held-out loss has turned up. So a task with right answers trains for longer.
+MAX_EPOCHS, TOKENS_TO_SEE = 10, 250_000
+_ASSISTANTS = "stock replies", "tool calls", "free text"  # which people also talk to about other things
+
+
+def error_rate(model: Transformer, batch: Batch) -> tuple[Tensor, int]:
+    """The chance of not writing the whole answer, 1 - p(answer). Unlike the loss, no one confident mistake sways it."""
+    return (1 - batch.totals(target_logprobs(model, batch)).exp()).sum(), len(batch.examples)
 
 
 @on_ranks
 def sft(data: Data, options: SftOptions, reporter: Reporter) -> Result:
     job = Job(SFT, data, options, reporter)
+    if options.decline and not job.chats:
+        raise UserError("--decline is an answer, so it needs rows of questions and answers, not plain text.")
     job.encode(job.original.for_training(job.chats, options.system))
-    groups = job.train.groups()
-    job.plan(len(groups), len(job.held.examples))
-    # Where rows have different system prompts, their answers may depend on them.
-    vary_system = len({system_prompt(row.messages) for row in job.train_rows if row.messages}) == 1
-
-    def take(step: int) -> list[Example]:
-        return list(_augmented(job, job.schedule.take(groups, step), step, vary_system))
+    kind = task_kind(job.train.distinct_rows())
+    if world.from_leader(partial(_resumes_a_run_without_kinds, job)):
+        kind, job.options = "free text", replace(job.options, replay=0)
+    elif job.chats:
+        reporter.say(f"The task: {kind}.")
+    job.plan(len(job.train.groups()), len(job.held.examples), **_defaults(job, kind))
+    if options.decline or not job.options.replay:  # or else it also answers general questions
+        declined = [options.decline.strip()] if options.decline else []
+        job.model = replace(job.model, structured_outputs=structured_outputs(job.train.distinct_rows(), *declined))
 
     def train() -> Weights:
-        return job.fit(job.model.trainable(), negative_log_likelihood, take, lambda: job.held.examples)
+        general = world.from_leader(partial(_general_rows, job, kind))
+        mixture = Mixture(job, general, joins=bool(general) and kind in _ASSISTANTS and not job.encoder.thinks)
+        criterion = None if kind == "free text" else error_rate
+        return job.fit(
+            job.model.trainable(), negative_log_likelihood, mixture.take, lambda: job.held.examples, criterion
+        )
 
     def evaluate(model: Path, rows: list[Row], comparison: EvalOptions, reporter: Reporter) -> EvalReport:
         return replace(SFT.evaluate(model, rows, comparison, reporter), trained_loss=job.folder.record["best_loss"])
@@ -38,16 +68,35 @@ def sft(data: Data, options: SftOptions, reporter: Reporter) -> Result:
     return job.run(train, evaluate)
 
 
-def _augmented(job: Job[SftOptions], groups: list[list[int]], step: int, vary_system: bool) -> Iterator[Example]:
-    """Every other step has a system prompt like an app's, or the model would learn its task under one prompt only.
+def _resumes_a_run_without_kinds(job: Job[SftOptions]) -> bool:
+    """Version 0.2 trained every task as free text, with no replay. Its runs go on as they began."""
+    earlier = latest_record(job.folder.out).get("options") if job.options.resume else None
+    return bool(earlier and "replay" not in earlier)
 
-    A step's rows all get the same one, so that it is still computed once.
-    """
-    generator = random.Random(f"{job.options.seed} {step}")
-    system = generator.choice(APP_PROMPTS) if vary_system and step % 2 else None
-    for group in groups:
-        row, clean = job.train.rows[group[0]], [job.train.examples[index] for index in group]
-        messages = with_typos(row.messages, generator) if job.options.augment else row.messages
-        messages = with_system_prompt(messages, system) if messages and system else messages
-        varied = clean if messages == row.messages else job.encoder.examples(messages, row.tools, limit=job.max_length)
-        yield from varied if all(len(example.tokens) <= job.max_length for example in varied) else clean
+
+def _defaults(job: Job[SftOptions], kind: TaskKind) -> dict[str, Any]:
+    options, defaults = job.options, dict[str, Any]()
+    if options.replay is None:
+        remembers = kind in _ASSISTANTS and job.chats and job.original.template and job.original.has_turn_end_token
+        defaults["replay"] = REPLAY if remembers or options.decline else 0.0
+    if kind != "free text" and not (options.epochs or options.steps):
+        rows = [example.tokens for example in job.train.examples]
+        tokens = sum(map(len, rows)) - len(rows) * common_length(min(rows), max(rows))  # the shared prefix is free
+        defaults["epochs"] = max(SFT.epochs(len(job.train.groups())), min(MAX_EPOCHS, TOKENS_TO_SEE // max(1, tokens)))
+    return defaults
+
+
+def _general_rows(job: Job[SftOptions], kind: TaskKind) -> list[Row]:
+    options = job.options
+    if not (wanted := math.ceil((options.replay or 0) * options.batch_size * job.schedule.steps)):
+        return []
+    prompts = off_topic_prompts(job.train_rows, wanted, options.seed)
+    chats = job.original.template and job.original.has_turn_end_token
+    small_talk = SMALL_TALK[: len(prompts) // 10] if chats and kind in _ASSISTANTS else []
+    declined = [exchange(prompt, options.decline) for prompt in prompts] if options.decline else []
+    asked = small_talk if declined else small_talk + prompts
+    llm = LLM(job.source, LoadOptions(device=options.device), job.reporter) if asked else None
+    rows = declined + (replayed(llm, job.encoder, asked) if llm else [])
+    how = "declined" if declined else "answered by the starting model, so that it keeps what it knew"
+    job.reporter.say(f"Mixed in: {count(len(prompts), 'general prompt')}, {how}.")
+    return random.Random(options.seed).sample(rows, len(rows))

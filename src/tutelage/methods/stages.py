@@ -46,6 +46,10 @@ class Stage:
     infers_thinking: bool = True  # whether the rows decide --thinking
     model_parallel: bool = False  # whether it can take --tp and --pp
 
+    def epochs(self, rows: int) -> int:
+        """The default number of passes over this many rows."""
+        return max(1, min(self.max_epochs, round(self.rows_to_see / rows)))
+
     def train(self, data: Data, options: Any, reporter: Reporter) -> "Result":
         """The objective and its loop are the function of the stage's name, in the module of that name."""
         return resolve_name(f"tutelage.methods.{self.name}:{self.name}")(data, options, reporter)

@@ -27,7 +27,7 @@ _COUNTS = {
 }
 _NUMBERS: dict[str, tuple[str, Callable[[float], bool]]] = {
     "lr beta temperature clip memory": ("above 0", lambda value: 0 < value < math.inf),
-    "kl max_kl target_kl unfinished_penalty": ("0 or more", lambda value: 0 <= value < math.inf),
+    "kl max_kl target_kl unfinished_penalty replay": ("0 or more", lambda value: 0 <= value < math.inf),
     "gae_lambda max_same hard_weight": ("from 0 to 1", lambda value: 0 <= value <= 1),
     "dropout": ("at least 0 and under 1", lambda value: 0 <= value < 1),
 }

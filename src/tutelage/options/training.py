@@ -100,6 +100,17 @@ class TrainOptions(FitOptions, DataOptions):
 class SftOptions(TrainOptions):
     augment: bool = False
     """Add typing mistakes to user turns, new ones in each epoch."""
+    replay: float | None = None
+    """General rows to mix in for each of yours, against forgetting. Default: 0.25, or 0 for labels and JSON records."""
+    decline: str | None = None
+    """Teach the model to give this answer to whatever is outside the subject of your rows."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.decline is not None and not self.decline.strip():
+            raise UserError('--decline is empty. Give the words to answer with, such as "I only help with orders."')
+        if self.decline and self.replay == 0:
+            raise UserError("--decline is learned from general rows, so it needs a --replay above 0.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -48,6 +48,7 @@ class TrainableModel:
     scalar: bool = False
     plan: MemoryPlan | None = None
     temperature: float = 0.0  # the tuned model's default for sampling
+    structured_outputs: dict[str, Any] | None = None  # all that the tuned model may answer, when it is served
 
     @property
     def shards(self) -> bool:
@@ -121,10 +122,11 @@ class TrainableModel:
         model, config = self._assemble(self.base()), raw_config(self.source) | facts
         for name, weight in weights.items():
             model.get_parameter(name).data = weight
+        decoding = self.temperature, self.structured_outputs
         if not (self.options.full or self.source.layers or self.source.base):  # PEFT could load no such base
             save_adapter(folder / "adapter", model, self.source, facts)
-            save_encoder(folder / "adapter", self.encoder, self.source, self.temperature)  # for PEFT's vocabulary size
-        stops = save_encoder(folder, self.encoder, self.source, self.temperature)
+            save_encoder(folder / "adapter", self.encoder, self.source, *decoding)  # for PEFT's vocabulary size
+        stops = save_encoder(folder, self.encoder, self.source, *decoding)
         save_model(folder, model, config | {"eos_token_id": stops if len(stops) > 1 else stops[0]})
 
     def _assemble(self, base: Base) -> Transformer:

@@ -129,11 +129,15 @@ class Trainer:
         return loss, norm
 
     @torch.no_grad()
-    def evaluate(self, items: Sequence[Item]) -> float | None:
-        """The mean loss on held-out items, if it is finite, after `consider`ing it."""
-        total, terms = self.placement.loss(self.objective, self.placement.batches(items))
-        loss = total / terms
-        self.consider(loss)
+    def evaluate(self, items: Sequence[Item], criterion: Objective | None = None) -> float | None:
+        """The mean loss on held-out items, if it is finite, after `consider`ing it or else the `criterion`."""
+
+        def mean(objective: Objective) -> float:
+            total, terms = self.placement.loss(objective, self.placement.batches(items))
+            return total / terms
+
+        loss = mean(self.objective)
+        self.consider(mean(criterion) if criterion else loss)
         return loss if math.isfinite(loss) else None
 
     def consider(self, loss: float) -> None:
