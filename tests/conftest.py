@@ -78,6 +78,13 @@ def quick_calibration(monkeypatch, tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
+def quick_verdicts(monkeypatch):
+    """A random model never stops, and knows no general question."""
+    monkeypatch.setattr("tutelage.evals.answers.FREE_TEXT_TOKENS", 32)
+    monkeypatch.setattr("tutelage.evals.answers.GENERAL_TOKENS", 1)
+
+
+@pytest.fixture(autouse=True)
 def quick_garbage_collection(tiny):
     """Loading a model collects garbage, which should not have to walk all that the oracles and Numba have imported."""
     tiny()

@@ -24,7 +24,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 )
 def test_a_model_tuned_on_the_gpu_answers_alike_there_and_on_the_cpu(tiny, colours, tmp_path, options):
     result = tutelage.sft(colours, model=tiny(), out=tmp_path, device="cuda", lr=3e-3, steps=200, **options)
-    assert result.verdict.outcome == "better"
+    assert result.verdict.loss.change.high < 0
     answers = [
         tutelage.load(tmp_path, quant="none", device=device).chat("Order 3: paint it red", temperature=0)
         for device in ("cuda", "cpu")

@@ -7,7 +7,7 @@ from tiny import chat, their_logits, theirs, write_rows
 from transformers import AutoTokenizer
 
 import tutelage
-from tutelage.engine.llm import LLM
+from tutelage.engine.clients import Answer, LocalClient
 from tutelage.evals import drift
 from tutelage.evals.intervals import Estimate
 from tutelage.evals.metrics import METRICS
@@ -42,7 +42,10 @@ def test_a_run_ends_with_a_verdict_on_the_model_as_served(tuned):
     assert (verdict.exact.against.value, verdict.exact.model.value) == (0, 1)
     assert verdict.drift.low > 0
     stored = json.loads((tuned.out / "run.json").read_text())["verdict"]
-    assert stored == verdict.as_json() | {"samples": []}
+    assert stored == verdict.without_rows().as_json()
+    assert json.loads((tuned.out / "run.json").read_text())["task"] == verdict.task == "labels"
+    assert verdict.tfidf.against.value == 1 and "Classes" in Page(tuned.report).text
+    assert "green" not in Page(tuned.out / "report.html").text + json.dumps(stored)
     page = Page(tuned.report)
     assert "path" in page.tags and "held-out" in page.text
     assert len(verdict.samples) == 8
@@ -70,7 +73,6 @@ def test_the_loss_is_that_of_transformers_over_the_answers_tokens(tiny, tmp_path
     data = write_rows(tmp_path / "a.jsonl", [{"messages": messages} for messages in chats])
     verdict = tutelage.evaluate(tiny(), data, quant="none")
     assert verdict.loss.model.value == pytest.approx(sum(losses) / len(losses), abs=1e-4)
-    assert verdict.exact is None
 
 
 def test_an_answer_that_only_starts_right_is_no_match(tuned, tmp_path):
@@ -81,9 +83,9 @@ def test_an_answer_that_only_starts_right_is_no_match(tuned, tmp_path):
 def test_stock_replies_are_matched_however_long(tiny, tmp_path, monkeypatch):
     replies = [f"Reply {n}: " + "thank you, " * 9 + "bye" for n in (0, 0, 0, 1)]
     rows = [{"prompt": f"Order {n}", "completion": reply} for n, reply in enumerate(replies)]
-    monkeypatch.setattr(LLM, "answers", lambda _, asked: [f" {replies[0]}\n"] * len(asked))
+    monkeypatch.setattr(LocalClient, "answer", lambda _, rows, *__: [Answer(f" {replies[0]}\n", "stop")] * len(rows))
     assert tutelage.evaluate(tiny(), write_rows(tmp_path / "a.jsonl", rows)).exact.model.value == 3 / 4
-    assert tutelage.evaluate(tiny(), write_rows(tmp_path / "b.jsonl", rows[2:])).exact is None
+    assert tutelage.evaluate(tiny(), write_rows(tmp_path / "b.jsonl", rows[2:])).exact.model.value == 1 / 2
 
 
 def test_repeats_of_a_prompt_do_not_narrow_an_interval(tiny, tmp_path):
@@ -153,5 +155,5 @@ def test_users_text_stays_text_in_the_report(tiny, tmp_path):
     data = write_rows(tmp_path / "a.jsonl", [{"prompt": text, "completion": text}])
     tutelage.evaluate(tiny(), data, report=tmp_path / "report.html")
     page = Page(tmp_path / "report.html")
-    assert page.text.count(text) == 2
+    assert page.text.count(text) == 4  # as a sample, and as a wrong answer
     assert not page.tags & {"script", "img"}

@@ -91,7 +91,7 @@ def test_an_int8_folder_is_the_served_model_mapped_from_its_file(tiny, tmp_path,
 def test_a_quantized_folder_is_calibrated_on_the_users_text_tuned_and_never_rounded_again(tiny, colours, tmp_path):
     small = tmp_path / "small"
     assert tutelage.quantize(tiny(), quant="int4", out=small, calibration=colours, **FEW).on_users_text
-    assert tutelage.sft(colours, model=small, out=tmp_path / "tuned", steps=8).verdict.outcome == "better"
+    assert tutelage.sft(colours, model=small, out=tmp_path / "tuned", steps=8).verdict.loss.change.high < 0
     assert theirs(tmp_path / "tuned")
     for again in lambda: tutelage.load(small, quant="int8"), lambda: tutelage.quantize(small, out=tmp_path / "again"):
         with pytest.raises(tutelage.UserError, match="made from"):

@@ -48,7 +48,7 @@ def test_it_takes_lora_and_serves(tiny, colours, tmp_path, quant):
     result = tutelage.sft(
         colours, model=tiny("deepseek"), out=tmp_path, steps=12, lr=5e-3, quant=quant, precision="fp32"
     )
-    assert result.verdict.outcome == "better"
+    assert result.verdict.loss.change.high < 0
     tokens = random_tokens(40)
     merged = our_logits(ours(tmp_path), tokens)
     torch.testing.assert_close(their_logits(theirs(tmp_path), tokens), merged, atol=1e-4, rtol=0)

@@ -24,7 +24,7 @@ def names(folder, holding=b""):
 
 def test_a_stored_verdict_keeps_every_key_and_its_text(project):
     desk, improved = (json.loads((project / name / "run.json").read_text())["verdict"] for name in ("desk", "desk-2"))
-    assert [EvalReport.from_json(stored).as_json() for stored in (desk, improved)] == [desk, improved]
+    assert all(EvalReport.from_json(stored).as_json().items() >= stored.items() for stored in (desk, improved))
     assert str(EvalReport.from_json(desk)) == json.loads((project / "expected/results.json").read_text())["verdict"]
 
 

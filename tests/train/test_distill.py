@@ -145,7 +145,7 @@ def test_a_run_that_is_stopped_while_the_teacher_answers_keeps_those_answers(
     answer, asked = LocalClient.answer, []
 
     def stopping(client, rows, *rest):
-        asked.append(len(rows))
+        asked.extend([len(rows)] * (str(client.llm.source.folder) == teacher))
         yield from islice(answer(client, rows, *rest), 60)
         if len(rows) > 60:
             raise KeyboardInterrupt

@@ -115,4 +115,4 @@ def test_a_run_says_its_plan_and_one_that_cannot_fit_writes_nothing(tiny, colour
         colours, model=tiny(), out=tmp_path / "out", steps=9, saver="compress", precision="fp16", micro_batch=64
     )
     assert "in micro-batches of 64 tokens, with activations in 8 bits" in capsys.readouterr().err
-    assert result.verdict.outcome == "better"
+    assert result.verdict.loss.change.high < 0

@@ -68,7 +68,7 @@ def test_a_new_model_feeds_the_other_stages(text, colours, tmp_path):
         f"[sft]\ndata = {json.dumps(str(colours))}\nfull = true\nlr = 3e-3\nsteps = 60\n"
     )
     results = tutelage.run(tmp_path / "recipe.toml", out=tmp_path / "runs")
-    assert results["more"].verdict.outcome == results["sft"].verdict.outcome == "better"
+    assert results["more"].verdict.outcome == "better" and results["sft"].verdict.loss.change.high < 0
     tutelage.quantize(results["sft"].out, out=tmp_path / "small")
     assert tutelage.load(tmp_path / "small").chat("Order 3: paint it red", temperature=0) in (
         "red",

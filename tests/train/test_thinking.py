@@ -144,6 +144,6 @@ def test_a_judge_that_thinks_gets_room_to_and_is_read_by_its_answer(tuned, model
     monkeypatch.setattr(EndpointClient, "answer", answer)
     tokenizer = load_encoder(locate(model)).tokenizer
     texts = ["<think>right</think>wrong<|im_end|>"] * 4 + ["<think>wrong</think>right<|im_end|>"] * 4  # baseline first
-    monkeypatch.setattr("tutelage.engine.clients.Sampler", scripted(tokenizer, *texts))
+    monkeypatch.setattr("tutelage.engine.generate.Sampler", scripted(tokenizer, *texts))
     options = {"judge": "http://127.0.0.1:9/v1", "judge_model": "judge", "max_rows": 4, "quant": "none"}
     assert tutelage.evaluate(tuned.out, reasoned, against=str(model), **options).judged.model.value == 1

@@ -69,7 +69,7 @@ def _print_results(results: Iterable["Result"]) -> None:
     failed = False
     for result in results:
         if result.verdict:
-            _print(f"{result.verdict}\n")
+            _print(f"{result.verdict.in_detail()}\n")
         _print(f"Saved in {result.out}. The report is {result.report}.")
         failed |= bool(result.evaluation_error)
     if failed:
@@ -155,7 +155,7 @@ def evaluate(
         json: Print the result as JSON.
     """
     result = tutelage.evaluate(model, data, **asdict(options))
-    _print_json(result.as_json()) if json else _print(result)
+    _print_json(result.as_json()) if json else _print(result.in_detail())
 
 
 @app.command(sort_key=5)

@@ -24,7 +24,7 @@ KEY_VARIABLE = "TUTELAGE_ENDPOINT_KEY"  # not OPENAI_API_KEY, which must not go 
 CONCURRENT_REQUESTS, MAX_RETRIES = 8, 6
 CHUNK = 512  # prompts given to a local engine at once
 _FILTERED = "the endpoint's content filter withheld the answer"
-_MALFORMED = "the answer or its tool call is cut off or malformed"
+MALFORMED = "the answer or its tool call is cut off or malformed"
 
 Seeds = Sequence[int]  # one for each row
 
@@ -86,7 +86,7 @@ class LocalClient:
         by_call = (list(group) for _, group in groupby(parts, lambda part: part.number))
         calls = [{"name": own[0].name, "arguments": "".join(part.arguments for part in own)} for own in by_call]
         if not all(call["arguments"] for call in calls):  # cut off right after its name
-            return Answer("", _MALFORMED)
+            return Answer("", MALFORMED)
         return _checked({"content": text, "reasoning_content": thought, "tool_calls": calls or None}, ending)
 
 
@@ -205,5 +205,5 @@ def _checked(turn: Message, ending: str) -> Answer:
     try:
         [turn] = parse_messages([turn | {"role": "assistant"}], strict=True)
     except UserError:
-        return Answer("", _MALFORMED)
+        return Answer("", MALFORMED)
     return Answer(turn["content"], ending, turn.get("reasoning_content", ""), turn.get("tool_calls", ()))

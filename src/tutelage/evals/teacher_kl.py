@@ -1,5 +1,7 @@
 """Evaluation against a teacher: that of example answers, and KL(teacher || model) at their tokens."""
 
+from collections.abc import Sequence
+
 import torch
 
 from tutelage.backends import choose_device
@@ -21,7 +23,9 @@ from tutelage.train.teacher import Teacher, same_tokens
 
 
 @torch.no_grad()
-def evaluate_teacher_kl(model: Model, rows: list[Row], options: EvalOptions, reporter: Reporter) -> EvalReport:
+def evaluate_teacher_kl(
+    model: Model, rows: list[Row], options: EvalOptions, reporter: Reporter, training: Sequence[Row] = ()
+) -> EvalReport:
     """For the KL, the teacher and the baseline read the model's own token ids, and all three run in fp32."""
     assert options.teacher
     sources = [locate(each) for each in (options.teacher, model, options.against) if each]
@@ -50,7 +54,7 @@ def evaluate_teacher_kl(model: Model, rows: list[Row], options: EvalOptions, rep
             for index, example in zip(indices, batch.examples, strict=True):
                 counts[index] += len(example.targets)
     del teacher, students
-    results = run_answers(model, rows, options, reporter)
+    results = run_answers(model, rows, options, reporter, training=training)
     for outputs, kl in zip((results.new, results.old), sums, strict=False):
         for i in filter(counts.__getitem__, outputs):
             outputs[i].values |= {"kl": kl[i], "kl_tokens": counts[i]}

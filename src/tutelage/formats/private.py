@@ -58,16 +58,16 @@ def claim_cache(private: Path, run_id: str) -> None:
         write_json(private / CACHE_OWNER, {"format_version": FORMAT_VERSION, "run_id": run_id})
 
 
-def write_samples(private: Path, run_id: str, samples: list[dict[str, Any]]) -> None:
-    write_json(private / SAMPLES, {"format_version": FORMAT_VERSION, "run_id": run_id, "samples": samples})
+def write_samples(private: Path, run_id: str, quoting: dict[str, Any]) -> None:
+    write_json(private / SAMPLES, {"format_version": FORMAT_VERSION, "run_id": run_id} | quoting)
 
 
-def read_samples(private: Path, run_id: str) -> list[dict[str, Any]] | None:
-    """The held-out rows and answers behind a run's verdict, if they are here."""
+def read_samples(private: Path, run_id: str) -> dict[str, Any] | None:
+    """The keys of a run's verdict that quote rows, if they are here."""
     if (stored := read_json(private / SAMPLES)).get("run_id") != run_id:
         return None
     check_version(private / SAMPLES, stored["format_version"], FORMAT_VERSION)
-    return stored["samples"]
+    return stored
 
 
 def split_metrics(line: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

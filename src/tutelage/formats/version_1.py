@@ -36,7 +36,7 @@ def move_rows_out(out: Path) -> None:
         files.write_text(folder / private.REPORT, page)
         files.write_text(report, _ANSWERS.sub("", page))
     if verdict := record.get("verdict"):
-        private.write_samples(folder, run_id, verdict["samples"])
+        private.write_samples(folder, run_id, {"samples": verdict["samples"]})
         verdict["samples"] = []
     for path in files.matching(out, _events(record)):
         path.rename(f"{path}.tutelage")

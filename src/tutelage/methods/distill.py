@@ -21,6 +21,7 @@ from tutelage.engine.clients import Client, EndpointClient, LocalClient, is_endp
 from tutelage.engine.llm import LLM
 from tutelage.engine.sampling import SamplingParams
 from tutelage.errors import UserError
+from tutelage.evals.answers import evaluate_answers
 from tutelage.evals.report import EvalReport
 from tutelage.evals.teacher_kl import evaluate_teacher_kl
 from tutelage.formats.hf_model import check_head, load_config
@@ -83,10 +84,12 @@ def distill(data: Data, options: DistillOptions, reporter: Reporter) -> Result:
         return _train(job, logit_teacher)
 
     def evaluate(model: Path, rows: list[Row], comparison: EvalOptions, reporter: Reporter) -> EvalReport:
+        if not logit_teacher:
+            return evaluate_answers(model, rows, comparison, reporter, training=job.train.distinct_rows())
         comparison = replace(comparison, teacher=options.teacher, max_length=job.max_length)
-        return evaluate_teacher_kl(model, rows, comparison, reporter)
+        return evaluate_teacher_kl(model, rows, comparison, reporter, job.train.distinct_rows())
 
-    return job.run(train, evaluate if logit_teacher else None, [local] if local else [])
+    return job.run(train, evaluate, [local] if local else [])
 
 
 def _layers_of(teacher: Source | None, wanted: int) -> Source:

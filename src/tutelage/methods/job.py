@@ -19,7 +19,7 @@ from tutelage.data.thinking import choose_thinking
 from tutelage.distributed import world
 from tutelage.distributed.placement import Objective, Placement
 from tutelage.errors import UserError
-from tutelage.evals.report import EvalReport
+from tutelage.evals.report import QUOTING, EvalReport
 from tutelage.feedback.promotions import check_replaceable
 from tutelage.formats import private
 from tutelage.formats.files import read_log
@@ -212,10 +212,11 @@ def _conclude(folder: RunFolder, evaluate: Callable[[], EvalReport | None]) -> R
             f"The model is saved, but evaluating it failed: {failure}\nThe same command with --resume tries again."
         )
     record, metrics = folder.record | {"evaluation_failed": bool(failure)}, read_metrics(folder.out)
-    private.write_samples(folder.private, folder.record["run_id"], verdict.as_json()["samples"] if verdict else [])
+    quoting = {key: value for key, value in verdict.as_json().items() if key in QUOTING} if verdict else {}
+    private.write_samples(folder.private, folder.record["run_id"], quoting)
     step_samples = read_log(folder.private / private.STEP_SAMPLES)
     write_report(folder.private / private.REPORT, verdict, record, metrics, step_samples)
-    verdict = verdict and replace(verdict, samples=[])
+    verdict = verdict and verdict.without_rows()
     write_report(folder.out / private.REPORT, verdict, record, metrics)
     folder.update(finished=True, evaluation_failed=bool(failure), verdict=verdict and verdict.as_json())
     return replace(_result(folder), evaluation_error=failure)  # the message is never stored: it may quote a row
@@ -224,7 +225,7 @@ def _conclude(folder: RunFolder, evaluate: Callable[[], EvalReport | None]) -> R
 def _result(folder: RunFolder) -> Result:
     record = folder.record
     samples = private.read_samples(folder.private, record["run_id"])
-    verdict = record["verdict"] and EvalReport.from_json(record["verdict"] | {"samples": samples or []})
+    verdict = record["verdict"] and EvalReport.from_json(record["verdict"] | (samples or {}))
     report = folder.private / private.REPORT
     if samples is None or not report.exists():  # the model was copied without its private folder
         report = folder.out / private.REPORT

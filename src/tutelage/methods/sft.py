@@ -17,6 +17,7 @@ from tutelage.distributed import world
 from tutelage.distributed.launch import on_ranks
 from tutelage.engine.llm import LLM
 from tutelage.errors import UserError
+from tutelage.evals.answers import evaluate_answers
 from tutelage.evals.report import EvalReport
 from tutelage.methods.general_rows import SMALL_TALK, exchange, off_topic_prompts, replayed
 from tutelage.methods.job import Job, Result, Weights
@@ -55,6 +56,7 @@ def sft(data: Data, options: SftOptions, reporter: Reporter) -> Result:
         job.model = replace(job.model, structured_outputs=structured_outputs(job.train.distinct_rows(), *declined))
 
     def train() -> Weights:
+        job.folder.update(task=kind)
         general = world.from_leader(partial(_general_rows, job, kind))
         mixture = Mixture(job, general, joins=bool(general) and kind in _ASSISTANTS and not job.encoder.thinks)
         criterion = None if kind == "free text" else error_rate
@@ -63,7 +65,8 @@ def sft(data: Data, options: SftOptions, reporter: Reporter) -> Result:
         )
 
     def evaluate(model: Path, rows: list[Row], comparison: EvalOptions, reporter: Reporter) -> EvalReport:
-        return replace(SFT.evaluate(model, rows, comparison, reporter), trained_loss=job.folder.record["best_loss"])
+        verdict = evaluate_answers(model, rows, comparison, reporter, training=job.train.distinct_rows())
+        return replace(verdict, trained_loss=job.folder.record["best_loss"])
 
     return job.run(train, evaluate)
 

@@ -58,7 +58,8 @@ def _lack(field: Field[Any], value: Any) -> str | None:
         return None
     if name in _AT_LEAST and not (isinstance(value, int) and value >= _AT_LEAST[name]):
         return f"a whole number of at least {_AT_LEAST[name]}"
-    if name in _RANGES and value != field.default and not (isinstance(value, int | float) and _RANGES[name][1](value)):
+    special = field.default, *field.metadata.get("also_allowed", ())
+    if name in _RANGES and value not in special and not (isinstance(value, int | float) and _RANGES[name][1](value)):
         return _RANGES[name][0]
     return "text" if str in kinds and isinstance(value, int | float | dict) else None
 

@@ -70,7 +70,7 @@ class EvalOptions(RolloutOptions, DataOptions, LoadOptions):
     report: str | Path | None = None
     """Also write the result, with sample answers, to this HTML file."""
     task: Literal["auto", "answers", "choice", "last-word", "number"] = "auto"
-    """What to measure. auto goes by the columns; answers is the loss on the rows, with exact match or perplexity."""
+    """What to measure. auto goes by the columns; answers compares the model's answers with the rows'."""
     judge: str | None = None
     """A model, or the address of an OpenAI-compatible endpoint, that compares the two models' answers."""
     judge_model: str | None = None
@@ -79,12 +79,14 @@ class EvalOptions(RolloutOptions, DataOptions, LoadOptions):
     """Give the --against model this many examples in its prompt, to see whether tuning beat prompting."""
     shots_from: str | Path | None = None
     """The file of those examples, such as the training data. Default: rows of the data, which are then not asked."""
+    train_data: str | Path | None = None
+    """The file that the model was tuned on, to fit the cheap rivals and to judge whether more rows would help."""
     teacher: str | None = None
     """Also measure the KL divergence from this model."""
     max_tokens: int | None = None
     """The most tokens in an answer. Default: 256 for a number or a judge, 128 for --reward, and more to think."""
-    temperature: float = 1.0
-    """The temperature of the answers that --reward scores. All others are greedy."""
+    temperature: float = field(default=1.0, metadata={"also_allowed": [0]})
+    """The temperature of the answers that --reward scores, or 0 for greedy ones. All others are greedy."""
     system: str | None = None
     """A system prompt for rows that have none."""
     thinking: Thinking | None = None

@@ -65,18 +65,17 @@ def _evaluate(model: str | Path, data: Data, options: EvalOptions, reporter: Rep
             )
         [stage] = (each for each in SUPERVISED if kind in each.kinds)
         found = dataset(data, stage.kinds) if any(row.kind != kind for row in found.rows) else found
-    if (options.shots or options.teacher) and stage.kinds != ANSWERS:
-        raise UserError("--shots and --teacher need rows with example answers.")
+    if (options.shots or options.teacher or options.train_data) and stage.kinds != ANSWERS:
+        raise UserError("--shots, --teacher and --train-data need rows with example answers.")
     rows, shots = with_shots(found)
     if shots and any(row.text is not None for row in rows + shots):
         raise UserError("--shots needs conversations, not plain text.")
+    if stage.kinds != ANSWERS:
+        return stage.evaluate(model, rows, options, reporter)
+    training = dataset([options.train_data], ANSWERS).rows if options.train_data else []
     if options.teacher:
-        return evaluate_teacher_kl(model, rows, options, reporter)
-    return (
-        evaluate_answers(model, rows, options, reporter, shots)
-        if shots
-        else stage.evaluate(model, rows, options, reporter)
-    )
+        return evaluate_teacher_kl(model, rows, options, reporter, training)
+    return evaluate_answers(model, rows, options, reporter, shots, training)
 
 
 def _task(options: EvalOptions, prompts: Callable[[], Dataset]) -> str | None:

@@ -9,4 +9,4 @@ def teacher_kl(results: Results) -> Score | None:
     return results.subset(measured).mean(lambda output: output.values["kl"], lambda output: output.values["kl_tokens"])
 
 
-METRICS = [Metric("teacher", "KL from the teacher", ".3f", ("answers",), teacher_kl, priority=3, sign=-1)]
+METRICS = [Metric("teacher", "KL from the teacher", ".3f", ("answers",), teacher_kl, priority=5, sign=-1)]
