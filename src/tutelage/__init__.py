@@ -15,6 +15,8 @@ from tutelage.errors import UserError
 from tutelage.methods import stages
 from tutelage.options import (
     AnswerOptions,
+    AuditOptions,
+    CompareOptions,
     Device,
     EvalOptions,
     ExportFeedbackOptions,
@@ -35,11 +37,15 @@ if TYPE_CHECKING:
     from tutelage.feedback.promotions import Promotion
     from tutelage.methods.job import Result
     from tutelage.rl.reward_model import RewardModel
+    from tutelage.workflows.audit import Audit
+    from tutelage.workflows.compare import Comparison
     from tutelage.workflows.improve import Improvement
 
 __all__ = [
     "UserError",
     "answer",
+    "audit",
+    "compare",
     "distill",
     "dpo",
     "evaluate",
@@ -69,6 +75,13 @@ def inspect(data: Data, **options: Any) -> Inspection:
     from tutelage.workflows.inspect import inspect
 
     return inspect(_paths(data), InspectOptions.of(options), Terminal())
+
+
+def audit(data: Data, **options: Any) -> Audit:
+    """List the rows that are probably mislabelled, contradictory or repeated, in the file `out`."""
+    from tutelage.workflows.audit import audit
+
+    return audit(_paths(data), AuditOptions.of(options), Terminal())
 
 
 def _training(stage: stages.Stage) -> Callable[..., Result]:
@@ -101,6 +114,13 @@ def evaluate(model: str | Path, data: Data, **options: Any) -> EvalReport:
     from tutelage.workflows.evaluate import evaluate
 
     return evaluate(model, _paths(data), EvalOptions.of(options), Terminal())
+
+
+def compare(runs: Data, **options: Any) -> Comparison:
+    """Runs side by side, by their own verdicts or on the same `data`. Print the result."""
+    from tutelage.workflows.compare import compare
+
+    return compare(_paths(runs), CompareOptions.of(options), Terminal())
 
 
 def answer(model: str | Path, data: Data, **options: Any) -> Path:

@@ -17,6 +17,8 @@ from tutelage.console import Terminal, is_heard, printable, printable_json
 from tutelage.methods.stages import STAGES, Stage
 from tutelage.options import (
     AnswerOptions,
+    AuditOptions,
+    CompareOptions,
     EvalOptions,
     ExportFeedbackOptions,
     ExportOptions,
@@ -117,6 +119,16 @@ def inspect(*data: Path, options: Annotated[InspectOptions, FLAGS] = InspectOpti
         _print(tutelage.inspect(data, **asdict(options)))
 
 
+@app.command(sort_key=1.5)
+def audit(*data: Path, options: Annotated[AuditOptions, FLAGS]) -> None:
+    """List the rows that are probably mislabelled, contradictory or repeated.
+
+    Args:
+        data: Files of training rows, or hf://owner/name.
+    """
+    _print(tutelage.audit(data, **asdict(options)))
+
+
 def _add_training_command(stage: Stage, position: int) -> None:
     def command(*data: Path, options: Annotated[stage.options, FLAGS]) -> None:  # type: ignore[name-defined]
         _print_results([getattr(tutelage, stage.name)(data, **asdict(options))])
@@ -156,6 +168,18 @@ def evaluate(
     """
     result = tutelage.evaluate(model, data, **asdict(options))
     _print_json(result.as_json()) if json else _print(result.in_detail())
+
+
+@app.command(sort_key=4.5)
+def compare(*runs: str, options: Annotated[CompareOptions, FLAGS] = CompareOptions(), json: bool = False) -> None:
+    """Set runs side by side: the options that differ, and how well each did.
+
+    Args:
+        runs: The runs' folders. With --data, any models.
+        json: Print the result as JSON.
+    """
+    result = tutelage.compare(runs, **asdict(options))
+    _print_json(result.as_json()) if json else _print(result)
 
 
 @app.command(sort_key=5)

@@ -15,7 +15,9 @@ from tutelage.options.base import (
 )
 from tutelage.options.running import (
     AnswerOptions,
+    AuditOptions,
     CalibrationOptions,
+    CompareOptions,
     EvalOptions,
     ExportFeedbackOptions,
     ExportOptions,

@@ -118,6 +118,28 @@ class AnswerOptions(ReadOptions, LoadOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class AuditOptions(ReadOptions):
+    out: str | Path
+    """The list to write: .csv, .xlsx or .jsonl."""
+    model: str | None = None
+    """Also list the rows whose answers this model finds least likely."""
+    device: Device = "auto"
+    """Where to run --model."""
+    overwrite: bool = False
+    """Replace the file if it exists."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareOptions(ReadOptions):
+    data: str | Path | None = None
+    """Evaluate every run on this file's rows. Default: show the verdicts that the runs stored."""
+    max_rows: int | None = None
+    """Evaluate on a random sample of this many rows."""
+    device: Device = "auto"
+    """Where to run."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class CalibrationOptions(ReadOptions):
     calibration: str | Path | None = None
     """A data file like the text that the model will meet. Default: text that the model writes."""

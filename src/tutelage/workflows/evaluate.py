@@ -1,7 +1,8 @@
 """`tutelage eval`: chooses the evaluation that fits the model and the data, and runs it."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from dataclasses import replace
 from pathlib import Path
 
 from tutelage.console import Reporter
@@ -24,20 +25,26 @@ from tutelage.options import EvalOptions
 from tutelage.report.page import check_is_report, write_report
 
 
-def evaluate(model: str | Path, data: Data, options: EvalOptions, reporter: Reporter) -> EvalReport:
+def evaluate(
+    model: str | Path, data: Data, options: EvalOptions, reporter: Reporter, seen: Container[str] = ()
+) -> EvalReport:
+    """Rows whose `prompt_key` is in `seen` are left out."""
     if report := options.report and Path(options.report).expanduser():
         check_is_report(report)
-    result = _evaluate(model, data, options, reporter)
+    result = _evaluate(model, data, options, reporter, seen)
     if report:
         write_report(report, result)
     return result
 
 
-def _evaluate(model: str | Path, data: Data, options: EvalOptions, reporter: Reporter) -> EvalReport:
+def _evaluate(
+    model: str | Path, data: Data, options: EvalOptions, reporter: Reporter, seen: Container[str]
+) -> EvalReport:
     """Unless the options or the columns name a task, evaluate as the stage that would train on this data does."""
 
     def dataset(paths: Data, kinds: tuple[Kind, ...]) -> Dataset:
-        return read(paths, kinds, reporter, **options.reading)
+        found = read(paths, kinds, reporter, **options.reading)
+        return replace(found, rows=[row for row in found.rows if prompt_key(row) not in seen])
 
     def with_shots(found: Dataset) -> tuple[list[Row], list[Row]]:
         rows = announce(found, reporter).rows

@@ -1,5 +1,6 @@
 """What a model was trained on before, found by following run.json from model to model."""
 
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -8,21 +9,23 @@ from tutelage.data.reader import read
 from tutelage.data.rows import Row
 from tutelage.errors import UserError
 from tutelage.formats.record import read_record
-from tutelage.methods.stages import STAGES, SUPERVISED
+from tutelage.methods.stages import STAGES, SUPERVISED, Stage
 from tutelage.options import TrainOptions
 from tutelage.train.plan import choose_rows
 
 _SPLIT_OPTIONS = "out", "columns", "sheet", "encoding", "seed", "max_rows", "eval_rows"
 
 
-def replay_rows(model: str, reporter: Reporter = SILENT) -> tuple[list[Row], list[Row]]:
-    """The rows that earlier runs trained on, and those that they held out. RL's prompts have no answers to keep."""
+def replay_rows(
+    model: str, reporter: Reporter = SILENT, stages: Container[Stage] = SUPERVISED
+) -> tuple[list[Row], list[Row]]:
+    """The rows that earlier runs of these stages trained on, and those that they held out."""
     trained: list[Row] = []
     held: list[Row] = []
     seen = {""}
     while model not in seen and (record := read_record(Path(model))):
         seen.add(model)
-        if STAGES.get(record["stage"]) in SUPERVISED:
+        if STAGES.get(record["stage"]) in stages:
             options = TrainOptions(**{name: record["options"][name] for name in _SPLIT_OPTIONS})
             if rows := _rows_if_unchanged(record, "data", options, reporter):
                 given = _rows_if_unchanged(record, "eval_data", options, reporter) if record["eval_data"] else None
