@@ -160,9 +160,14 @@ def precision_and_recall(
     what: str, right: Counter[str], expected: Counter[str], written: Counter[str]
 ) -> list[dict[str, str | int | float]]:
     """A table of each class or field, with the lowest F1 first."""
-    f1 = {name: 2 * right[name] / total for name, total in (expected + written).items() if name in expected}
+    f1 = {name: 2 * right[name] / (expected[name] + written[name]) for name in expected}
     return [
-        {what: name, "expected": expected[name], "precision": right[name] / (written[name] or 1)}
-        | {"recall": right[name] / expected[name], "F1": f1[name]}
+        {
+            what: name,
+            "expected": expected[name],
+            "precision": right[name] / (written[name] or 1),
+            "recall": right[name] / expected[name],
+            "F1": f1[name],
+        }
         for name in sorted(f1, key=f1.__getitem__)
     ]
