@@ -42,7 +42,7 @@ def export(options: ExportFeedbackOptions, reporter: Reporter) -> Path:
     if out.suffix.lower() != ".jsonl":
         raise UserError(f"Feedback is exported as JSON lines. Name the file {out.stem or 'feedback'}.jsonl.")
     fitting = (name for name, part in _FITS.items() if all(getattr(entry, part) for entry in entries))
-    stage = options.stage or next(fitting, "kto")
+    stage: str = next(fitting, "kto") if options.stage is None else options.stage
     found = {name: [list(rows(entry)) for entry in entries] for name, rows in _ROWS.items()}
     sizes = {name: sum(map(len, rows)) for name, rows in found.items()}
     others = "".join(f" --stage {name} gives {size:,}." for name, size in sizes.items() if size and name != stage)

@@ -29,6 +29,7 @@ from tutelage.train.folder import latest_record
 from tutelage.train.logprobs import negative_log_likelihood, target_logprobs
 
 REPLAY = 0.25  # general rows for each of the user's
+MAX_REPLAYED = 200  # answers that the starting model writes, which takes time
 # Accuracy goes on rising long after the held-out loss has turned up. So a task with right answers trains for longer.
 MAX_EPOCHS, TOKENS_TO_SEE = 10, 250_000
 _ASSISTANTS = "stock replies", "tool calls", "free text"  # which people also talk to about other things
@@ -93,7 +94,7 @@ def _general_rows(job: Job[SftOptions], kind: TaskKind) -> list[Row]:
     options = job.options
     if not (wanted := math.ceil((options.replay or 0) * options.batch_size * job.schedule.steps)):
         return []
-    prompts = off_topic_prompts(job.train_rows, wanted, options.seed)
+    prompts = off_topic_prompts(job.train_rows, wanted if options.decline else min(wanted, MAX_REPLAYED), options.seed)
     chats = job.original.template and job.original.has_turn_end_token
     small_talk = SMALL_TALK[: len(prompts) // 10] if chats and kind in _ASSISTANTS else []
     declined = [exchange(prompt, options.decline) for prompt in prompts] if options.decline else []
