@@ -9,6 +9,7 @@ import torch
 
 import tutelage
 from tutelage.batch import Example
+from tutelage.console import SILENT
 from tutelage.distributed import state, world
 from tutelage.distributed.launch import on_ranks
 from tutelage.formats.hf_model import load_config
@@ -77,13 +78,13 @@ def stage(name, data, stop_at=None, **settings):
 
 
 @on_ranks
-def _all(jobs, _):
+def _all(jobs, _options, _reporter):
     return {key: function(*arguments, **settings) for key, (function, arguments, settings) in jobs.items()}
 
 
 def on(ranks, jobs):
     """The results of {key: (function, arguments, settings)}."""
-    return _all(jobs, SftOptions(out=Path(), dp=ranks))
+    return _all(jobs, SftOptions(out=Path(), dp=ranks), SILENT)
 
 
 def likes_e(completion, row):

@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 from openai import OpenAI
@@ -112,8 +113,10 @@ def test_help_does_not_wait_for_torch():
 
 def test_the_demo_tunes_on_its_bundled_data_and_reuses_its_run(run, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("tutelage.cli.demo.MODEL", tiny())
+    monkeypatch.setattr(tutelage, "sft", partial(tutelage.sft, steps=4))
     first, second = (run("demo", "--no-serve", "--out", tmp_path) for _ in range(2))
     assert first[1] == second[1]
     assert first[1].count("\nBefore ") == 3
-    assert "is better than" in first[1]
+    assert "gives the right reply to" in first[1]
+    assert "The task: stock replies." in first[2]
     assert "Left out" not in first[2]

@@ -11,7 +11,19 @@ import torch
 import transformers
 from family_checks import assert_llama_cpp_agrees
 from llama_cpp import Llama
-from tiny import CHATML, GPT2, INSTRUCT, NEWER, chat, make_model, make_tokenizer, our_logits, ours, random_tokens
+from tiny import (
+    CHATML,
+    GPT2,
+    INSTRUCT,
+    NEWER,
+    chat,
+    edit_json,
+    make_model,
+    make_tokenizer,
+    our_logits,
+    ours,
+    random_tokens,
+)
 
 import tutelage
 from tutelage.engine.loading import load_for_serving
@@ -83,6 +95,7 @@ def test_a_tuned_smollm2_chats_with_its_system_prompt_and_stops(exported, colour
     tuned = tutelage.sft(
         colours, model=INSTRUCT, out=tmp_path / "tuned", steps=2, eval_rows=0, system='Say "{{ hi }}".'
     ).out
+    edit_json(tuned / "generation_config.json", structured_outputs=None)  # llama.cpp is not held to the labels
     llama, llm, messages = (
         exported(tuned),
         tutelage.load(tuned, quant="none"),

@@ -101,9 +101,11 @@ def test_rows_whose_answers_lie_beyond_the_limit_are_counted_and_never_trained(t
 
 
 def test_early_stopping_saves_the_best_step(tiny, tmp_path):
-    train = write_rows(tmp_path / "a.jsonl", [{"prompt": f"Q{i}", "completion": "Yes, we do."} for i in range(8)])
+    train = write_rows(tmp_path / "a.jsonl", [{"prompt": f"Q{i}", "completion": f"Yes, we do {i}."} for i in range(8)])
     held = write_rows(tmp_path / "b.jsonl", [{"prompt": f"R{i}", "completion": "No, not any"} for i in range(2)])
-    result = tutelage.sft(train, model=tiny(), out=tmp_path / "out", eval_data=held, steps=60, full=True, lr=3e-3)
+    result = tutelage.sft(
+        train, model=tiny(), out=tmp_path / "out", eval_data=held, replay=0, steps=60, full=True, lr=3e-3
+    )
     losses = [line["eval_loss"] for line in read_metrics(result.out) if "eval_loss" in line]
     assert len(read_metrics(result.out)) < 60
     assert losses[-4] == min(losses) < losses[-1] - 0.2

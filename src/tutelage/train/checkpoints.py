@@ -33,6 +33,9 @@ class Checkpoints:
             return
         path = self.folder / f"step-{step:08}.safetensors"
         write_one_by_one(path, outline, tensors, format_version=str(FORMAT_VERSION))
+        self.prune(keep)
+
+    def prune(self, keep: int) -> None:
         for old in self.paths()[:-keep]:
             remove(old)
 

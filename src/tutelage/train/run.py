@@ -58,6 +58,7 @@ class Run:
             self._folder.reporter.say(f"Resuming after step {trainer.step}.")
         history = read_metrics(path)[: trainer.step] if world.is_main_process() else []  # later steps are taken again
         if world.is_main_process():
+            self._folder.checkpoints.prune(self._options.keep)  # a kill may have come before `save` did so
             write_log(path / METRICS, history)
             samples = self._folder.private / STEP_SAMPLES
             write_log(samples, [line for line in read_log(samples) if line["step"] <= trainer.step])
