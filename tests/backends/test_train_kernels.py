@@ -21,7 +21,10 @@ in_both_types = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 def on_any_processor_and_three_threads(monkeypatch):
     monkeypatch.setattr(fused, "SHARES_THREADS", True)
     monkeypatch.setattr(fused, "OWN_MATMUL", True)
+    threads = torch.get_num_threads()
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    yield
+    torch.set_num_threads(threads)  # Numba's start sets OpenMP to every core, and the patch hid that from `dispatch`
     torch.manual_seed(0)
 
 
