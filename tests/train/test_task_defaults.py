@@ -145,6 +145,15 @@ def test_a_task_with_right_answers_trains_longer_and_keeps_the_step_with_the_few
         tutelage.sft(colours, model=tiny(), out=tmp_path, batch_size=45, lr=1e-2, patience=0)
     record = json.loads((tmp_path / "run.json").read_text())
     assert record["options"]["steps"] == 10 * 2
-    assert all(0 < error <= 1 for error, _ in errors)
+    assert all(-1 <= error < 0 for error, _ in errors)
     assert record["kept_step"] == min(errors)[1]
     assert record["best_loss"] == read_metrics(tmp_path)[record["kept_step"] - 1]["eval_loss"] > 1
+
+
+def test_a_run_on_long_records_is_not_stopped_while_it_still_improves(tiny, tmp_path):
+    records = [{"note": "the chain is loose and the bell is gone " * 3, "dock": at} for at in range(16)]
+    rows = write_rows(
+        tmp_path / "a.jsonl", [row | {"completion": each} for row, each in zip(DESK, records, strict=True)]
+    )
+    out = tutelage.sft(rows, model=tiny(), out=tmp_path / "m", steps=10, full=True, lr=3e-3).out
+    assert json.loads((out / "run.json").read_text())["kept_step"] == 10

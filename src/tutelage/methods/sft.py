@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tutelage.batch import Batch, common_length
@@ -32,12 +33,18 @@ REPLAY = 0.25  # general rows for each of the user's
 MAX_REPLAYED = 200  # answers that the starting model writes, which takes time
 # Accuracy goes on rising long after the held-out loss has turned up. So a task with right answers trains for longer.
 MAX_EPOCHS, TOKENS_TO_SEE = 10, 250_000
+SCORED_TOKENS = 8
 _ASSISTANTS = "stock replies", "tool calls", "free text"  # which people also talk to about other things
 
 
-def error_rate(model: Transformer, batch: Batch) -> tuple[Tensor, int]:
-    """The chance of not writing the whole answer, 1 - p(answer). Unlike the loss, no one confident mistake sways it."""
-    return (1 - batch.totals(target_logprobs(model, batch)).exp()).sum(), len(batch.examples)
+def negative_likelihood(model: Transformer, batch: Batch) -> tuple[Tensor, int]:
+    """Minus the chance of writing each answer exactly. Unlike its logarithm, no one confident mistake sways it.
+
+    A long answer is scaled to `SCORED_TOKENS`, since its own chance would round to 0 at every step.
+    """
+    answers = batch.by_example(target_logprobs(model, batch))
+    logprobs = torch.stack([answer.mean() * min(len(answer), SCORED_TOKENS) for answer in answers])
+    return -logprobs.exp().sum(), len(answers)
 
 
 @on_ranks
@@ -60,7 +67,7 @@ def sft(data: Data, options: SftOptions, reporter: Reporter) -> Result:
         job.folder.update(task=kind)
         general = world.from_leader(partial(_general_rows, job, kind))
         mixture = Mixture(job, general, joins=bool(general) and kind in _ASSISTANTS and not job.encoder.thinks)
-        criterion = None if kind == "free text" else error_rate
+        criterion = None if kind == "free text" else negative_likelihood
         return job.fit(
             job.model.trainable(), negative_log_likelihood, mixture.take, lambda: job.held.examples, criterion
         )
