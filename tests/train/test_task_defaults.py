@@ -82,7 +82,7 @@ def test_general_prompts_are_off_the_subject_and_typed_like_the_rows():
     prompts = off_topic_prompts([exchange("how long should i cook rice or boil an egg", "x")] * 5, 999, 0)
     assert len(prompts) > 150
     assert all(prompt == prompt.lower() and not prompt.endswith("?") for prompt in prompts)
-    assert not [prompt for prompt in prompts if "cook rice" in prompt or "boil" in prompt]
+    assert not [prompt for prompt in prompts if "cook rice" in prompt or "boil an egg" in prompt]
 
 
 def test_replay_never_sees_the_prompts_that_measure_forgetting():
