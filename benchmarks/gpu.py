@@ -1,171 +1,182 @@
-"""The GPU targets, on random weights at real sizes. It needs no network and no data."""
+"""The GPU targets, on random weights at real sizes. It needs no network and no data, and a card of 80 GB."""
 
 import argparse
+import gc
 import random
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import batched
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
-import peft
+import gpu_peer
 import torch
-import transformers
-from common import print_table, rounded_int4
+import triton.testing
+from common import print_table
+from gpu_models import make, words
 from public_data import write
 
 import tutelage
-from tutelage.formats.hf_text import save_encoder
-from tutelage.formats.hub import Source
-from tutelage.text.bpe import train_tokenizer
-from tutelage.text.chat import ChatEncoder
-from tutelage.train.run import read_metrics
+from tutelage.engine.engine import Request
+from tutelage.engine.generate import generate
+from tutelage.engine.sampling import SamplingParams
+from tutelage.formats.hf_model import load_config
+from tutelage.formats.hub import locate
+from tutelage.train.memory import estimate, parameter_counts
+from tutelage.train.run import Run
 
-_KEYS = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"
-SIZES = {  # those of Qwen2.5 and Qwen3
-    "0.5B": ("qwen2", 896, 4864, 24, 14, 2),
-    "1.5B": ("qwen2", 1536, 8960, 28, 12, 2),
-    "4B": ("qwen3", 2560, 9728, 36, 32, 8),
-    "toy": ("qwen2", 64, 128, 2, 4, 2),
-}
-PEAK_TFLOPS = {"H100": 989, "H200": 989, "A100": 312, "L40S": 362, "4090": 165}  # dense bf16
-STEPS, WARM_UP, BATCH, NEW_TOKENS = 12, 4, 16, 256
-WORDS = ["the", "cat", "sat", "on", "a", "red", "mat", "and", "ran", "home"]  # a token each
+PEAK_TFLOPS = 989  # of an H100 SXM or an H200, in dense bf16
+Rows = Iterator[list[str]]
 
 
-def _words(count: int) -> str:
-    return " ".join(random.choices(WORDS, k=count))
+@dataclass
+class Steps:
+    ends: list[float] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    options: Any = None
+
+    def rate(self, warm_up: int) -> float:
+        return sum(self.tokens[warm_up:]) / (self.ends[-1] - self.ends[warm_up - 1])
 
 
-def _make(folder: Path, size: str, device: str) -> Path:
-    family, *sizes = SIZES[size]
-    settings = {"vocab_size": 512 if size == "toy" else 151_936, "tie_word_embeddings": True, "eos_token_id": 0}
-    with torch.device(device):
-        config = transformers.AutoConfig.for_model(family, **dict(zip(_KEYS, sizes, strict=True)), **settings)
-        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    save_encoder(folder, ChatEncoder(train_tokenizer([_words(9999)], 400), None, []), Source("", folder))
-    return folder
+def _free() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
 
 
-def _our_rate(stage: Callable, data: Path, out: Path, **settings: object) -> float:
-    """Tokens a second, compiled or not, whichever is faster."""
-    rates = []
-    for compiled in [False, True] if torch.cuda.is_available() else [False]:
-        stage(data, out=out, overwrite=True, steps=STEPS, eval_rows=0, compile=compiled, **settings)
-        lines = read_metrics(out)
-        rates.append(
-            sum(line["tokens"] for line in lines[WARM_UP:]) / (lines[-1]["seconds"] - lines[WARM_UP - 1]["seconds"])
-        )
-    return max(rates)
+def _peak() -> str:
+    return f"{torch.cuda.max_memory_reserved() / 1e9:.1f} GB"
 
 
-def _their_rate(folder: Path, lengths: list[int], device: str, micro_batch: int) -> float:
-    """The same rows' lengths, sorted within a step so that there is little padding."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="bfloat16").to(device)
-    model = peft.get_peft_model(model, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")).train()
-    optimizer, ends = torch.optim.AdamW([w for w in model.parameters() if w.requires_grad], fused=True), []
-    for step in range(STEPS):
-        own = sorted(lengths[step * BATCH : (step + 1) * BATCH])
-        for start in range(0, BATCH, micro_batch):
-            part = torch.tensor(own[start : start + micro_batch], device=device)
-            real = torch.arange(int(part.max()), device=device) < part[:, None]
-            ids = torch.randint(1, 300, real.shape, device=device)
-            with torch.autocast(device, torch.bfloat16):
-                loss = model(ids, attention_mask=real, labels=ids.where(real, -100), use_cache=False).loss
-            loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        loss.item()
-        ends.append(time.perf_counter())
-    return sum(lengths[WARM_UP * BATCH :]) / (ends[-1] - ends[WARM_UP - 1])
+def _train(stage: Callable[..., Any], data: Path, model: Path, **settings: Any) -> Steps:
+    """Run a stage as users do, as far as the end of its last step. Saving would only time the disk."""
+    steps, record = Steps(), Run.record
+
+    def timed(run: Run, metrics: dict[str, Any], tokens: int, *rest: Any) -> None:
+        torch.cuda.synchronize()
+        steps.ends.append(time.perf_counter())
+        steps.tokens.append(tokens)
+        steps.options = run._options
+        if run.finished:
+            raise KeyboardInterrupt
+        record(run, metrics, tokens, *rest)
+
+    _free()
+    with patch.object(Run, "record", timed), suppress(KeyboardInterrupt):
+        stage(data, model=str(model), out=data.with_name("out"), overwrite=True, eval_rows=0, **settings)
+    return steps
 
 
-def _decoding(folder: Path, device: str) -> list[str]:
-    def rate(write_tokens: Callable[[int], object]) -> float:
-        write_tokens(8)
-        began = time.perf_counter()
-        write_tokens(NEW_TOKENS)
-        return NEW_TOKENS / (time.perf_counter() - began)
-
-    def ours(quant: str) -> float:
-        weights = rounded_int4(folder, folder.with_name("rounded")) if quant == "int4" else folder
-        model = tutelage.load(weights, quant=quant, device=device)
-        return rate(lambda count: model.complete(_words(16), count, logit_bias={0: -100}))
-
-    peer, prompt = (
-        transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="bfloat16").to(device),
-        torch.ones(1, 16).long(),
-    )
-    theirs = rate(
-        lambda count: peer.generate(prompt.to(device), min_new_tokens=count, max_new_tokens=count, do_sample=True).cpu()
-    )
-    rates = [ours(quant) for quant in ("auto", "int8", "int4")]
-    return [
-        f"{rates[0]:,.0f} ({rates[1]:,.0f} in INT8, {rates[2]:,.0f} in INT4)",
-        f"{theirs:,.0f}",
-        f"{rates[0] / theirs:.1f}x",
-        "5x",
-    ]
+def _memory(model: Path, steps: Steps, tokens: int) -> str:
+    return f"{_peak()}, estimated {estimate(load_config(locate(model)), steps.options, tokens, 'none') / 1e9:.1f}"
 
 
-def _report(size: str, folder: Path, scratch: Path, device: str, peak: float | None) -> None:
-    lengths = [random.randrange(64, 512) for _ in range(STEPS * BATCH)]
-    rows = write(scratch / "rows.jsonl", [{"text": _words(length - 1)} for length in lengths])
-    ours = _our_rate(tutelage.sft, rows, scratch / "out", model=folder, batch_size=BATCH, device=device)
-    theirs = max(_their_rate(folder, lengths, device, size) for size in (8, BATCH))
-    table = [
-        ["Tokens/s", "Tutelage", "Peer", "Result", "Target"],
-        ["LoRA SFT", f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.1f}x", "2x"],
-    ]
-    table.append(["Decoding, 1 stream", *_decoding(folder, device)])
+def agreement(scratch: Path) -> Rows:
+    """The mean error of the engine's logits in bf16, in standard deviations, from transformers' in fp32."""
+    for name in "Qwen3-0.6B", "Qwen3.5-0.8B", "Qwen3-4B":
+        model, tokens, found = make(scratch / name), random.choices(range(1, 100_000), k=200), []
+        with torch.no_grad():
+            peer, ids = gpu_peer.load(model), torch.tensor([tokens], device="cuda")
+            theirs, exact = (
+                peer.to(dtype)(ids).logits[0, -21:-1].float().cpu() for dtype in (torch.bfloat16, torch.float32)
+            )
+        del peer
+        _free()
 
-    (text := scratch / "text.txt").write_text(_words(STEPS * 32 * 1024 // (32 if size == "toy" else 1)))
-    settings = {"full": True, "max_length": 1025, "batch_size": 1 if size == "toy" else 32, "micro_batch": 16_384}
-    rate = _our_rate(tutelage.pretrain, text, scratch / "out", model=str(folder), device=device, **settings)
-    weights = (folder / "model.safetensors").stat().st_size / 2
-    flops = rate * (6 * weights + 6 * 1024 * SIZES[size][1] * SIZES[size][3])  # the second term is causal attention
-    table.append(
-        [
-            "Pretraining",
-            f"{rate:,.0f}",
-            "",
-            f"{flops / 1e12 / peak:.0%}" if peak else f"{flops / 1e12:.3g} TFLOP/s",
-            "35%",
-        ]
-    )
-    print_table(size, table)
+        def follow(logits: Any, found: list[Any] = found, tokens: list[int] = tokens) -> int:
+            found.append(torch.tensor(logits))
+            return tokens[len(found) - 21]
+
+        tutelage.load(model, speculation="off").engine.complete([Request(tokens[:-20], follow, 20)])
+        ours, theirs = (f"{(x - exact).abs().mean() / exact.std():.3f}" for x in (torch.stack(found), theirs))
+        yield [f"Error of logits, {name}", ours, theirs, "", ""]
 
 
-def _dpo(folder: Path, scratch: Path, device: str) -> None:
-    pairs = [{"prompt": _words(200), "chosen": _words(1800), "rejected": _words(1800)} for _ in range(4)]
-    if device == "cuda":  # as on a card of that size
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-        torch.cuda.set_per_process_memory_fraction(min(1, 24e9 / torch.cuda.mem_get_info()[1]))
-    settings = {"quant": "int4", "steps": 2, "batch_size": 2, "eval_rows": 0, "memory": 24, "device": device}
-    tutelage.dpo(write(scratch / "pairs.jsonl", pairs), model=folder, out=scratch / "dpo", **settings)
-    peak = f"{torch.cuda.max_memory_reserved() / 1e9:.1f} GB" if device == "cuda" else "not measured on a CPU"
-    print(f"\nDPO with QLoRA on {folder.name}, in rows of 2,000 tokens: {peak}. The target is 24 GB.")
+def decoding(scratch: Path) -> Rows:
+    def rate(name: str, streams: int, quant: str = "auto") -> float:
+        """Prompts of 256 tokens and answers of 512, at temperature 1. The prompts' time counts."""
+        _free()
+        llm = tutelage.load(make(scratch / name), quant=quant, speculation="off")
+        for _ in range(2):  # the first time compiles kernels and records graphs
+            prompts, began = [random.choices(range(1, 300), k=256) for _ in range(streams)], time.perf_counter()
+            generate(llm.engine, llm.encoder, prompts, 512, SamplingParams(), raw=True, ignore_eos=True)
+        return streams * 512 / (time.perf_counter() - began)
+
+    source, target = torch.empty(2, 2**30, dtype=torch.uint8, device="cuda")
+    bandwidth = 2 * 2**30 / triton.testing.do_bench(lambda: target.copy_(source)) * 1e3
+    size = 2 * sum(parameter_counts(load_config(locate(make(scratch / "Qwen3-4B"))))[:2])
+    one, int4 = rate("Qwen3-4B", 1), rate("Qwen3-4B", 1, "int4")
+    share = f"{one * size / bandwidth:.0%} of {bandwidth / 1e12:.2f} TB/s"
+    yield ["Decoding, 1 stream, Qwen3-4B", f"{one:,.0f} tokens/s", "", share, "70%"]
+    yield ["The same in INT4", f"{int4:,.0f} tokens/s", "", f"{int4 / one:.2f}x", "1.8x"]
+    yield ["Decoding, 128 streams, Qwen3-8B", f"{rate('Qwen3-8B', 128):,.0f} tokens/s", "", "", "7,000"]
+    yield ["Decoding, 1 stream, Qwen3.5-0.8B", f"{rate('Qwen3.5-0.8B', 1):,.0f} tokens/s", "", "", ""]
+
+
+def full_training(scratch: Path) -> Rows:
+    (text := scratch / "text.txt").write_text(words(7 * 64 * 1025))
+    for name in "Qwen3-0.6B", "Qwen2.5-1.5B":
+        config = load_config(locate(model := make(scratch / name)))
+        steps = _train(tutelage.pretrain, text, model, full=True, max_length=1025, batch_size=64, steps=6)
+        attention = sum(layer.mixer.heads * layer.mixer.head_dim for layer in config.layers) * 1024  # it is causal
+        rate = steps.rate(2) * 1024 / 1025
+        share = rate * 6 * (sum(parameter_counts(config)[:2]) + attention) / PEAK_TFLOPS / 1e12
+        ours = f"{rate:,.0f} tokens/s in {_memory(model, steps, 16_384)}"
+        yield [f"Full training, {name}", ours, "", f"{share:.0%} of peak", "45%"]
+
+
+def _lottery(answer: str, row: Any) -> float:
+    return random.random()
+
+
+def grpo(scratch: Path) -> Rows:
+    """8 prompts of 64 tokens, with 8 answers of 128 tokens to each."""
+    model, prompts = make(scratch / "Qwen3-0.6B"), [{"prompt": words(64)} for _ in range(200)]
+    settings = {"reward": _lottery, "steps": 10, "batch_size": 8, "group_size": 8, "max_tokens": 128}
+    settings |= {"max_same": 1.0, "max_kl": 1e9}  # the guards would stop a random model
+    ends = _train(tutelage.grpo, write(scratch / "prompts.jsonl", prompts), model, **settings).ends
+    _free()
+    peer = gpu_peer.grpo(model, 8, 8, 64, [128] * 3)
+    ours, theirs = (ends[-1] - ends[1]) / 8, (peer[-1] - peer[0]) / 2
+    yield ["A GRPO step, Qwen3-0.6B", f"{ours:.2f} s", f"{theirs:.2f} s", f"{theirs / ours:.1f}x", "5x"]
+
+
+def sft(scratch: Path) -> Rows:
+    """Steps of 16 rows of 64 to 512 tokens. The first third of them are not timed."""
+    lengths = list(batched((random.randrange(64, 512) for _ in range(16 * 45)), 16))
+    rows = write(scratch / "rows.jsonl", [{"text": words(size - 1)} for step in lengths for size in step])
+    for name in "Qwen3-0.6B", "Qwen3-4B":
+        steps = _train(tutelage.sft, rows, model := make(scratch / name), batch_size=16, steps=len(lengths))
+        ours, peers = f"{steps.rate(15):,.0f} tokens/s in {_memory(model, steps, max(steps.tokens))}", []
+        for fused_loss in False, True:
+            _free()
+            peers.append((Steps(gpu_peer.sft(model, lengths, fused_loss), list(map(sum, lengths))).rate(15), _peak()))
+        theirs = ", or ".join(f"{rate:,.0f} in {peak}" for rate, peak in peers)
+        yield [f"LoRA SFT, {name}", ours, theirs, f"{steps.rate(15) / max(peers)[0]:.2f}x", "2x"]
+
+
+PARTS = {part.__name__: part for part in (agreement, decoding, full_training, grpo, sft)}  # Liger's patches come last
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--sizes", nargs="+", choices=SIZES, default=["0.5B", "1.5B", "4B"], help="4B is for DPO; toy tries all"
-    )
-    parser.add_argument("--peak-tflops", type=float, help="of the card in bf16, if it is not a known one")
-    arguments, device = parser.parse_args(), "cuda" if torch.cuda.is_available() else "cpu"
-    if device == "cpu" and arguments.sizes != ["toy"]:
-        parser.error("torch finds no GPU. --sizes toy tries this script on the CPU.")
-    card = torch.cuda.get_device_name() if device == "cuda" else "the CPU"
-    peak = arguments.peak_tflops or next((value for name, value in PEAK_TFLOPS.items() if name in card), None)
-    print(f"On {card}, with torch {torch.__version__}.")
-    for size in arguments.sizes:
-        with tempfile.TemporaryDirectory() as name:
-            folder = _make(Path(name, size), size, device)
-            if size != "4B":
-                _report(size, folder, Path(name), device, peak)
-            if size in ("4B", "toy"):
-                _dpo(folder, Path(name), device)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--folder", type=Path, help="keeps the models, 30 GB of them, for another run")
+    arguments, table = parser.parse_args(), [["Work", "Tutelage", "Peer", "Result", "Target"]]
+    if not torch.cuda.is_available():
+        parser.error("torch finds no GPU.")
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in filter(arguments.only.__contains__, PARTS):
+            random.seed(0)
+            for row in PARTS[name](arguments.folder or Path(scratch)):
+                print(" | ".join(row), flush=True)
+                table.append(row)
+    print_table(f"{torch.cuda.get_device_name()}, torch {torch.__version__}", table)
 
 
 if __name__ == "__main__":

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -54,12 +54,17 @@ class Segment:
     parent: int | None
 
 
+# Given a model and a batch, the hidden states of its tokens, or None if the model has to be run in the usual way.
+Replay = Callable[[nn.Module, "Batch"], Tensor | None]
+
+
 class ForwardOptions(NamedTuple):
     """What training adds to a forward pass. It travels with the batch, so that a model holds no trainer state."""
 
     dropout: float = 0.0  # on the embedding and on each sublayer's output
     run_layer: Callable[..., Tensor] = nn.Module.__call__  # or a wrapper, such as activation checkpointing
     hidden: Tensor | None = None  # the previous pipeline stage's output, which replaces the embedding
+    replay: Replay | None = None
 
 
 PLAIN = ForwardOptions()
@@ -132,8 +137,12 @@ def pack(items: Sequence[Item], *, share: bool = True, device: torch.device | st
 
     sources = [place[index - 1] for place, example in zip(places, examples, strict=True) for index in example.targets]
     targets = [example.tokens[index] for example in examples for index in example.targets]
-    tensor = partial(torch.tensor, device=device)
-    return Batch(tensor(tokens), tensor(positions), tensor(counts), segments, tensor(sources), tensor(targets), items)
+
+    def tensor(values: Sequence[float], dtype: type = np.int64) -> Tensor:
+        return torch.from_numpy(np.array(values, dtype)).to(device, non_blocking=True)
+
+    shares = tensor(counts, np.float32)
+    return Batch(tensor(tokens), tensor(positions), shares, segments, tensor(sources), tensor(targets), items)
 
 
 def _branches(rows: list[list[int]], group: list[int], depth: int, share: bool) -> list[list[int]]:

@@ -92,9 +92,9 @@ def test_a_client_that_does_not_read_holds_up_no_other(server, ask):
 
 
 def test_a_request_that_fails_harms_none_beside_it(ask, monkeypatch):
-    expected, draw = ask(**ENDLESS).choices, Sampler._draw
+    expected, draw = ask(**ENDLESS).choices, Sampler.plan
     monkeypatch.setattr(
-        Sampler, "_draw", lambda self, *given: 1 / 0 if self._sampling.seed == 13 else draw(self, *given)
+        Sampler, "plan", lambda self, *given: 1 / 0 if self._sampling.seed == 13 else draw(self, *given)
     )
     with ThreadPoolExecutor(2) as pool:
         good, bad = (pool.submit(ask, seed=seed, **ENDLESS) for seed in (1, 13))

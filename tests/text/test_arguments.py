@@ -35,6 +35,10 @@ class Order(BaseModel):
     day: datetime.date
 
 
+def allowed(constraint, encoder):
+    return np.unpackbits(constraint.bitmask(encoder.tokenizer.size), bitorder="little")
+
+
 def holding(**properties):
     return {"type": "object", "properties": properties, "required": list(properties)}
 
@@ -94,7 +98,7 @@ def acceptors(client, schema):
     def accepts(compiled, text):
         constraint = compiled.copy()
         for token in [*encoder.tokenizer.ids(text), encoder.end_of_text]:
-            if not constraint.allowed(encoder.tokenizer.size)[token]:
+            if not allowed(constraint, encoder)[token]:
                 return False
             constraint.take(token)
         return True
@@ -186,9 +190,7 @@ def test_whatever_the_grammar_allows_is_valid(speakers, name, schema):
     compiled = grammars.compile(OutputSpec(tools={"f": schema}, must_call=True, parallel=False))
     for _ in range(10):
         constraint, tokens = compiled.copy(), []
-        while (
-            token := int(random.choice(np.flatnonzero(constraint.allowed(encoder.tokenizer.size))))
-        ) not in encoder.stop_ids:
+        while (token := int(random.choice(np.flatnonzero(allowed(constraint, encoder))))) not in encoder.stop_ids:
             constraint.take(token)
             tokens.append(token)
         jsonschema.validate(arguments_in(encoder, schema, encoder.tokenizer.decode(tokens)), schema)
@@ -223,7 +225,7 @@ def test_what_the_template_writes_is_allowed_and_read_back(speakers, name, schem
         [example.tokens[at] for at in example.targets],
     )
     for token in tokens:
-        assert constraint.allowed(encoder.tokenizer.size)[token], encoder.tokenizer.spelling(token)
+        assert allowed(constraint, encoder)[token], encoder.tokenizer.spelling(token)
         constraint.take(token)
     assert arguments_in(encoder, schema, encoder.tokenizer.decode(tokens[:-1])) == {"v": value, "w": 1}
 
@@ -235,7 +237,7 @@ def test_a_text_cannot_end_before_it_is_valid(speakers, name, limit):
     example = encoder.example(parse_messages([*chat("Hi"), turn]))
     constraint, written = grammars.compile(OutputSpec(tools={"f": holding(v={"type": "string"} | limit)})), []
     for token in (example.tokens[at] for at in example.targets):
-        if not constraint.allowed(encoder.tokenizer.size)[token]:
+        if not allowed(constraint, encoder)[token]:
             break
         constraint.take(token)
         written.append(token)

@@ -52,12 +52,13 @@ class Placement:
 
     def loss(self, objective: Objective, batches: Iterable[Batch], scale: float | None = None) -> tuple[float, int]:
         """The objective over all processes. With a `scale`, also accumulate the gradients of scale * loss."""
-        total, terms = 0.0, 0
+        losses, terms = [], 0
         for _, (loss, count) in self.run(objective, batches):
             if scale:
                 (scale * loss).backward()
-            total, terms = total + loss.item(), terms + count
-        return total, terms
+            losses.append(loss.detach())  # read only at the end, so that the next batch is packed while this one runs
+            terms += count
+        return sum(loss.item() for loss in losses), terms
 
     def norm(self, gradients: dict[str, Tensor]) -> Tensor:
         return torch.nn.utils.get_total_norm(gradients.values())

@@ -1,13 +1,19 @@
-"""The engine: tokens in; tokens and log-probabilities out. Call `add`, then `step` until `busy` is false."""
+"""The engine: tokens in; tokens and log-probabilities out. Call `add`, then `step` until `busy` is false.
 
-from collections.abc import Iterable, Iterator
+A runner that samples on its device is kept one step ahead: the next step is launched before the host reads the tokens
+that it continues from, so the device never waits for the host.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import batched
 from typing import Literal
 
 import numpy as np
 
-from tutelage.backends.runner import HEAD_ROWS, Runner
+from tutelage.backends.runner import HEAD_ROWS, DeviceRunner, Runner
 from tutelage.batch import Example
 from tutelage.engine.cache_copies import copy_states, move_pages
 from tutelage.engine.kv_cache import plan_kv_cache
@@ -21,8 +27,7 @@ from tutelage.models.transformer import Transformer
 from tutelage.packing import PAGE
 
 Finish = Literal["stop", "length", "error"]
-
-SLOTS = 64
+Place = tuple[Span, int]  # a position in a span
 
 
 @dataclass(eq=False)
@@ -54,19 +59,21 @@ class Engine:
     def __init__(
         self,
         model: Transformer,
-        cache_bytes: int = 2**30,
-        slots: int = SLOTS,
-        step_tokens: int = 256,
+        cache_bytes: int | None = None,
+        slots: int | None = None,
+        step_tokens: int | None = None,
         window: int | None = None,
         speculate: bool = True,
         draft: Transformer | None = None,
     ) -> None:
         """Up to `slots` requests run together. A step takes at most `step_tokens`, so long prompts are chunked.
 
-        With a `window`, that is the context, and a longer request is shifted. A model with recurrent layers
-        does not `speculate`, since a state cannot be rolled back.
+        The device's backend has the defaults of these sizes. With a `window`, that is the context, and a longer request
+        is shifted. A model with recurrent layers does not `speculate`, since a state cannot be rolled back.
         """
-        runner = _runner_for(model)
+        runner, backend = _runner_for(model), model.backend
+        slots, step_tokens = slots or backend.slots, step_tokens or backend.step_tokens
+        cache_bytes = backend.cache_bytes() if cache_bytes is None else cache_bytes
         itemsize = runner.cache_itemsize or model.norm.dtype.itemsize
         cache = plan_kv_cache(model.config, cache_bytes, itemsize, slots, step_tokens, slides=bool(window))
         self.max_seq_len = min(model.config.max_seq_len, cache.pages * PAGE)
@@ -87,6 +94,8 @@ class Engine:
         self._sequences: dict[Request, Sequence] = {}
         self._requests: dict[Sequence, Request] = {}
         self._proposers: dict[Sequence, Proposer] = {}
+        self._drawing: list[Sequence] = []  # those whose last token is still on the device
+        self._drawn: Callable[[], list[tuple[int, float]]] = list
         self._speculates = speculate and not cache.states
         self._draft = None
         if draft and self._speculates:
@@ -125,7 +134,27 @@ class Engine:
 
     def step(self) -> list[Output]:
         """A request's outputs are in order. It has several where its prompt is scored, or drafts were accepted."""
-        return [self._advance(sequence, logits) for sequence, logits in self._run()]
+        if self._drawing and self._may_speculate():  # a guess needs the text up to its last token
+            return self._collect()
+        spans = self._launch()
+        outputs = self._collect()
+        rows = self._draw(self._commit(spans))
+        return outputs + [self._advance(sequence, logits) for sequence, logits in self._read(rows)]
+
+    @property
+    def refreshes(self) -> bool:
+        return isinstance(self._runner, DeviceRunner)
+
+    def refresh(self) -> None:
+        """Follow the model's weights, which were changed in place. The engine must be idle, and one that `refreshes`."""
+        assert isinstance(self._runner, DeviceRunner) and not self.busy
+        self.scheduler.forget()
+        self._runner.refresh()
+
+    def _may_speculate(self) -> bool:
+        rows = len(self._drawing)
+        proposers = ((own, self._proposers[own]) for own in self._drawing if own in self._proposers)
+        return rows < MAX_SPECULATIVE_ROWS and any(each.is_hopeful(own.tokens[:-1], rows) for own, each in proposers)
 
     def _propose(self, rows: int, sequence: Sequence, most: int) -> list[int]:
         if sequence not in self._proposers:
@@ -134,31 +163,60 @@ class Engine:
         left = len(request.prompt) + request.max_tokens - sequence.dropped - len(sequence.tokens)
         return self._proposers[sequence].propose(sequence.tokens, min(most, left - 1, MAX_DRAFT_TOKENS), rows)
 
-    def _run(self) -> Iterator[tuple[Sequence, np.ndarray]]:
-        """Compute a step, and yield the logits that are needed: after a draft token, only if it was accepted."""
+    def _launch(self) -> list[Span]:
         spans = self.scheduler.plan()
-        if self._proposers and (size := sum(span.stop - span.start for span in spans)) < MAX_SPECULATIVE_ROWS:
+        size = sum(span.stop - span.start for span in spans)
+        if self._proposers and not self._drawing and size < MAX_SPECULATIVE_ROWS:
             spans = self.scheduler.extend(spans, partial(self._propose, size))
         if moves := self.scheduler.moves:
             move_pages(self.model, self._runner, moves, self.scheduler.stride, self.max_seq_len)
         if self.scheduler.copies:
             copy_states(self._runner, self.scheduler.copies)
         self._runner.run(spans)
-        rows: list[int] = []
-        places: list[tuple[Span, int]] = []
-        end = 0
+        return spans
+
+    def _commit(self, spans: list[Span]) -> dict[int, Place]:
+        """Note that the spans are computed, and return the step's rows whose logits are needed."""
+        rows, end = {}, 0
         for span in spans:
-            self.scheduler.commit(Span(span.sequence, span.start, span.stop - len(span.proposed)))
-            self.draft_tokens += len(span.proposed)
             end += span.stop - span.start
-            wanted = range(max(span.start, span.sequence.wanted), span.stop)
-            rows += range(end - len(wanted), end)
-            places += [(span, position) for position in wanted]
-        for first in range(0, len(rows), HEAD_ROWS):
-            logits = self._runner.logits(rows[first : first + HEAD_ROWS])
-            for (span, position), own in zip(places[first : first + HEAD_ROWS], logits, strict=True):
+            if span.sequence in self._requests:  # or else it ended while this step was being launched
+                self.scheduler.commit(Span(span.sequence, span.start, span.stop - len(span.proposed)))
+                self.draft_tokens += len(span.proposed)
+                for position in range(max(span.start, span.sequence.wanted), span.stop):
+                    rows[end - span.stop + position] = span, position
+        return rows
+
+    def _draw(self, rows: dict[int, Place]) -> dict[int, Place]:
+        """Have the device sample the rows of which only a token is wanted, if it can. Returns the others."""
+        if not isinstance(self._runner, DeviceRunner):
+            return rows
+        draws = {}
+        for row, (span, position) in rows.items():
+            sequence, request = span.sequence, self._requests[span.sequence]
+            plain = request.top_logprobs is None and not span.proposed and isinstance(request.sampler, Sampler)
+            if plain and request.sampler and position == sequence.wanted == len(sequence.tokens) - 1:
+                with suppress(Exception):  # the host then meets the failure, and reports it
+                    draws[row] = request.sampler.plan(self.vocab_size)
+                    sequence.tokens.append(~len(self._drawing))
+                    self._drawing.append(sequence)
+        if draws:
+            self._drawn = self._runner.draw(list(draws), list(draws.values()))
+        return {row: place for row, place in rows.items() if row not in draws}
+
+    def _collect(self) -> list[Output]:
+        """Wait for the tokens that the device has drawn."""
+        drawing, self._drawing = self._drawing, []
+        drawn = zip(drawing, self._drawn(), strict=True) if drawing else []
+        return [self._advance(sequence, own) for sequence, own in drawn if sequence in self._requests]
+
+    def _read(self, rows: dict[int, Place]) -> Iterator[tuple[Sequence, np.ndarray]]:
+        """The logits of these rows: after a draft token, only if it was accepted."""
+        for some in batched(rows, HEAD_ROWS):
+            for row, logits in zip(some, self._runner.logits(list(some)), strict=True):
+                span, position = rows[row]
                 if position < span.stop - len(span.proposed) or self._accept(span, position):
-                    yield span.sequence, own
+                    yield span.sequence, logits
 
     def _accept(self, span: Span, position: int) -> bool:
         """Accept the draft token at this position, if it and all before it equal what the sampler drew."""
@@ -169,7 +227,8 @@ class Engine:
         self.accepted_tokens += 1
         return True
 
-    def _advance(self, sequence: Sequence, logits: np.ndarray) -> Output:
+    def _advance(self, sequence: Sequence, result: np.ndarray | tuple[int, float]) -> Output:
+        """`result` is the next token's logits, or the token that the device drew with its log-probability."""
         request = self._requests[sequence]
         sequence.wanted += 1
         place, request.cached_tokens = sequence.wanted + sequence.dropped, sequence.reused or 0
@@ -177,8 +236,9 @@ class Engine:
         if request.sampler is None or place < len(request.prompt):
             token = request.prompt[place]
         else:
+            del sequence.tokens[sequence.wanted :]  # what stood for a drawn token
             try:
-                token = request.sampler(logits)
+                token = request.sampler.take(*result) if isinstance(result, tuple) else request.sampler(result)
             except Exception as failure:  # one bad sampler must not fail the step's other requests
                 request.failure = failure
                 self.abort(request)
@@ -190,9 +250,9 @@ class Engine:
                 self._proposers[sequence] = Proposer(self._draft)
         if finish:
             self.abort(request)
-        if request.top_logprobs is None:
+        if request.top_logprobs is None or isinstance(result, tuple):
             return Output(request, token, finish)
-        return Output(request, token, finish, *log_probabilities(logits, token, request.top_logprobs))
+        return Output(request, token, finish, *log_probabilities(result, token, request.top_logprobs))
 
     def complete(self, requests: Iterable[Request]) -> list[list[Output]]:
         """Run requests to their ends on an idle engine, and return each one's outputs."""
@@ -209,7 +269,7 @@ class Engine:
         self.add(request := Request([*tokens, 0], score_from=1))
         try:
             while self._sequences[request].computed < len(tokens):
-                yield from (logits for _, logits in self._run())
+                yield from (logits for _, logits in self._read(self._commit(self._launch())))
         finally:
             self.abort(request)
 

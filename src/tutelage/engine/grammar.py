@@ -49,12 +49,12 @@ class Constraint:
     def copy(self) -> "Constraint":
         return Constraint(self._matcher.deep_copy())
 
-    def allowed(self, vocab_size: int) -> np.ndarray:
-        """Which tokens may come next: bool [vocab_size]."""
+    def bitmask(self, vocab_size: int) -> np.ndarray:
+        """Which tokens may come next: a bit for each, the lowest first."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error():
             raise _unenforceable(self._matcher.get_error())
-        return np.unpackbits(bits, count=vocab_size, bitorder="little").view(bool)
+        return bits[: -(-vocab_size // 8)]
 
     def take(self, token: int) -> None:
         self._matcher.consume_token(token)
@@ -107,7 +107,7 @@ class Grammars:
     def _compiled(self, rules: dict[str, str]) -> Constraint:
         grammar = "\n".join(f"{name}: {body}" for name, body in rules.items())
         constraint = Constraint(LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS))
-        constraint.allowed(self._size)  # raises for a schema that did not compile
+        constraint.bitmask(self._size)  # raises for a schema that did not compile
         return constraint
 
 

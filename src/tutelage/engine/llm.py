@@ -12,7 +12,7 @@ from tutelage.console import Reporter
 from tutelage.engine.engine import Engine, Request
 from tutelage.engine.grammar import Constraint, Grammars, OutputSpec
 from tutelage.engine.loading import choose_quant, load_for_serving
-from tutelage.engine.prepacked import prepack
+from tutelage.engine.prepacked import prepack, stack
 from tutelage.engine.reply import Delta, Reply
 from tutelage.engine.sampling import Sampler, SamplingParams
 from tutelage.errors import ContextOverflow, UserError
@@ -58,7 +58,7 @@ class LLM:
         precision = "fp32" if options.quant == "none" else BACKENDS[self.device].serving_precision()
         draft = self._draft(locate(options.draft), options.quant, precision) if options.draft else None
         weights, self.quant = self._weights(source, options.quant, precision)
-        cache_bytes, speculate = options.cache_mb * 2**20, options.speculation == "on"
+        cache_bytes, speculate = options.cache_mb and options.cache_mb * 2**20, options.speculation == "on"
         self.engine = Engine(weights, cache_bytes, window=options.window, speculate=speculate, draft=draft)
         self._defaults = load_sampling(source)
         self._live: dict[Request, Reply] = {}
@@ -73,6 +73,8 @@ class LLM:
         weights = load_for_serving(source, quant, precision, self.reporter, calibrated=quant == "int4").to(self.device)
         if quant == "none":
             prepack(weights)
+        if backend.stacks_weights:
+            stack(weights)
         return weights, precision if exact and precision != "fp32" else quant
 
     def _draft(self, source: Source, quant: str, precision: str) -> Transformer:

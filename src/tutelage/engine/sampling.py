@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tutelage.backends.cpu.softmax import BLOCK, blockwise_softmax
+from tutelage.backends.cpu.softmax import blockwise_softmax
+from tutelage.backends.runner import BLOCK, Draw, Edit
 from tutelage.errors import UserError
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ class Sampler:
         self._counts: Counter[int] = Counter()  # of the answer's tokens
         self._context = array("q")  # the prompt and the answer, if there is a repetition penalty
         self._repeats = sampling.repetition_penalty != 1 and sampling.repeat_last_n != 0
+        self._draws_from_all = False
         self.logprobs: list[float] = []  # of each token drawn, under the temperature; kept only without truncation
 
     def observe(self, tokens: Sequence[int]) -> None:
@@ -58,58 +60,91 @@ class Sampler:
             self._context.extend(tokens)
 
     def __call__(self, logits: np.ndarray) -> int:
-        logits = self._penalized(logits)
-        if self.constraint:
-            logits = np.where(self.constraint.allowed(len(logits)), logits, np.float32(-np.inf))
-        token = int(logits.argmax())
-        if not np.isfinite(logits[token]):
+        return self.take(*draw_token(logits, self.plan(len(logits))))
+
+    def plan(self, vocab_size: int) -> Draw:
+        """How the next token is to be drawn. `take` must follow."""
+        sampling, repetition, frequency = self._sampling, None, None
+        bias = _edit(sampling.logit_bias) if sampling.logit_bias else None
+        if self._repeats:
+            seen = np.array(self._context[-max(0, sampling.repeat_last_n) :])
+            repetition = Edit(seen, np.full(len(seen), sampling.repetition_penalty, np.float32))
+        if sampling.frequency_penalty or sampling.presence_penalty:
+            tokens, counts = _edit(self._counts)
+            frequency = Edit(tokens, -counts * sampling.frequency_penalty - sampling.presence_penalty)
+        allowed = self.constraint.bitmask(vocab_size) if self.constraint else None
+        top_k, samples = int(sampling.top_k) * (0 < sampling.top_k < vocab_size), sampling.temperature > 1e-6
+        self._draws_from_all = samples and not (top_k or sampling.top_p < 1 or sampling.min_p)
+        scale, random = (
+            1 / sampling.temperature if samples else 1.0,
+            self._random.random(samples + self._draws_from_all),
+        )
+        return Draw(bias, repetition, frequency, allowed, scale, top_k, sampling.top_p, sampling.min_p, tuple(random))
+
+    def take(self, token: int, logprob: float) -> int:
+        """Accept the token that was drawn. Its `logprob` is NaN if the logits were not finite."""
+        if math.isnan(logprob):
             raise UserError(BROKEN)
-        if self._sampling.temperature > 1e-6:
-            token = self._draw(logits, float(logits[token]))
+        if self._draws_from_all:
+            self.logprobs.append(logprob)
         self._counts[token] += 1
         self.observe([token])
         if self.constraint:
             self.constraint.take(token)
         return token
 
-    def _penalized(self, logits: np.ndarray) -> np.ndarray:
-        sampling = self._sampling
-        if not (sampling.logit_bias or self._repeats or sampling.frequency_penalty or sampling.presence_penalty):
-            return logits
-        logits = logits.copy()
-        logits[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
-        if self._repeats:
-            seen, penalty = np.array(self._context[-max(0, sampling.repeat_last_n) :]), sampling.repetition_penalty
-            logits[seen] *= np.where(logits[seen] < 0, penalty, 1 / penalty)  # once, however often a token is listed
-        if sampling.frequency_penalty or sampling.presence_penalty:
-            counts = np.fromiter(self._counts.values(), np.float32)
-            logits[list(self._counts)] -= counts * sampling.frequency_penalty + sampling.presence_penalty
+
+def _edit(amounts: Mapping[int, float]) -> Edit:
+    return Edit(np.fromiter(amounts, np.int64), np.fromiter(amounts.values(), np.float32))
+
+
+def draw_token(logits: np.ndarray, draw: Draw) -> tuple[int, float]:
+    """A token, and its log-probability if it is drawn from all. No path sorts the whole vocabulary."""
+    logits = _edited(logits, draw)
+    token = int(logits.argmax())
+    if not math.isfinite(peak := float(logits[token])):
+        return token, math.nan
+    if not draw.random:
+        return token, 0.0
+
+    def weights_of(tokens: np.ndarray | slice, dtype: type = np.float32) -> np.ndarray:
+        """A token's weight is its probability over the likeliest one's."""
+        return np.exp((logits[tokens] - peak) * draw.scale, dtype=dtype)
+
+    totals, peaks = blockwise_softmax(logits, peak, draw.scale)
+    total = totals.sum()
+    if len(draw.random) == 2:  # a cumulative sum over all tokens would be slow
+        start = BLOCK * _pick(totals, draw.random[0])
+        token = start + _pick(weights_of(slice(start, start + BLOCK), np.float64), draw.random[1])
+        return token, (float(logits[token]) - peak) * draw.scale - math.log(total)
+    if draw.top_k:
+        total = weights_of(tokens := _top_k(logits, peaks, draw.top_k)).sum()
+    else:
+        floor = max(draw.min_p, total * (1 - draw.top_p) / len(logits))  # lighter tokens sum to less than top-p cuts
+        tokens = np.flatnonzero(logits >= peak + min(0, math.log(floor)) / draw.scale)
+        tokens = tokens[np.argsort(-logits[tokens])]
+    weights = weights_of(tokens)
+    weights = weights[: np.searchsorted(weights.cumsum(), draw.top_p * total) + 1]
+    return int(tokens[_pick(weights[weights >= draw.min_p], draw.random[0])]), 0.0
+
+
+def _edited(logits: np.ndarray, draw: Draw) -> np.ndarray:
+    logits = logits.copy() if draw.bias or draw.repetition or draw.frequency else logits
+    if edit := draw.bias:
+        logits[edit.tokens] += edit.amounts
+    if edit := draw.repetition:
+        logits[edit.tokens] *= np.where(logits[edit.tokens] < 0, edit.amounts, 1 / edit.amounts)
+    if edit := draw.frequency:
+        logits[edit.tokens] += edit.amounts
+    if draw.allowed is None:
         return logits
+    allowed = np.unpackbits(draw.allowed, count=len(logits), bitorder="little").view(bool)
+    return np.where(allowed, logits, np.float32(-np.inf))
 
-    def _draw(self, logits: np.ndarray, peak: float) -> int:
-        """A token's weight is its probability over the likeliest one's. No path sorts the whole vocabulary."""
-        scale, top_p, min_p = 1 / self._sampling.temperature, self._sampling.top_p, self._sampling.min_p
-        totals, peaks = blockwise_softmax(logits, peak, scale)
-        total = totals.sum()
-        if 0 < (top_k := int(self._sampling.top_k)) < len(logits):
-            tokens = _top_k(logits, peaks, top_k)
-            total = np.exp((logits[tokens] - peak) * scale).sum()
-        elif top_p < 1 or min_p:
-            floor = max(min_p, total * (1 - top_p) / len(logits))  # lighter tokens add up to less than top-p cuts
-            tokens = np.flatnonzero(logits >= peak + min(0, math.log(floor)) / scale)
-            tokens = tokens[np.argsort(-logits[tokens])]
-        else:  # a cumulative sum is slow, so pick a block of tokens by its total, then one token of the block
-            start = BLOCK * self._pick(totals)
-            token = start + self._pick(np.exp((logits[start : start + BLOCK] - peak) * scale, dtype=np.float64))
-            self.logprobs.append((float(logits[token]) - peak) * scale - math.log(total))
-            return token
-        weights = np.exp((logits[tokens] - peak) * scale)
-        weights = weights[: np.searchsorted(weights.cumsum(), top_p * total) + 1]
-        return int(tokens[self._pick(weights[weights >= min_p])])
 
-    def _pick(self, weights: np.ndarray) -> int:
-        sums = weights.cumsum(dtype=np.float64)
-        return int(sums.searchsorted(self._random.random() * sums[-1], side="right"))
+def _pick(weights: np.ndarray, random: float) -> int:
+    sums = weights.cumsum(dtype=np.float64)
+    return int(sums.searchsorted(random * sums[-1], side="right"))
 
 
 def _top_k(logits: np.ndarray, peaks: np.ndarray, k: int) -> np.ndarray:

@@ -114,6 +114,11 @@ def _bytes(model: Transformer) -> int:
     return sum(tensor.numel() * tensor.itemsize for tensor in (*model.parameters(), *model.buffers()))
 
 
+def _threshold(rows: int) -> float:
+    """The probability at which a guess pays. It slows all the step's rows, and gains at most one token."""
+    return rows / (rows + STEP_ROWS)
+
+
 class Proposer:
     """Proposes tokens for one answer, when their expected gain exceeds the cost of verifying them."""
 
@@ -124,12 +129,16 @@ class Proposer:
         self._drafted: list[tuple[int, int, int]] = []  # the position, token and bucket of the last draft
 
     def propose(self, tokens: list[int], most: int, rows: int) -> list[int]:
-        """The step has `rows` rows already. Each draft token slows them all, and gains at most one token."""
-        threshold = rows / (rows + STEP_ROWS)
+        """The step has `rows` rows already."""
+        threshold = _threshold(rows)
         proposed = self._ngram.propose(tokens, most, threshold)
         if self._draft and rows == 1 and len(proposed) < 2:
             return self._from_draft(self._draft, tokens, most, threshold) or proposed
         return proposed
+
+    def is_hopeful(self, tokens: list[int], rows: int) -> bool:
+        """Whether `propose` is likely to have a guess once one more token is known."""
+        return bool(self._draft and rows == 1) or len(self._ngram.propose(tokens, 2, _threshold(rows))) == 2
 
     def _from_draft(self, draft: DraftModel, tokens: list[int], most: int, threshold: float) -> list[int]:
         for position, token, bucket in self._drafted:

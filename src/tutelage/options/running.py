@@ -42,8 +42,8 @@ class LoadOptions(Options):
     """How to keep the weights. auto is int8 on a CPU, and 16 bits on a GPU; none is the exact model."""
     device: Device = "auto"
     """Where to run."""
-    cache_mb: int = 1024
-    """The most memory for the key-value cache, in megabytes. It also bounds the context."""
+    cache_mb: int | None = None
+    """Megabytes for the key-value cache, which also bound the context. Default: 1,024, or up to a quarter of a GPU."""
     window: int | None = None
     """Let a conversation outgrow the context: the model sees only this many tokens, the first and the latest."""
     thinking: Thinking | None = None
@@ -182,7 +182,7 @@ class ServeOptions(LoadOptions):
     cors: Sequence[str] = ()
     """A web site that may call the server from its visitors' browsers, such as https://app.example, or * for all."""
     max_queue: int = 256
-    """How many answers may wait for the 64 that are being written. Further requests get a 429."""
+    """How many answers may wait for those being written, 64 or on a GPU 256. Further requests get a 429."""
     recent_mb: int = 32
     """The memory for conversations that have not been rated, in megabytes. The oldest expire."""
 

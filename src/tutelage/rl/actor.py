@@ -18,6 +18,7 @@ class Actor:
         self._model, self._int8, self._placement = placement.model, int8, placement
         self._copy = ServingCopy(placement.model) if int8 and not placement.is_sharded else None
         self._step = 0
+        self._engine: Engine | None = None
 
     def at(self, step: int) -> Transformer:
         """The weights after this many steps. If they are sharded, every rank must call this to gather them."""
@@ -30,12 +31,22 @@ class Actor:
             self._step = step
         return self._copy.model if self._copy else self._model.eval()
 
+    def _engine_at(self, step: int) -> Engine:
+        """A GPU's engine is kept, with its graphs. On a CPU a new one costs little, and training needs its memory."""
+        model = self.at(step)
+        if self._engine:
+            self._engine.refresh()
+            return self._engine
+        engine = Engine(model, model.backend.rollout_cache_bytes())
+        self._engine = engine if engine.refreshes and model is self._model else None
+        return engine
+
     def answer(
         self, step: int, encoder: ChatEncoder, prompts: Sequence[Prompt], limit: int, sampling: SamplingParams
     ) -> list[Rollout]:
-        """Each replica takes a slice of the prompts. The engine is new, so no stale key is in its KV cache."""
+        """Each replica takes a slice of the prompts."""
         replica, replicas = self._placement.replica, self._placement.replicas
         start, stop = (len(prompts) * edge // replicas for edge in (replica, replica + 1))
-        own = roll_out(Engine(self.at(step)), encoder, prompts[start:stop], limit, sampling, start)
+        own = roll_out(self._engine_at(step), encoder, prompts[start:stop], limit, sampling, start)
         rollouts = [rollout for part in self._placement.collect(own) for rollout in part]
         return [replace(rollout, row=row) for rollout, (row, _) in zip(rollouts, prompts, strict=True)]

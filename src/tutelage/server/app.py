@@ -18,7 +18,6 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
-from tutelage.engine.engine import SLOTS
 from tutelage.engine.llm import LLM
 from tutelage.errors import UserError
 from tutelage.options import ServeOptions
@@ -43,7 +42,7 @@ mimetypes.add_type("text/javascript", ".js")  # Windows' registry may say text/p
 
 def create_app(models: ServedModels, options: ServeOptions) -> ASGIApp:
     metrics, recent = Metrics(models), ConversationCache(options.recent_mb * 2**20)
-    worker, keys = EngineWorker(SLOTS + options.max_queue, metrics), Keys(options)
+    worker, keys = EngineWorker(models.current.engine.model.backend.slots + options.max_queue, metrics), Keys(options)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:

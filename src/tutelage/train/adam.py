@@ -24,9 +24,8 @@ class Adam:
 
     @torch.no_grad()
     def step(self, lr: float) -> None:
-        for weight in self._weights if self._decay else []:
-            if weight.ndim > 1:
-                weight.mul_(1 - lr * self._decay)
+        if matrices := [weight for weight in self._weights if self._decay and weight.ndim > 1]:
+            torch._foreach_mul_(matrices, 1 - lr * self._decay)
         means, squares, steps = (list(self.state[f"adam_{kind}"].values()) for kind in ("mean", "square", "steps"))
         gradients: list[Any] = [weight.grad for weight in self._weights]
         settings: dict[str, Any] = {"lr": lr, "beta1": 0.9, "beta2": self._beta2, "eps": 1e-8, "weight_decay": 0.0}

@@ -15,7 +15,7 @@ from tutelage.errors import UserError
 from tutelage.hardware import DTYPES
 from tutelage.models.linear import named_linears
 from tutelage.models.transformer import Transformer
-from tutelage.options import DistillOptions, PretrainOptions, TrainOptions
+from tutelage.options import DistillOptions, PretrainOptions, RlOptions, TrainOptions
 from tutelage.train.divergence import MIN_ROWS
 from tutelage.train.logprobs import CHUNK_LOGITS
 
@@ -119,7 +119,10 @@ def estimate(config: ModelConfig, options: TrainOptions, tokens: int, saver: str
     logits = 3 * size * CHUNK_LOGITS * backend.chunk_factor
     if isinstance(options, DistillOptions):  # which needs whole rows of them, from two models and in fp32
         logits = max(logits, 6 * 4 * MIN_ROWS * config.vocab_size)
-    return backend.overhead_bytes + weights + logits + SLACK * tokens * (kept + 3 * max(map(sum, layers)))
+    logits += size * min(tokens * config.vocab_size, backend.kept_logits()) * options.full
+    answers = isinstance(options, RlOptions) or (isinstance(options, DistillOptions) and options.on_policy)
+    cache = backend.rollout_cache_bytes() if answers and not backend.uses_host_memory else 0
+    return backend.overhead_bytes + weights + logits + cache + SLACK * tokens * (kept + 3 * max(map(sum, layers)))
 
 
 @cache

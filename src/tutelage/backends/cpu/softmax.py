@@ -1,4 +1,4 @@
-"""One pass over a row of logits, for sampling and log-probabilities. Every backend samples on the host."""
+"""One pass over a row of logits, for sampling and log-probabilities on the host."""
 
 import math
 
@@ -6,9 +6,8 @@ import numpy as np
 
 from tutelage.backends.cpu.jit import entry
 from tutelage.backends.cpu.simd import exp, floats_at, largest, load, maximum, splat, total
+from tutelage.backends.runner import BLOCK
 from tutelage.packing import LANES
-
-BLOCK = 256
 
 
 @entry(error_model="numpy")
@@ -28,5 +27,5 @@ def _sweep(logits: np.ndarray, peak: float, scale: float) -> tuple[np.ndarray, n
 
 
 def blockwise_softmax(logits: np.ndarray, peak: float, scale: float = 1.0) -> tuple[np.ndarray, np.ndarray]:
-    """For each block of RUN tokens: the sum of exp(scale * (logit - peak)), and the highest logit."""
+    """For each block of BLOCK tokens: the sum of exp(scale * (logit - peak)), and the highest logit."""
     return _sweep(np.ascontiguousarray(logits, np.float32), peak, scale)

@@ -1,27 +1,14 @@
-"""The backend of NVIDIA's GPUs. Without Triton, it decodes in plain torch."""
-
-import importlib.util
+"""The backend of NVIDIA's GPUs, in plain torch. `TritonBackend` adds the kernels."""
 
 import torch
-from torch import Tensor
 
-from tutelage.backends.attention import Attend
-from tutelage.backends.cuda.flash_attention import FlashAttention, supports_flash
-from tutelage.backends.runner import Runner
 from tutelage.backends.torch.backend import Backend
-from tutelage.batch import Batch
-from tutelage.config import ModelConfig
 from tutelage.options import Precision
-from tutelage.packing import QuantizedWeight
-
-HAS_TRITON = importlib.util.find_spec("triton") is not None  # it comes with torch for CUDA, on Linux
-MAX_FUSED_ROWS = 256  # with more rows, it is faster to dequantize the weight first
 
 
 class CudaBackend(Backend):
     name = "cuda"
-    serves_quantized = HAS_TRITON
-    micro_batch_tokens = 4096
+    micro_batch_tokens = 8192
     overhead_bytes = 0.8e9
     chunk_factor = 64
     process_group = "cpu:gloo,cuda:nccl"
@@ -35,26 +22,19 @@ class CudaBackend(Backend):
     def memory(self) -> int:
         return torch.cuda.mem_get_info()[1]
 
+    def cache_bytes(self) -> int:
+        """A quarter of the card, or half of what is free if that is less, so that a second model still fits."""
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info()
+        return min(total // 4, free // 2)
+
+    def rollout_cache_bytes(self) -> int:
+        return max(2**30, self.memory() // 16)
+
+    def kept_logits(self) -> int:
+        return self.memory() // 16
+
     def training_precision(self) -> Precision:
         if torch.cuda.is_bf16_supported(including_emulation=False):
             return "bf16"
         return "fp16" if torch.cuda.get_device_capability() >= (7, 0) else "fp32"  # tensor cores came with Volta
-
-    def runner(self, quantized: bool) -> type[Runner]:
-        if not HAS_TRITON:
-            return super().runner(quantized)
-        from tutelage.backends.cuda.runner import GraphRunner
-
-        return GraphRunner
-
-    def packed_attention(self, config: ModelConfig, batch: Batch, dtype: torch.dtype) -> Attend:
-        if supports_flash(config, batch.tokens.device, dtype):
-            return FlashAttention(config, batch)
-        return super().packed_attention(config, batch, dtype)
-
-    def quantized_matmul(self, x: Tensor, weight: QuantizedWeight) -> Tensor:
-        if not (HAS_TRITON and 0 < len(x) <= MAX_FUSED_ROWS):
-            return super().quantized_matmul(x, weight)
-        from tutelage.backends.cuda.matmul import quantized_matmul
-
-        return quantized_matmul(x, weight)

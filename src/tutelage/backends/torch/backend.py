@@ -1,7 +1,7 @@
 """Everything that depends on the kind of device."""
 
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +13,7 @@ from tutelage.backends.runner import Runner
 from tutelage.backends.torch import autograd
 from tutelage.backends.torch.attention import PackedAttention
 from tutelage.backends.torch.runner import TorchRunner
-from tutelage.batch import Batch
+from tutelage.batch import Batch, Replay
 from tutelage.config import Activation, ModelConfig
 from tutelage.hardware import host_memory
 from tutelage.options import Device, Precision
@@ -30,6 +30,8 @@ class Backend:
     prefers_int8 = False  # whether serving and rollouts quantize by default
     # A frozen fp32 weight -> a layout of it that decodes faster, and the `F.linear` that takes that layout.
     prepack: Callable[[Tensor], tuple[Tensor, Callable[..., Tensor]]] | None = None
+    stacks_weights = False  # whether matrices that read the same input decode faster as one
+    slots, step_tokens = 64, 256  # the most requests that an engine runs together, and the most tokens in its step
 
     micro_batch_tokens = 1024  # more costs memory and gains no speed
     overhead_bytes = 0.45e9  # the libraries' own memory
@@ -52,6 +54,18 @@ class Backend:
         """Total bytes, not free ones, so that the same command always gets the same plan."""
         return host_memory()
 
+    def cache_bytes(self) -> int:
+        """What a KV cache may take by default, once the model is loaded."""
+        return 2**30
+
+    def rollout_cache_bytes(self) -> int:
+        """What a KV cache may take beside a model in training."""
+        return 2**30
+
+    def kept_logits(self) -> int:
+        """How many of a micro-batch's logits may be saved, so that training the head does not compute them twice."""
+        return 0
+
     def training_precision(self) -> Precision:
         """Never a type that the hardware only emulates, which is several times slower than fp32."""
         return "fp32"
@@ -70,15 +84,22 @@ class Backend:
         """Differentiable attention for one pass over this batch."""
         return PackedAttention(config, batch)
 
+    def replay(self, model: Any) -> Replay | None:
+        """A faster way to run this `Transformer` in training, if the device has one."""
+        return None
+
     def empty_weight(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
         """Memory for a quantized weight."""
         return torch.empty(shape, dtype=dtype, device=device)
 
     matmul = staticmethod(ops.matmul)
 
+    def dequantize(self, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+        return dequantize(weight, dtype)
+
     def quantized_matmul(self, x: Tensor, weight: QuantizedWeight) -> Tensor:
         """x @ weight^T, with no gradient."""
-        return self.matmul(x, dequantize(weight, x.dtype).T)
+        return self.matmul(x, self.dequantize(weight, x.dtype).T)
 
     def linear(self, x: Tensor, weight: Tensor | QuantizedWeight, bias: Tensor | None) -> Tensor:
         if isinstance(weight, Tensor):

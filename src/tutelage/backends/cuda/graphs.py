@@ -1,0 +1,51 @@
+"""CUDA graphs. A small model's kernels take less time to run than to launch, so a pass is recorded and replayed."""
+
+import threading
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_CAPTURING = threading.Lock()  # a process can capture only one graph at a time
+
+
+class GraphPool:
+    """Graphs that share their scratch memory, so what one computes is valid only until another runs."""
+
+    def __init__(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def capture[T](self, function: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T]:
+        """Record the function's kernels, and run none. Each replay fills the tensors that it returned."""
+        graph = torch.cuda.CUDAGraph()
+        with _CAPTURING, torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+            return graph, function()
+
+
+def padded_size(size: int, steps: int) -> int:
+    """Round up to one of a few sizes that each have a graph: `steps` of them from one power of two to the next."""
+    step = max(1, (1 << size.bit_length() - 1) // steps)
+    return size + -size % step
+
+
+@cache
+def constant(values: tuple[int, ...], device: torch.device) -> Tensor:
+    """A tensor that is copied to the device once and kept, since a graph cannot copy from the host."""
+    with torch.inference_mode(False):
+        return torch.tensor(values, device=device)
+
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """Copy an array to the device without waiting for the kernels that are queued there."""
+    staged = torch.from_numpy(array)
+    return staged.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else staged
+
+
+def download(tensor: Tensor) -> Callable[[], Tensor]:
+    """Start a copy to the host. The function that is returned waits for it, and for no later kernel."""
+    if not tensor.is_cuda:
+        return lambda: tensor
+    copy, copied = tensor.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()
+    return lambda: copied.synchronize() or copy
