@@ -1,23 +1,20 @@
 """The GPU targets, on random weights at real sizes. It needs no network and no data, and a card of 80 GB."""
 
 import argparse
-import gc
 import random
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from itertools import batched
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import gpu_peer
 import torch
 import triton.testing
 from common import print_table
 from gpu_models import make, words
+from gpu_training import Steps, free, peak, train
 from public_data import write
 
 import tutelage
@@ -26,54 +23,10 @@ from tutelage.engine.generate import generate
 from tutelage.engine.sampling import SamplingParams
 from tutelage.formats.hf_model import load_config
 from tutelage.formats.hub import locate
-from tutelage.train.memory import estimate, parameter_counts
-from tutelage.train.run import Run
+from tutelage.train.memory import parameter_counts
 
 PEAK_TFLOPS = 989  # of an H100 SXM or an H200, in dense bf16
 Rows = Iterator[list[str]]
-
-
-@dataclass
-class Steps:
-    ends: list[float] = field(default_factory=list)
-    tokens: list[int] = field(default_factory=list)
-    options: Any = None
-
-    def rate(self, warm_up: int) -> float:
-        return sum(self.tokens[warm_up:]) / (self.ends[-1] - self.ends[warm_up - 1])
-
-
-def _free() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-
-
-def _peak() -> str:
-    return f"{torch.cuda.max_memory_reserved() / 1e9:.1f} GB"
-
-
-def _train(stage: Callable[..., Any], data: Path, model: Path, **settings: Any) -> Steps:
-    """Run a stage as users do, as far as the end of its last step. Saving would only time the disk."""
-    steps, record = Steps(), Run.record
-
-    def timed(run: Run, metrics: dict[str, Any], tokens: int, *rest: Any) -> None:
-        torch.cuda.synchronize()
-        steps.ends.append(time.perf_counter())
-        steps.tokens.append(tokens)
-        steps.options = run._options
-        if run.finished:
-            raise KeyboardInterrupt
-        record(run, metrics, tokens, *rest)
-
-    _free()
-    with patch.object(Run, "record", timed), suppress(KeyboardInterrupt):
-        stage(data, model=str(model), out=data.with_name("out"), overwrite=True, eval_rows=0, **settings)
-    return steps
-
-
-def _memory(model: Path, steps: Steps, tokens: int) -> str:
-    return f"{_peak()}, estimated {estimate(load_config(locate(model)), steps.options, tokens, 'none') / 1e9:.1f}"
 
 
 def agreement(scratch: Path) -> Rows:
@@ -86,7 +39,7 @@ def agreement(scratch: Path) -> Rows:
                 peer.to(dtype)(ids).logits[0, -21:-1].float().cpu() for dtype in (torch.bfloat16, torch.float32)
             )
         del peer
-        _free()
+        free()
 
         def follow(logits: Any, found: list[Any] = found, tokens: list[int] = tokens) -> int:
             found.append(torch.tensor(logits))
@@ -100,7 +53,7 @@ def agreement(scratch: Path) -> Rows:
 def decoding(scratch: Path) -> Rows:
     def rate(name: str, streams: int, quant: str = "auto") -> float:
         """Prompts of 256 tokens and answers of 512, at temperature 1. The prompts' time counts."""
-        _free()
+        free()
         llm = tutelage.load(make(scratch / name), quant=quant, speculation="off")
         for _ in range(2):  # the first time compiles kernels and records graphs
             prompts, began = [random.choices(range(1, 300), k=256) for _ in range(streams)], time.perf_counter()
@@ -122,11 +75,11 @@ def full_training(scratch: Path) -> Rows:
     (text := scratch / "text.txt").write_text(words(7 * 64 * 1025))
     for name in "Qwen3-0.6B", "Qwen2.5-1.5B":
         config = load_config(locate(model := make(scratch / name)))
-        steps = _train(tutelage.pretrain, text, model, full=True, max_length=1025, batch_size=64, steps=6)
+        steps = train(tutelage.pretrain, text, model, full=True, max_length=1025, batch_size=64, steps=6)
         attention = sum(layer.mixer.heads * layer.mixer.head_dim for layer in config.layers) * 1024  # it is causal
         rate = steps.rate(2) * 1024 / 1025
         share = rate * 6 * (sum(parameter_counts(config)[:2]) + attention) / PEAK_TFLOPS / 1e12
-        ours = f"{rate:,.0f} tokens/s in {_memory(model, steps, 16_384)}"
+        ours = f"{rate:,.0f} tokens/s in {peak()}"
         yield [f"Full training, {name}", ours, "", f"{share:.0%} of peak", "45%"]
 
 
@@ -139,8 +92,8 @@ def grpo(scratch: Path) -> Rows:
     model, prompts = make(scratch / "Qwen3-0.6B"), [{"prompt": words(64)} for _ in range(200)]
     settings = {"reward": _lottery, "steps": 10, "batch_size": 8, "group_size": 8, "max_tokens": 128}
     settings |= {"max_same": 1.0, "max_kl": 1e9}  # the guards would stop a random model
-    ends = _train(tutelage.grpo, write(scratch / "prompts.jsonl", prompts), model, **settings).ends
-    _free()
+    ends = train(tutelage.grpo, write(scratch / "prompts.jsonl", prompts), model, **settings).ends
+    free()
     peer = gpu_peer.grpo(model, 8, 8, 64, [128] * 3)
     ours, theirs = (ends[-1] - ends[1]) / 8, (peer[-1] - peer[0]) / 2
     yield ["A GRPO step, Qwen3-0.6B", f"{ours:.2f} s", f"{theirs:.2f} s", f"{theirs / ours:.1f}x", "5x"]
@@ -151,12 +104,12 @@ def sft(scratch: Path) -> Rows:
     lengths = list(batched((random.randrange(64, 512) for _ in range(16 * 45)), 16))
     rows = write(scratch / "rows.jsonl", [{"text": words(size - 1)} for step in lengths for size in step])
     for name in "Qwen3-0.6B", "Qwen3-4B":
-        steps = _train(tutelage.sft, rows, model := make(scratch / name), batch_size=16, steps=len(lengths))
-        ours, peers = f"{steps.rate(15):,.0f} tokens/s in {_memory(model, steps, max(steps.tokens))}", []
+        steps = train(tutelage.sft, rows, model := make(scratch / name), batch_size=16, steps=len(lengths))
+        ours, peers = f"{steps.rate(15):,.0f} tokens/s in {peak()}", []
         for fused_loss in False, True:
-            _free()
-            peers.append((Steps(gpu_peer.sft(model, lengths, fused_loss), list(map(sum, lengths))).rate(15), _peak()))
-        theirs = ", or ".join(f"{rate:,.0f} in {peak}" for rate, peak in peers)
+            free()
+            peers.append((Steps(gpu_peer.sft(model, lengths, fused_loss), list(map(sum, lengths))).rate(15), peak()))
+        theirs = ", or ".join(f"{rate:,.0f} in {size}" for rate, size in peers)
         yield [f"LoRA SFT, {name}", ours, theirs, f"{steps.rate(15) / max(peers)[0]:.2f}x", "2x"]
 
 

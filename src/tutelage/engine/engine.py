@@ -146,7 +146,7 @@ class Engine:
         return isinstance(self._runner, DeviceRunner)
 
     def refresh(self) -> None:
-        """Follow the model's weights, which were changed in place. The engine must be idle, and one that `refreshes`."""
+        """Follow the model's weights, which were changed in place. It is for an idle engine that `refreshes`."""
         assert isinstance(self._runner, DeviceRunner) and not self.busy
         self.scheduler.forget()
         self._runner.refresh()

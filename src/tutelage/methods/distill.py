@@ -162,7 +162,8 @@ def _train(job: Job[DistillOptions], logit_teacher: Source | None) -> Weights:
 
 def _on_policy_samples(job: Job[DistillOptions], placement: Placement) -> Callable[[int], list[Example]]:
     """The student answers each row's prompt, or goes on from the first quarter of its text."""
-    options, actor = job.options, Actor(placement, int8=placement.model.backend.prefers_int8 or job.options.zero == 3)
+    options = job.options
+    actor = Actor(placement, options, int8=placement.model.backend.prefers_int8 or options.zero == 3)
     assert options.max_tokens
     limit = options.max_tokens
 

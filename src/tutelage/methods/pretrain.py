@@ -160,7 +160,7 @@ def _train(
     def report(loss: float) -> dict[str, Any]:
         bits, sample = bits_per_byte(loss, held, encoder), ""
         if options.pp == 1:  # with pipeline stages, no rank has all the layers
-            [written] = continuations(Actor(model, int8=options.zero == 3).at(0), encoder, held[:1])
+            [written] = continuations(Actor(model, options, int8=options.zero == 3).at(0), encoder, held[:1])
             sample = written.prompt + written.answer
         folder.reporter.say(f"{bits:.3f} bits a byte.{f' Sample: {sample!r}' * bool(sample)}")
         return {"eval_bits_per_byte": bits, "sample": sample}

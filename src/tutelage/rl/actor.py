@@ -9,15 +9,17 @@ from tutelage.engine.sampling import SamplingParams
 from tutelage.models.linear import DenseLinear
 from tutelage.models.quant.rounding import ServingCopy, quantize_linear, quantize_vocabulary
 from tutelage.models.transformer import Transformer
+from tutelage.options import TrainOptions
 from tutelage.rl.rollouts import Prompt, Rollout, roll_out
 from tutelage.text.chat import ChatEncoder
+from tutelage.train.memory import rollout_cache_bytes
 
 
 class Actor:
-    def __init__(self, placement: Placement, *, int8: bool) -> None:
+    def __init__(self, placement: Placement, options: TrainOptions, *, int8: bool) -> None:
         self._model, self._int8, self._placement = placement.model, int8, placement
         self._copy = ServingCopy(placement.model) if int8 and not placement.is_sharded else None
-        self._step = 0
+        self._step, self._cache_bytes = 0, rollout_cache_bytes(options)
         self._engine: Engine | None = None
 
     def at(self, step: int) -> Transformer:
@@ -37,7 +39,7 @@ class Actor:
         if self._engine:
             self._engine.refresh()
             return self._engine
-        engine = Engine(model, model.backend.rollout_cache_bytes())
+        engine = Engine(model, self._cache_bytes)
         self._engine = engine if engine.refreshes and model is self._model else None
         return engine
 

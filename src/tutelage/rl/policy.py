@@ -43,7 +43,7 @@ class Policy:
             scorer.placement = model.placed(scorer.model)
         self.trainer = Trainer(self.model, self._loss, steps=options.steps, lr=options.lr, seed=options.seed)
         self._logprobs = partial(target_logprobs, temperature=options.temperature)
-        self._actor = Actor(self.model, int8=options.rollouts == "int8")
+        self._actor = Actor(self.model, options, int8=options.rollouts == "int8")
         self._sums: Counter[str] = Counter()
 
     def answer(self, prompts: Sequence[Prompt], seed: int) -> list[Rollout]:

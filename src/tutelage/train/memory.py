@@ -121,8 +121,15 @@ def estimate(config: ModelConfig, options: TrainOptions, tokens: int, saver: str
         logits = max(logits, 6 * 4 * MIN_ROWS * config.vocab_size)
     logits += size * min(tokens * config.vocab_size, backend.kept_logits()) * options.full
     answers = isinstance(options, RlOptions) or (isinstance(options, DistillOptions) and options.on_policy)
-    cache = backend.rollout_cache_bytes() if answers and not backend.uses_host_memory else 0
+    cache = rollout_cache_bytes(options) if answers and not backend.uses_host_memory else 0
     return backend.overhead_bytes + weights + logits + cache + SLACK * tokens * (kept + 3 * max(map(sum, layers)))
+
+
+def rollout_cache_bytes(options: TrainOptions) -> int:
+    """The KV cache of a model that answers while it trains. On a CPU it is freed before each update."""
+    backend = BACKENDS[options.device]
+    limit = 1e9 * options.memory if options.memory else backend.memory()
+    return 2**30 if backend.uses_host_memory else max(2**30, int(limit) // 16)
 
 
 @cache

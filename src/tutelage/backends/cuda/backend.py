@@ -28,9 +28,6 @@ class CudaBackend(Backend):
         free, total = torch.cuda.mem_get_info()
         return min(total // 4, free // 2)
 
-    def rollout_cache_bytes(self) -> int:
-        return max(2**30, self.memory() // 16)
-
     def kept_logits(self) -> int:
         return self.memory() // 16
 

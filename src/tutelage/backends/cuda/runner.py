@@ -53,7 +53,7 @@ class GraphRunner(TorchRunner):
         self._pool = GraphPool() if self._inputs.is_cuda else None
         self._graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         # Experts in any other step are given their rows by the host, which a graph cannot capture.
-        routed = [layer.mlp.experts for layer in model.layers.values() if hasattr(layer.mlp, "router")]
+        routed = [experts for layer in model.layers.values() if (experts := getattr(layer.mlp, "experts", None))]
         plain = all(packed_experts([expert.down for expert in experts]) for experts in routed)
         self._most_captured = MAX_EXPERT_TOKENS * plain if routed else len(self._inputs)
 

@@ -171,7 +171,7 @@ def _backward_keys(
     own, real = _vectors(key, kv_head, tokens, KV_HEADS, WIDTH, PADDED)
     keys, values = tl.load(k + own, real, 0), tl.load(v + own, real, 0)
     key_sums, value_sums = tl.zeros((BLOCK, PADDED), tl.float32), tl.zeros((BLOCK, PADDED), tl.float32)
-    for step in range(0, tl.cdiv(tl.max(tl.load(ends + key), 0) - first, STEP) * group):
+    for step in range(tl.cdiv(tl.max(tl.load(ends + key), 0) - first, STEP) * group):
         query, head = first + step // group * STEP + tl.arange(0, STEP), kv_head * group + step % group
         at, there = _vectors(query, head, tokens, HEADS, WIDTH, PADDED)
         queries, incoming = tl.load(q + at, there, 0), tl.load(grad + at, there, 0)

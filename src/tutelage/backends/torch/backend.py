@@ -58,10 +58,6 @@ class Backend:
         """What a KV cache may take by default, once the model is loaded."""
         return 2**30
 
-    def rollout_cache_bytes(self) -> int:
-        """What a KV cache may take beside a model in training."""
-        return 2**30
-
     def kept_logits(self) -> int:
         """How many of a micro-batch's logits may be saved, so that training the head does not compute them twice."""
         return 0
