@@ -10,9 +10,6 @@ pytest.importorskip("triton")
 
 
 class Interpreted(TritonBackend):
-    def memory(self):
-        return 2**30
-
     def cache_bytes(self):
         return 2**24
 

@@ -44,7 +44,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, head: Tensor, cap: float | None, targets: Tensor) -> Tensor:
         peak = hidden.new_full((len(hidden), 1), LOWEST, dtype=torch.float32)
         total, weighted_rows = torch.zeros_like(peak), torch.zeros_like(hidden, dtype=torch.float32)
-        room = BACKENDS[hidden.device.type].kept_logits() if ctx.needs_input_grad[1] and not cap else 0
+        room = BACKENDS[hidden.device.type].kept_logits if ctx.needs_input_grad[1] and not cap else 0
         ctx.kept = []
         for tokens, block, logits, weights in _blocks(hidden, LMHead(head, cap), targets):
             higher, sums = exp_below_peak(weights, peak)

@@ -11,6 +11,7 @@ class CudaBackend(Backend):
     micro_batch_tokens = 8192
     overhead_bytes = 0.8e9
     chunk_factor = 64
+    kept_logits = 2**32
     process_group = "cpu:gloo,cuda:nccl"
 
     def max_ranks(self) -> int:
@@ -27,9 +28,6 @@ class CudaBackend(Backend):
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
         return min(total // 4, free // 2)
-
-    def kept_logits(self) -> int:
-        return self.memory() // 16
 
     def training_precision(self) -> Precision:
         if torch.cuda.is_bf16_supported(including_emulation=False):

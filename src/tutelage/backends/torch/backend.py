@@ -36,6 +36,7 @@ class Backend:
     micro_batch_tokens = 1024  # more costs memory and gains no speed
     overhead_bytes = 0.45e9  # the libraries' own memory
     chunk_factor = 1  # a device that needs more work to be busy takes this many times the usual chunk of logits
+    kept_logits = 0  # how many a micro-batch may save, so that training the head does not compute them twice
     uses_host_memory = False  # whether its tensors compete with other ranks' and with copies kept on the host
 
     process_group = "gloo"  # torch.distributed's backend
@@ -57,10 +58,6 @@ class Backend:
     def cache_bytes(self) -> int:
         """What a KV cache may take by default, once the model is loaded."""
         return 2**30
-
-    def kept_logits(self) -> int:
-        """How many of a micro-batch's logits may be saved, so that training the head does not compute them twice."""
-        return 0
 
     def training_precision(self) -> Precision:
         """Never a type that the hardware only emulates, which is several times slower than fp32."""
