@@ -25,9 +25,8 @@ class CudaBackend(Backend):
 
     def cache_bytes(self) -> int:
         """A quarter of the card, or half of what is free if that is less, so that a second model still fits."""
-        torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
-        return min(total // 4, free // 2)
+        return min(total // 4, (free + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()) // 2)
 
     def training_precision(self) -> Precision:
         if torch.cuda.is_bf16_supported(including_emulation=False):

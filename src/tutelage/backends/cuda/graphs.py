@@ -1,7 +1,9 @@
 """CUDA graphs. A small model's kernels take less time to run than to launch, so a pass is recorded and replayed."""
 
+import gc
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import numpy as np
@@ -19,9 +21,23 @@ class GraphPool:
 
     def capture[T](self, function: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T]:
         """Record the function's kernels, and run none. Each replay fills the tensors that it returned."""
-        graph = torch.cuda.CUDAGraph()
-        with _CAPTURING, torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+        graph, inference = torch.cuda.CUDAGraph(), torch.inference_mode(torch.is_inference_mode_enabled())
+        recording = torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local")
+        # Torch's own state for graphs outlives this one, so it must not be made of inference tensors.
+        with _CAPTURING, _no_garbage_collection(), torch.inference_mode(False), recording, inference:
             return graph, function()
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Destroying an old graph would invalidate the one that is being captured."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def padded_size(size: int, steps: int) -> int:
