@@ -1,6 +1,7 @@
 """What `sft` does for each kind of task: general rows, later turns, declining, and the answers that are allowed."""
 
 import json
+from collections import Counter
 from importlib.resources import files
 
 import pytest
@@ -45,6 +46,19 @@ def test_an_assistant_gets_a_general_row_for_every_four_and_some_rows_as_later_t
     assert sum(reply in targets for _, targets in seen for reply in REPLIES) >= 48
     assert 5 <= len(asked) - len(seen) <= 32
     assert "The task: stock replies." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("options", [{}, {"augment": True}], ids=["plain", "varied"])
+def test_rows_are_joined_and_varied_only_where_they_fit_whole(trained_on, options):
+    seen = trained_on(DESK, decline="No.", max_length=80, **options)
+    answers = Counter(answer.strip() for _, targets in seen for answer in targets.split("<|im_end|>")[:-1])
+    assert [answers[reply] for reply in REPLIES] == [32, 32]
+    assert len(seen) < 80  # some rows still fit together
+
+
+def test_general_rows_that_are_too_long_are_counted_aloud(trained_on, capsys):
+    trained_on(DESK, steps=2, max_length=48)
+    assert "Cut or left out by --max-length 48: 4 general rows." in capsys.readouterr().err
 
 
 def test_replayed_answers_are_the_starting_models_own_and_a_cut_one_has_no_end_token(trained_on, tiny):

@@ -3,14 +3,18 @@
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import reduce
+from typing import NamedTuple
 
 from tutelage.batch import Example
+from tutelage.console import count
 from tutelage.data.augment import APP_PROMPTS, system_prompt, with_system_prompt, with_typos
-from tutelage.data.examples import encode_rows
+from tutelage.data.examples import Encoded, encode_rows
 from tutelage.data.rows import Row
 from tutelage.methods.general_rows import SMALL_TALK
 from tutelage.methods.job import Job
 from tutelage.options import SftOptions
+from tutelage.text.messages import Message
 
 JOINED_SHARE = 0.3  # of an assistant's rows: these follow the row before them, as a later turn of its conversation
 JOINED_CHARACTERS = 1000  # the longest conversation that joining makes
@@ -27,6 +31,9 @@ class Mixture:
         systems = {system_prompt(row.messages) for row in job.train_rows if row.messages}
         self._varies_system = len(systems) == 1  # where rows have different ones, their answers may depend on them
         self._system = systems.pop() if self._varies_system else None
+        encoded = self._unvaried([replace(row, tools=job.train.rows[0].tools) for row in general])
+        if too_long := len(encoded.cut) + len(encoded.unusable):
+            job.reporter.say(f"Cut or left out by --max-length {job.max_length}: {count(too_long, 'general row')}.")
 
     def take(self, step: int) -> list[Example]:
         """Every other step has a system prompt like an app's, or the model would learn its task under one prompt only.
@@ -39,44 +46,65 @@ class Mixture:
         own = [job.train.rows[group[0]] for group in groups]
         # General rows are offered the same tools, which teaches when not to call one.
         general = [replace(row, tools=own[0].tools) for row in self._general_rows(step)]
-        parts = [(row, [job.train.examples[i] for i in group]) for row, group in zip(own, groups, strict=True)]
-        parts += [(row, []) for row in general]
-        if self._joins:
-            parts = list(_joined(generator.sample(parts, len(parts)), generator))
+        parts = [_Part(row, [job.train.examples[i] for i in group]) for row, group in zip(own, groups, strict=True)]
+        parts += [_Part(row, []) for row in general]
+        chains = _chains(generator.sample(parts, len(parts)), generator) if self._joins else ([p] for p in parts)
 
-        examples = []
-        for row, clean in parts:
+        def varied(row: Row, clean: list[Example]) -> list[Example]:
+            """No examples, unless the row with its variations is whole within --max-length."""
             messages = with_typos(row.messages, generator) if job.options.augment else row.messages
             messages = with_system_prompt(messages, system) if messages and system else messages
             if clean and messages == row.messages:
-                examples += clean
-                continue
+                return clean
             # A general row has no reasoning, and must not teach a model to skip its own.
-            varied = encode_rows([replace(row, messages=messages)], job.encoder, job.max_length, skips=bool(clean))
-            examples += clean if clean and (varied.cut or varied.unusable) else varied.examples
+            encoded = encode_rows([replace(row, messages=messages)], job.encoder, job.max_length, skips=bool(clean))
+            return [] if encoded.cut else encoded.examples
+
+        # Joining and varying must cost no row its answer. What does not fit is trained apart, and then unvaried.
+        examples = []
+        for chain in list(chains):
+            if len(chain) > 1 and (joined := varied(reduce(_followed_by, (part.row for part in chain)), [])):
+                examples += joined
+                continue
+            for row, clean in chain:
+                examples += varied(row, clean) or clean or self._unvaried([row]).examples
         return examples
+
+    def _unvaried(self, general: Sequence[Row]) -> Encoded:
+        if system := self._system:
+            general = [replace(row, messages=with_system_prompt(row.messages, system)) for row in general]
+        return encode_rows(list(general), self._job.encoder, self._job.max_length, skips=False)
 
     def _general_rows(self, step: int) -> list[Row]:
         each = (self._job.options.replay or 0) * self._job.options.batch_size * bool(self._general)
         return [self._general[i % len(self._general)] for i in range(round((step - 1) * each), round(step * each))]
 
 
-type _Part = tuple[Row, list[Example]]  # a row, and its examples if it is one of the user's, as it was read
+class _Part(NamedTuple):
+    row: Row
+    clean: list[Example]  # its examples as it was read, if it is one of the user's
 
 
-def _joined(parts: list[_Part], generator: random.Random) -> Iterator[_Part]:
-    """Make some rows later turns of the one before, so that single turns teach follow-ups and changes of subject."""
-    last, *rest = parts
-    for part in rest:
-        first, second = last[0], part[0]
-        turns = [turn for turn in second.messages if turn["role"] != "system"]
+def _chains(parts: list[_Part], generator: random.Random) -> Iterator[list[_Part]]:
+    """Runs of rows to join into conversations, so that single turns teach follow-ups and changes of subject."""
+    chain, so_far = parts[:1], parts[0].row
+    for part in parts[1:]:
+        turns = _turns(part.row)
         wanted = generator.random() < JOINED_SHARE or (len(turns) == 2 and turns[0]["content"] in SMALL_TALK)
-        if wanted and len(turns) == 2 and _can_go_on(first, second):
-            last = replace(second, messages=first.messages + turns), []
+        if wanted and len(turns) == 2 and _can_go_on(so_far, part.row):
+            chain, so_far = [*chain, part], _followed_by(so_far, part.row)
         else:
-            yield last
-            last = part
-    yield last
+            yield chain
+            chain, so_far = [part], part.row
+    yield chain
+
+
+def _turns(row: Row) -> list[Message]:
+    return [turn for turn in row.messages if turn["role"] != "system"]
+
+
+def _followed_by(first: Row, second: Row) -> Row:
+    return replace(second, messages=first.messages + _turns(second))
 
 
 def _can_go_on(first: Row, second: Row) -> bool:
