@@ -26,6 +26,26 @@ def test_chosen_columns_are_joined_and_only_they_are_used(load, said):
     assert data.understood[0].endswith("prompt = Subject + Body, response = Agent reply; unused columns: System")
 
 
+def test_a_record_is_made_of_several_columns(load, said):
+    table = 'Email,Name,City,Order no\nE1,"A ""B""",北京,02134\nE2,C, ,7\nE3,,,\n'
+    data = load("a.csv", table, columns="prompt=email,record=order_no+Name+City")
+    assert said(data) == [
+        ("E1", r'{"Order no": "02134", "Name": "A \"B\"", "City": "北京"}'),
+        ("E2", '{"Order no": "7", "Name": "C", "City": null}'),
+        ("E3", '{"Order no": null, "Name": null, "City": null}'),
+    ]
+    assert data.understood[0].endswith("prompt = Email, record = Order no + Name + City")
+    assert data.understood[1].endswith("records whose fields are all empty: 1")
+
+
+def test_a_record_keeps_the_types_of_json_and_leaves_the_prompt_to_its_name(load, said):
+    lines = '{"text": "Q1", "label": "x", "price": 12.50, "to": {"tags": ["a"]}}\n{"text": "Q2", "label": false}\n'
+    assert said(load("a.jsonl", lines, columns="record=label+price+to.tags")) == [
+        ("Q1", '{"label": "x", "price": 12.50, "to.tags": ["a"]}'),
+        ("Q2", '{"label": false, "price": null, "to.tags": null}'),
+    ]
+
+
 def test_one_chosen_column_leaves_the_rest_to_their_names(load, said):
     assert said(load("a.csv", 'question,answer,"C++, fixed"\nQ,old,new', columns="response=C++, fixed")) == [
         ("Q", "new")
@@ -47,6 +67,8 @@ def test_messages_may_be_json_in_a_cell(load, said):
         ("a,b,c", "prompt=a,response=d", "no column is called 'd'.*a, b, c"),
         ("a,b,c", "question=a", "keys are messages, prompt, response"),
         ("a,b,c", "text=a,response=b", "not a mixture"),
+        ("a,b,c", "record=a+b,response=c", "cannot go with response="),
+        ("x,y,z", "record=y+z", r"--columns prompt=COLUMN,record=y\+z$"),
     ],
 )
 def test_unclear_columns_are_never_guessed(load, header, columns, message):

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
 from tutelage.data import names
@@ -25,6 +25,7 @@ class Layout:
     messages: tuple[str, ...] = ()
     prompt: tuple[str, ...] = ()
     response: tuple[str, ...] = ()
+    record: tuple[str, ...] = ()  # in place of a response: the fields of a JSON object
     reasoning: tuple[str, ...] = ()
     text: tuple[str, ...] = ()
     system: tuple[str, ...] = ()
@@ -57,6 +58,8 @@ def parse_column_map(option: str | None) -> ColumnMap:
                 f"with each key once. The keys are {', '.join(_PARTS)}."
             )
         choice[part.lower()] = columns
+    if "record" in choice and (others := choice.keys() & {"response", "chosen", "rejected", "ranked"}):
+        raise UserError(f"--columns record= makes the answer, so it cannot go with {min(others)}=. Leave one out.")
     if ("text" in choice and len(choice) > 1) or ("messages" in choice and choice.keys() & {"prompt", "response"}):
         raise UserError("--columns takes prompt and response, or messages, or text alone, but not a mixture.")
     return choice
@@ -78,6 +81,15 @@ def find_layout(columns: list[str], records: list[Record], choice: ColumnMap, fo
     With `for_prompts`, only the prompt has to be clear.
     """
     parts = {part: _resolve(wanted, columns) for part, wanted in choice.items()}
+    if record := parts.pop("record", ()):
+        layout = _completed(parts | {"response": record}, columns, records, choice, for_prompts)
+        return replace(layout, response=(), record=tuple(dict.fromkeys(record)))
+    return _completed(parts, columns, records, choice, for_prompts)
+
+
+def _completed(parts: Parts, columns: list[str], records: list[Record], choice: ColumnMap, for_prompts: bool) -> Layout:
+    """The `parts` that `--columns` names, and the others by their usual names."""
+    named = set(parts)
     if parts.keys() & {"text", "messages"} or parts.keys() >= {"prompt", "response"}:
         _check_paired(parts, columns)
         return Layout(**parts)
@@ -133,7 +145,7 @@ def find_layout(columns: list[str], records: list[Record], choice: ColumnMap, fo
     find("system", names.SYSTEM)
     find("tools", names.TOOLS)
     for part in ("prompt", "response"):
-        if part in parts and part not in choice and (rivals := _rivals(part, parts, free, records)):
+        if part in parts and part not in named and (rivals := _rivals(part, parts, free, records)):
             cause = f"the {part} could be {parts.pop(part)[0]}, or another column ({format_names(rivals)})"
             if part == "prompt" or not for_prompts:
                 raise _ambiguous(cause, columns, choice)
@@ -241,7 +253,8 @@ def _ambiguous(cause: str, columns: list[str], chosen: ColumnMap) -> UserError:
     prompt, response = (_only(matching_columns(spare, usual)) for usual in (names.PROMPT, names.RESPONSE))
     if prompt != _ANY:
         prompt = "+".join([prompt, *matching_columns(spare, names.CONTEXT), *_options(columns)])
-    parts = {"prompt": prompt, "response": response} | chosen if columns[1:] else {"text": _ANY}
+    answer = {} if "record" in chosen else {"response": response}
+    parts = {"prompt": prompt} | answer | chosen if columns[1:] else {"text": _ANY}
     example = ",".join(f"{part}={column}" for part, column in parts.items())
     return UserError(f"{cause}. The columns are: {format_names(columns)}. Name them with {_option(example)}")
 

@@ -74,6 +74,8 @@ class RowMaker:
             messages, ranked = as_ranking(messages, candidates)
         elif layout.response and not (self.for_prompts and all(is_blank(record.get(c)) for c in layout.response)):
             messages += self._turns(record, layout.response, "assistant")
+        elif layout.record and not (self.for_prompts and all(is_blank(record.get(c)) for c in layout.record)):
+            messages.append({"role": "assistant", "content": self._as_json_object(record)})
         thought = self._joined(record, layout.reasoning, "reasoning")
         if thought and messages and messages[-1]["role"] == "assistant":
             messages[-1] = with_thought(messages[-1], thought)
@@ -103,6 +105,13 @@ class RowMaker:
                 messages.pop()
         label = as_thumb(record, layout.label[0], messages[-1]) if layout.label else None
         return Row(place, messages, tools, None, record, label=label, unfinished=cut_off(messages[-1]))
+
+    def _as_json_object(self, record: Record) -> str:
+        """Every row gets every key, in one order. A table's cell stays text, since 02134 or 1E5 may be no number."""
+        fields = {column: None if is_blank(value := record.get(column)) else value for column in self.layout.record}
+        check_json(fields, " + ".join(fields))
+        self.notes["records whose fields are all empty"] += all(value is None for value in fields.values())
+        return json_as_written(fields)
 
     def _rendered(self, text: str) -> list[Message]:
         """The turns of a text column that went through a chat template. Plain text has none."""

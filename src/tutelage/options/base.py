@@ -96,7 +96,7 @@ class Options:
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions(Options):
     columns: str | None = None
-    """Which columns to use, such as prompt=Subject+Body,response=Reply. Usual names need none."""
+    """Which columns to use, such as prompt=Subject+Body,response=Reply, or record=Name+City for a JSON answer."""
     sheet: str | None = None
     """The sheet of an Excel file."""
     encoding: str | None = None
