@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from tutelage.console import SILENT, Reporter
 from tutelage.data.rows import Row
+from tutelage.engine.classifier import Probabilities
 from tutelage.engine.generate import Completion, generate
 from tutelage.engine.grammar import OutputSpec
 from tutelage.engine.llm import LLM
@@ -34,6 +35,7 @@ class Answer(NamedTuple):
     ending: str  # "stop" or "length", or else why there is no answer
     thought: str = ""
     calls: Sequence[dict[str, Any]] = ()  # tool calls, as `parse_messages` gives them
+    probabilities: Probabilities | None = None  # of a label model's labels
 
     def message(self) -> Message:
         """The answer as an assistant's turn."""

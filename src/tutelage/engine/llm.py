@@ -3,12 +3,13 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from tutelage.backends import BACKENDS, choose_device
 from tutelage.config import GatedDeltaNetConfig
 from tutelage.console import Reporter
+from tutelage.engine.classifier import Classification, Classifier, Probabilities
 from tutelage.engine.engine import Engine, Request
 from tutelage.engine.grammar import Constraint, Grammars, OutputSpec
 from tutelage.engine.loading import choose_quant, load_for_serving
@@ -16,7 +17,7 @@ from tutelage.engine.prepacked import prepack, stack
 from tutelage.engine.reply import Delta, Reply
 from tutelage.engine.sampling import Sampler, SamplingParams
 from tutelage.errors import ContextOverflow, UserError
-from tutelage.formats.generation_config import load_sampling, load_structured_outputs
+from tutelage.formats.generation_config import load_label_temperature, load_sampling, load_structured_outputs
 from tutelage.formats.hf_model import announce_text_only, check_head, load_config
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import Model, Source, locate
@@ -134,6 +135,28 @@ class LLM:
         prompt = self.encoder.without_template().opening(parse_messages([{"role": "user", "content": text}]))
         return self.answers([self.continuation(prompt, Sampler(self.sampling(**sampling)), max_tokens)])[0]
 
+    def classify(self, conversation: Conversation) -> Probabilities:
+        """A label model's probability for each of its labels, likeliest first."""
+        return self.classify_many([conversation])[0]
+
+    def classify_many(self, conversations: Sequence[Conversation]) -> list[Probabilities]:
+        classification = self.classification(conversations)
+        for replies in classification.rounds():
+            self.answers(replies)
+        return classification.probabilities()
+
+    def classification(self, conversations: Sequence[Conversation]) -> Classification:
+        """Validated, but not yet started."""
+        if not self.classifier:
+            reason = "thinks before it answers" if self.encoder.thinks else "was not tuned on a set of them"
+            raise UserError(f"There are no probabilities of labels, since {self.name} {reason}.")
+        prompts = []
+        for conversation in conversations:
+            self.check_size(text := self.encoder.prompt_text(_messages(conversation)))
+            prompts.append(self.encoder.tokenizer.ids(text))
+            self.engine.check_fits(len(prompts[-1]), self.classifier.longest)
+        return Classification(self.classifier, prompts)
+
     def _reply_to(
         self,
         conversation: Conversation,
@@ -143,9 +166,8 @@ class LLM:
         continue_final_message: bool = False,
         **sampling: Any,
     ) -> Reply:
-        messages = [{"role": "user", "content": conversation}] if isinstance(conversation, str) else conversation
         encoder = self.encoder.with_thinking(is_on(thinking))
-        prompt = encoder.prompt(messages := parse_messages(messages), continue_final_message=continue_final_message)
+        prompt = encoder.prompt(messages := _messages(conversation), continue_final_message=continue_final_message)
         sampler, spec = Sampler(self.sampling(**sampling)), OutputSpec(thought=encoder.thought_after(messages, prompt))
         return self.reply(prompt, sampler, max_tokens, stop, spec=spec, continued=continue_final_message)
 
@@ -216,6 +238,14 @@ class LLM:
         spec = OutputSpec(structured.get("json"), choices=structured.get("choice", ()))
         return self.grammars.compile(spec) if structured else None
 
+    @cached_property
+    def classifier(self) -> Classifier | None:
+        """None but for a label model that answers with no thought."""
+        if self.encoder.thinks or not (labels := load_structured_outputs(self.source).get("choice")):
+            return None
+        next_token = partial(self.continuation, max_tokens=1)
+        return Classifier(self.encoder, labels, load_label_temperature(self.source), next_token)
+
     def start(self, reply: Reply) -> None:
         with self._lock:
             self.engine.add(reply.request)
@@ -261,6 +291,12 @@ class LLM:
         finally:
             for reply in replies:
                 self.cancel(reply)
+
+
+def _messages(conversation: Conversation) -> list[Message]:
+    return parse_messages(
+        [{"role": "user", "content": conversation}] if isinstance(conversation, str) else conversation
+    )
 
 
 def _listed(stop: str | Sequence[str]) -> Sequence[str]:

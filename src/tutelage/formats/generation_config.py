@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from tutelage.errors import UserError
 from tutelage.formats import version_1
 from tutelage.formats.files import read_json, write_json
 from tutelage.formats.hub import Source
@@ -12,7 +13,8 @@ _APPLIED = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"  # the
 _DECODING = {*_APPLIED, "do_sample", "typical_p", "top_h", "epsilon_cutoff", "eta_cutoff", "no_repeat_ngram_size"}
 _DECODING |= {"num_beams", "num_return_sequences", "length_penalty", "early_stopping", "penalty_alpha"}
 _STRUCTURED = "structured_outputs"  # as in vLLM's requests: {"choice": [LABEL, ...]} or {"json": SCHEMA}
-_DECODING |= {"presence_penalty", "frequency_penalty", _STRUCTURED}
+_LABEL_TEMPERATURE = "label_temperature"  # calibrates the labels' probabilities, and plays no part in sampling
+_DECODING |= {"presence_penalty", "frequency_penalty", _STRUCTURED, _LABEL_TEMPERATURE}
 
 
 def load_sampling(source: Source) -> dict[str, Any]:
@@ -25,6 +27,21 @@ def load_sampling(source: Source) -> dict[str, Any]:
 def load_structured_outputs(source: Source) -> dict[str, Any]:
     """What a label or record model may answer. It is empty for any other model."""
     return _read(source).get(_STRUCTURED) or {}
+
+
+def load_label_temperature(source: Source) -> float | None:
+    """None for a model that was never calibrated."""
+    temperature = _read(source).get(_LABEL_TEMPERATURE)
+    if temperature is not None and not (isinstance(temperature, int | float) and temperature > 0):
+        raise UserError(f"{_LABEL_TEMPERATURE} in the generation_config.json of {source.name} must be above 0.")
+    return temperature
+
+
+def save_label_temperature(folder: Path, temperature: float) -> None:
+    """For a run's model, and for its adapter if it has one."""
+    for path in folder / "generation_config.json", folder / "adapter/generation_config.json":
+        if _STRUCTURED in (config := read_json(path)):
+            write_json(path, config | {_LABEL_TEMPERATURE: temperature})
 
 
 def save_generation_config(

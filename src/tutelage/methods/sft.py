@@ -19,6 +19,7 @@ from tutelage.distributed.launch import on_ranks
 from tutelage.engine.llm import LLM
 from tutelage.errors import UserError
 from tutelage.evals.answers import evaluate_answers
+from tutelage.evals.calibration import calibrate
 from tutelage.evals.report import EvalReport
 from tutelage.methods.general_rows import SMALL_TALK, exchange, off_topic_prompts, replayed
 from tutelage.methods.job import Job, Result, Weights
@@ -73,6 +74,8 @@ def sft(data: Data, options: SftOptions, reporter: Reporter) -> Result:
         )
 
     def evaluate(model: Path, rows: list[Row], comparison: EvalOptions, reporter: Reporter) -> EvalReport:
+        if "choice" in (job.model.structured_outputs or {}):
+            calibrate(model, rows, LoadOptions(device=options.device), reporter)
         verdict = evaluate_answers(model, rows, comparison, reporter, training=job.train.distinct_rows())
         return replace(verdict, trained_loss=job.folder.record["best_loss"])
 

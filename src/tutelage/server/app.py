@@ -21,8 +21,9 @@ from starlette.types import ASGIApp
 from tutelage.engine.llm import LLM
 from tutelage.errors import UserError
 from tutelage.options import ServeOptions
-from tutelage.server.body import GenerationRequest, read_body
+from tutelage.server.body import ModelRequest, read_body
 from tutelage.server.chat import Chat, ChatRequest
+from tutelage.server.classify import Classify, ClassifyRequest
 from tutelage.server.completions import Completion, CompletionRequest
 from tutelage.server.delivery import Delivery
 from tutelage.server.errors import ApiError
@@ -79,7 +80,7 @@ async def _error_response(request: Request, error: Exception) -> Response:
         case ApiError():
             return error.response()
         case HTTPException():
-            hint = "Under /v1 this server has chat/completions, completions, responses, models and feedback."
+            hint = "Under /v1 this server has chat/completions, completions, responses, classify, models and feedback."
             message = f"{error.detail}: {request.method} {request.url.path}. {hint}"
             return ApiError(error.status_code, message).response()
         case RequestValidationError():
@@ -102,7 +103,7 @@ def _generation_routes(models: ServedModels, worker: EngineWorker, recent: Conve
     async def get_model(name: str) -> Json:
         return card(models.named(name))
 
-    async def generate(http: Request, kind: type[GenerationRequest], make: Callable[[LLM, Any], Exchange]) -> Response:
+    async def generate(http: Request, kind: type[ModelRequest], make: Callable[[LLM, Any], Exchange]) -> Response:
         def prepare() -> Exchange:
             request = kind.parse(body)
             return make(models.named(request.model), request)
@@ -118,6 +119,10 @@ def _generation_routes(models: ServedModels, worker: EngineWorker, recent: Conve
     @router.post("/completions")
     async def complete(http: Request) -> Response:
         return await generate(http, CompletionRequest, Completion)
+
+    @router.post("/classify")
+    async def classify(http: Request) -> Response:
+        return await generate(http, ClassifyRequest, Classify)
 
     @router.post("/responses")
     async def respond(http: Request) -> Response:

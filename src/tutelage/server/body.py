@@ -78,12 +78,15 @@ class Body(BaseModel):
             raise ApiError(400, f"{param}{inner}: {reason}.", param) from None
 
 
-class GenerationRequest(Body):
+class ModelRequest(Body):
+    model: str = ""
+
+
+class GenerationRequest(ModelRequest):
     """The fields that chat completions, completions and responses share. None stands for the model's default."""
 
     aliases = {"repeat_penalty": "repetition_penalty"}
 
-    model: str = ""
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1)

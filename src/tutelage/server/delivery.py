@@ -47,6 +47,10 @@ class Delivery(Response):
         if self._ticket.error:
             raise self._ticket.error
 
+    async def _wait_for_replies(self) -> None:
+        while not all(reply.finish in ("stop", "length") for reply in self._exchange.replies):
+            await self._wait_for_update()
+
     def _store(self) -> None:
         """Runs before the last byte is sent, so that the client can rate or continue the answer at once."""
         if conversation := self._exchange.conversation():
@@ -57,11 +61,12 @@ class Delivery(Response):
             self._store()
             return JSONResponse(self._exchange.whole())
 
-        replies = self._exchange.replies
         try:
-            while not all(reply.finish in ("stop", "length") for reply in replies):
-                await self._wait_for_update()
-            large = sum(reply.tokens + len(reply.scored) for reply in replies) > 500
+            await self._wait_for_replies()
+            while self._exchange.next_round():
+                self._worker.start(self._ticket)
+                await self._wait_for_replies()
+            large = sum(reply.tokens + len(reply.scored) for reply in self._exchange.replies) > 500
             response = await asyncio.to_thread(finished) if large else finished()
         except ApiError as error:
             response = error.response()

@@ -28,16 +28,21 @@ class Exchange(ABC):
 
     chunk_kind = ""  # the `object` of each streamed event
 
-    def __init__(self, prefix: str, llm: LLM, request: GenerationRequest, replies: list[Reply]) -> None:
+    def __init__(self, prefix: str, llm: LLM, request: GenerationRequest | None, replies: list[Reply]) -> None:
+        """`request` is None for a route that never streams."""
         self.id, self.created = prefix + uuid.uuid4().hex, int(time.time())
-        self.llm, self.replies, self.stream = llm, replies, request.stream
-        self._with_usage = request.stream_options.get("include_usage")
+        self.llm, self.replies, self.stream = llm, replies, bool(request and request.stream)
+        self._with_usage = request and request.stream_options.get("include_usage")
 
     @abstractmethod
     def whole(self) -> Json: ...
 
-    @abstractmethod
-    def chunk(self, index: int, delta: Delta) -> str: ...
+    def next_round(self) -> bool:
+        """Replace the finished `replies` with further ones, if `whole` needs any."""
+        return False
+
+    def chunk(self, index: int, delta: Delta) -> str:
+        raise NotImplementedError
 
     def opening(self) -> str:
         return ""

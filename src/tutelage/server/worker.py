@@ -57,8 +57,10 @@ class EngineWorker:
             raise ApiError(429, "The server's queue is full. Try again shortly.", code="rate_limit_exceeded")
 
     def start(self, ticket: Ticket) -> None:
-        self.check_room(len(ticket.exchange.replies))
-        self._admitted.add(ticket)
+        """A request is admitted once: the later rounds of its replies are never refused."""
+        if ticket not in self._admitted:
+            self.check_room(len(ticket.exchange.replies))
+            self._admitted.add(ticket)
         self._commands.put((ticket, True))
 
     def end(self, ticket: Ticket) -> None:

@@ -1,7 +1,8 @@
 """A model's answer to every row of a file, beside the user's own columns."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import batched
 from itertools import count as numbers
 from pathlib import Path
 
@@ -10,8 +11,9 @@ from tutelage.data.account import announce
 from tutelage.data.output import writer_for
 from tutelage.data.reader import position, read
 from tutelage.data.records import Record
+from tutelage.data.rows import Row
 from tutelage.data.stages import PROMPTS
-from tutelage.engine.clients import Answer, LocalClient
+from tutelage.engine.clients import CHUNK, Answer, LocalClient, Seeds
 from tutelage.engine.llm import LLM
 from tutelage.formats.files import atomic_write, check_free, locked
 from tutelage.methods.journal import answer_all
@@ -19,7 +21,28 @@ from tutelage.methods.stages import Data
 from tutelage.options import AnswerOptions
 
 ANSWER_TOKENS = 512
+DECIMALS = 4  # of a probability
 _NOTES = {"stop": "", "length": "cut off at --max-tokens"}
+
+
+class _LabelClient(LocalClient):
+    """Adds the labels' probabilities to each answer that is a label."""
+
+    def answer(self, rows: Sequence[Row], max_tokens: int, temperature: float, seeds: Seeds) -> Iterator[Answer]:
+        llm, classifier = self.llm, self.llm.classifier
+        assert classifier
+        for chunk in batched(zip(rows, super().answer(rows, max_tokens, temperature, seeds), strict=True), CHUNK):
+            labelled = {
+                i: row.prompt
+                for i, (row, own) in enumerate(chunk)
+                if own.ending == "stop"
+                and not row.tools
+                and len(llm.encoder.prompt(row.prompt)) + classifier.longest <= llm.engine.max_seq_len
+            }
+            found = dict(zip(labelled, llm.classify_many(list(labelled.values())), strict=True))
+            for i, (_, own) in enumerate(chunk):
+                rounded = {label: round(chance, DECIMALS) for label, chance in found.get(i, {}).items()}
+                yield own._replace(probabilities=rounded or None)
 
 
 def answer(model: str | Path, data: Data, options: AnswerOptions, reporter: Reporter) -> Path:
@@ -43,7 +66,12 @@ def _answer_rows(
     llm = LLM(model, options, reporter)
     llm.encoder = llm.encoder.with_system(options.system)
     rows = [row for dataset in datasets for row in dataset.rows]
-    client, identity = LocalClient(llm, reads_calls=True), (llm.source.identity(), llm.description, options.system)
+    client = (_LabelClient if llm.classifier else LocalClient)(llm, reads_calls=True)
+    identity: tuple[object, ...] = llm.source.identity(), llm.description, options.system
+    if llm.classifier:
+        identity += (llm.classifier.temperature,)
+        if llm.classifier.temperature is None:
+            reporter.say(f"{llm.name} was not calibrated on held-out rows, so its probabilities may be too confident.")
     limit = options.max_tokens or llm.encoder.with_thinking_budget(ANSWER_TOKENS)
     answers = iter(answer_all(client, rows, journal, limit, options.temperature, options.seed, identity, reporter))
 
@@ -58,7 +86,10 @@ def _answer_rows(
 def _with_answer_columns(found: list[tuple[Record, Answer]]) -> list[Record]:
     """If the user already has a `model_answer` column, the new ones are `model_answer_2` and so on."""
     columns: dict[str, Sequence[object]] = {"model_answer": [result.text for _, result in found]}
+    if any(result.probabilities for _, result in found):
+        columns["model_probability"] = [(result.probabilities or {}).get(result.text.strip()) for _, result in found]
     for name, cells in (
+        ("label_probabilities", [result.probabilities for _, result in found]),
         ("tool_calls", [list(result.calls) for _, result in found]),
         ("model_reasoning", [result.thought for _, result in found]),
         ("model_note", [_note(result) for _, result in found]),
