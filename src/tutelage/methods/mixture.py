@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tutelage.batch import Example
 from tutelage.console import count
-from tutelage.data.augment import APP_PROMPTS, system_prompt, with_system_prompt, with_typos
+from tutelage.data.augment import APP_PROMPTS, Recombiner, system_prompt, with_system_prompt, with_typos
 from tutelage.data.examples import Encoded, encode_rows
 from tutelage.data.rows import Row
 from tutelage.methods.general_rows import SMALL_TALK
@@ -31,6 +31,7 @@ class Mixture:
         systems = {system_prompt(row.messages) for row in job.train_rows if row.messages}
         self._varies_system = len(systems) == 1  # where rows have different ones, their answers may depend on them
         self._system = systems.pop() if self._varies_system else None
+        self._recombiner = Recombiner(job.train_rows if job.options.recombine else [])
         encoded = self._unvaried([replace(row, tools=job.train.rows[0].tools) for row in general])
         if too_long := len(encoded.cut) + len(encoded.unusable):
             job.reporter.say(f"Cut or left out by --max-length {job.max_length}: {count(too_long, 'general row')}.")
@@ -47,6 +48,8 @@ class Mixture:
         # General rows are offered the same tools, which teaches when not to call one.
         general = [replace(row, tools=own[0].tools) for row in self._general_rows(step)]
         parts = [_Part(row, [job.train.examples[i] for i in group]) for row, group in zip(own, groups, strict=True)]
+        if share := job.options.recombine:
+            parts = [self._recombined(part, generator) if generator.random() < share else part for part in parts]
         parts += [_Part(row, []) for row in general]
         chains = _chains(generator.sample(parts, len(parts)), generator) if self._joins else ([p] for p in parts)
 
@@ -70,6 +73,12 @@ class Mixture:
                 examples += varied(row, clean) or clean or self._unvaried([row]).examples
         return examples
 
+    def _recombined(self, part: "_Part", generator: random.Random) -> "_Part":
+        if (messages := self._recombiner(part.row.messages, generator)) is part.row.messages:
+            return part
+        encoded = encode_rows([row := replace(part.row, messages=messages)], self._job.encoder, self._job.max_length)
+        return part if encoded.cut or encoded.unusable else _Part(row, encoded.examples)
+
     def _unvaried(self, general: Sequence[Row]) -> Encoded:
         if system := self._system:
             general = [replace(row, messages=with_system_prompt(row.messages, system)) for row in general]
@@ -82,7 +91,7 @@ class Mixture:
 
 class _Part(NamedTuple):
     row: Row
-    clean: list[Example]  # its examples as it was read, if it is one of the user's
+    clean: list[Example]  # its examples with no typos or other system prompt, if it is one of the user's
 
 
 def _chains(parts: list[_Part], generator: random.Random) -> Iterator[list[_Part]]:

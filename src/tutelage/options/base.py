@@ -17,7 +17,7 @@ Thinking = Literal["on", "off"]
 
 # The least value of each count, and the range of each other number, wherever it appears.
 _COUNTS = {
-    0: "seed eval_rows patience shots port max_queue recent_mb",
+    0: "seed eval_rows patience refit shots port max_queue recent_mb",
     1: "epochs steps batch_size micro_batch max_rows max_tokens lora_rank save_every keep cache_mb group_size "
     "ppo_epochs minibatches depth student_layers dp tp pp",
     2: "max_length",
@@ -28,7 +28,7 @@ _COUNTS = {
 _NUMBERS: dict[str, tuple[str, Callable[[float], bool]]] = {
     "lr beta temperature clip memory": ("above 0", lambda value: 0 < value < math.inf),
     "kl max_kl target_kl unfinished_penalty replay": ("0 or more", lambda value: 0 <= value < math.inf),
-    "gae_lambda max_same hard_weight": ("from 0 to 1", lambda value: 0 <= value <= 1),
+    "gae_lambda max_same hard_weight recombine": ("from 0 to 1", lambda value: 0 <= value <= 1),
     "dropout": ("at least 0 and under 1", lambda value: 0 <= value < 1),
 }
 _AT_LEAST = {name: least for least, names in _COUNTS.items() for name in names.split()}

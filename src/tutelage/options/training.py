@@ -100,6 +100,10 @@ class TrainOptions(FitOptions, DataOptions):
 class SftOptions(TrainOptions):
     augment: bool = False
     """Add typing mistakes to user turns, new ones in each epoch."""
+    recombine: float | None = None
+    """The share of questions to remake from others with their answer. Default: 0.6 for few stock replies, or 0."""
+    refit: int | None = None
+    """Epochs on the held-out rows, after the best step is chosen. Default: 4 for few labels or stock replies, or 0."""
     replay: float | None = None
     """General rows to mix in for each of yours, against forgetting. Default: 0.25, or 0 for labels and JSON records."""
     decline: str | None = None
@@ -107,6 +111,8 @@ class SftOptions(TrainOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.refit and self.eval_data:
+            raise UserError("--refit would train on --eval-data. Leave one of them out.")
         if self.decline is not None and not self.decline.strip():
             raise UserError('--decline is empty. Give the words to answer with, such as "I only help with orders."')
         if self.decline and self.replay == 0:

@@ -1,0 +1,95 @@
+"""How `sft` makes a small set go further: recombined questions, the deciding tokens' weight, and the refit."""
+
+import json
+import random
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from tiny import chat, write_rows
+
+import tutelage
+from tutelage.batch import Example, pack
+from tutelage.data.augment import Recombiner
+from tutelage.formats.hf_model import load_model
+from tutelage.formats.hub import locate
+from tutelage.methods.deciding_tokens import DECIDING_WEIGHT, weighted_loss
+from tutelage.methods.general_rows import exchange
+from tutelage.train.logprobs import target_logprobs
+from tutelage.train.trainer import Trainer
+from tutelage.workflows.replay import replay_rows
+
+OPEN = "when do you open", "what are your hours today"
+RIDE = "how to start riding", "unlock a bike please"
+
+
+def test_a_recombined_question_has_only_words_of_questions_with_its_answer():
+    alone, long = "only one of these", "word " * 80
+    rows = [exchange(text, answer) for answer, texts in [("A", OPEN), ("B", RIDE), ("C", [alone])] for text in texts]
+    recombine, generator = Recombiner(rows), random.Random(0)
+    made = [recombine(chat(OPEN[0], "A"), generator) for _ in range(50)]
+    assert {answer["content"] for _, answer in made} == {"A"}
+    assert {word for question, _ in made for word in question["content"].split()} == set(" ".join(OPEN).split())
+    assert len({question["content"] for question, _ in made}) > 20
+    for kept in chat(alone, "C"), chat(long, "A"), chat("你们几点开门", "A"), chat(*OPEN, OPEN[0], "A"):
+        assert recombine(kept, generator) is kept
+
+
+@torch.no_grad()
+def test_the_tokens_that_choose_a_reply_weigh_more_in_training_only(tiny):
+    replies = [Example([9, *reply], [1, 2, 3, 4]) for reply in ([5, 6, 7, 2], [5, 6, 8, 2], [4, 6, 7, 2])]
+    two_turns = Example([9, 3, 6, 7, 9, 5, 6, 8, 2], [1, 2, 3, 5, 6, 7, 8])  # a general answer, and then a reply
+    model, batch, loss = load_model(locate(tiny())), pack([two_turns]), weighted_loss(replies)
+    logprobs, more = target_logprobs(model, batch), DECIDING_WEIGHT
+    assert loss(model.train(), batch)[0] == pytest.approx(-logprobs @ torch.tensor([more, 1, 1, more, 1, more, 1]))
+    assert loss(model.eval(), batch)[0] == pytest.approx(-logprobs.sum())
+
+
+@pytest.fixture
+def sft(tiny, tmp_path):
+    rows = [{"prompt": f"Please paint dock {n} {c}", "completion": c} for n in range(6) for c in ("red", "blue")]
+    data = write_rows(tmp_path / "rows.jsonl", rows)
+    return lambda out, **options: tutelage.sft(data, model=tiny(), out=tmp_path / out, batch_size=12, **options)
+
+
+def weights(result):
+    return torch.cat([each.flatten() for _, each in sorted(load_file(result.out / "model.safetensors").items())])
+
+
+def test_a_refit_teaches_the_held_out_rows_and_the_verdict_is_of_the_model_before_it(sft, tmp_path):
+    refit, plain = sft("a/m"), sft("b/m", refit=0)
+    assert refit.verdict.metrics == plain.verdict.metrics
+    assert refit.verdict.headline == plain.verdict.headline
+    assert refit.verdict.summary[:-1] == plain.verdict.summary
+    assert "from before its last steps" in refit.verdict.summary[-1]
+    assert len({tutelage.load(each.out).classifier.temperature for each in (refit, plain)} - {None}) == 1
+    assert not list((tmp_path / "a/m.private").rglob("*.safetensors"))
+
+    trained, held = replay_rows(str(refit.out))
+    assert (len(trained), len(held), len(replay_rows(str(plain.out))[0])) == (12, 2, 10)
+    rows = write_rows(tmp_path / "held.jsonl", [row.record for row in held])
+    assert tutelage.evaluate(refit.out, rows).loss.model.value < plain.verdict.loss.model.value
+
+
+def test_a_run_that_is_stopped_in_its_refit_resumes_to_the_same_weights(sft, monkeypatch):
+    options = {"steps": 3, "refit": 3, "recombine": 0.5}
+    unbroken, calls, update = sft("whole", **options), [], Trainer.update
+
+    def fails_once(trainer, items):
+        calls.append(items)
+        if len(calls) == 5:
+            raise KeyboardInterrupt
+        return update(trainer, items)
+
+    monkeypatch.setattr(Trainer, "update", fails_once)
+    with pytest.raises(KeyboardInterrupt):
+        sft("broken", **options)
+    resumed = sft("broken", resume=True, **options)
+    assert torch.equal(weights(resumed), weights(unbroken))
+    assert resumed.verdict.metrics == unbroken.verdict.metrics
+
+
+def test_rows_that_the_user_holds_out_are_not_trained_on(sft, colours):
+    assert json.loads((sft("m", eval_rows=2).out / "run.json").read_text())["options"]["refit"] == 0
+    with pytest.raises(tutelage.UserError, match="would train on --eval-data"):
+        sft("other", refit=1, eval_data=colours)
