@@ -2,16 +2,12 @@
 
 import re
 import statistics
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import public_data
-from common import TUTELAGE, run, server
 from public_data import write
 
 import tutelage
-from tutelage.data.reader import read
-from tutelage.data.rows import Row
 from tutelage.methods.job import Result
 from tutelage.train.run import read_metrics
 
@@ -83,24 +79,3 @@ def offline(data: Path, model: str, scratch: Path, stage: str) -> None:
     path, out = write(scratch / f"{stage}.jsonl", rows), scratch / f"reviews-{stage}"
     result = getattr(tutelage, stage)(path, model=model, max_rows=400, epochs=1, eval_rows=150, out=out, resume=True)
     _show(f"{stage.upper()} on IMDB", result)
-
-
-def banking(data: Path, model: str, scratch: Path) -> None:
-    train, test, out = data / "banking77/train.csv", data / "banking77/test.csv", scratch / "banking77"
-    _show("SFT on 1,000 rows of Banking77", tutelage.sft(train, model=model, max_rows=1000, out=out))
-    verdict = run([*TUTELAGE, "eval", out, test, "--json"]).json()
-    print(f"Exact match on all {verdict['rows']:,} test rows, in INT8: {verdict['exact']['model']['value']:.1%}")
-    print(f"The same through `tutelage serve` and the openai client: {_served_accuracy(out, test):.1%}")
-
-
-def _served_accuracy(model: Path, test: Path) -> float:
-    from openai import OpenAI
-
-    def correct(row: Row) -> bool:
-        *asked, expected = row.messages
-        reply = client.chat.completions.create(model="gpt-4", messages=asked, temperature=0, max_tokens=32)
-        return reply.choices[0].message.content.strip() == expected["content"]
-
-    with server(model, "auto") as port, ThreadPoolExecutor(16) as pool:
-        client = OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="unused")
-        return statistics.mean(pool.map(correct, read([test]).rows))

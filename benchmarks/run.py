@@ -18,6 +18,7 @@ import pretraining
 import reading
 import scoreboard
 import scoring
+import tasks
 import torch
 import training
 from common import THREADS, Comparison
@@ -64,7 +65,7 @@ def _parts(data: Path, model: str, scratch: Path, precision: str) -> dict[str, C
         **{f"distill-{kind}": partial(distillation.compare, data, scratch, kind) for kind in distillation.PAIRS},
         "kills": partial(kills.compare, scratch),
         "load": partial(load.load, data, model, scratch),
-        "learn-banking77": partial(learning.banking, data, model, scratch),
+        **{f"task-{task.__name__.replace('_', '-')}": partial(task, data, model, scratch) for task in tasks.TASKS},
         "learn-sentiment": partial(learning.sentiment, data, scratch),
         "learn-rule": partial(learning.rule, data, model, scratch, "int8"),
         "learn-rule-exact": partial(learning.rule, data, model, scratch, "exact"),

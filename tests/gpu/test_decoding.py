@@ -8,6 +8,7 @@ from tiny import ALIGNED, FAMILIES, our_logits, ours, random_tokens
 
 from tutelage.backends.cuda.sampling import draw_tokens
 from tutelage.backends.runner import Draw, Edit
+from tutelage.engine.classifier import LogitReader, Node
 from tutelage.engine.engine import Engine, Request
 from tutelage.engine.generate import generate
 from tutelage.engine.grammar import Grammars, OutputSpec
@@ -125,3 +126,10 @@ def test_a_kept_engine_follows_its_weights(tiny, on_gpu):
     engine.refresh()
     [kept], [new] = answer(engine), answer(Engine(model, 2**20, 1))
     assert kept.sampler.logprobs == pytest.approx(new.sampler.logprobs) != before.sampler.logprobs
+
+
+def test_a_sampler_that_reads_logits_is_given_them(tiny, on_gpu):
+    model, tokens = ours(tiny("llama", **SMALL)), random_tokens(5)
+    expected, reader = our_logits(model, tokens)[-1, [7, 9]], LogitReader(Node([], [], dict.fromkeys([7, 9])))
+    Engine(on_gpu(model), 2**20, 1).complete([Request(tokens, reader, 1)])
+    assert reader.logits == pytest.approx(expected.numpy(), abs=1e-4)

@@ -10,7 +10,7 @@ from tiny import chat, write_rows
 
 import tutelage
 from tutelage.batch import Example, pack
-from tutelage.data.augment import Recombiner
+from tutelage.data.recombine import Recombiner
 from tutelage.formats.hf_model import load_model
 from tutelage.formats.hub import locate
 from tutelage.methods.deciding_tokens import DECIDING_WEIGHT, weighted_loss

@@ -11,13 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from tutelage.batch import common_length
-from tutelage.engine.engine import SLOTS
 from tutelage.engine.reply import Reply
 from tutelage.engine.sampling import BROKEN, Sampler, SamplingParams
 from tutelage.errors import UserError
 from tutelage.text.chat import ChatEncoder
 from tutelage.text.probes import QUESTION
 
+ROUND = 64  # forks that are read together
 MIN_MASS = 1e-3  # a fork that is less likely is not explored, and its labels share its probability equally
 
 type Probabilities = dict[str, float]
@@ -87,8 +87,8 @@ class Classification:
 
         for index in range(len(self._prompts)):
             reach(index, self._classifier.root, 1.0)
-        while taken := forks[-SLOTS:]:
-            del forks[-SLOTS:]
+        while taken := forks[-ROUND:]:
+            del forks[-ROUND:]
             reads = [self._classifier.read(self._prompts[index], fork) for index, fork, _ in taken]
             yield [reply for reply, _ in reads]
             for (index, fork, mass), (_, reader) in zip(taken, reads, strict=True):

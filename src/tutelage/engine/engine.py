@@ -194,8 +194,9 @@ class Engine:
         draws = {}
         for row, (span, position) in rows.items():
             sequence, request = span.sequence, self._requests[span.sequence]
-            plain = request.top_logprobs is None and not span.proposed and isinstance(request.sampler, Sampler)
-            if plain and request.sampler and position == sequence.wanted == len(sequence.tokens) - 1:
+            plain = request.top_logprobs is None and not span.proposed
+            # A subclass may have its own use for the logits.
+            if plain and type(request.sampler) is Sampler and position == sequence.wanted == len(sequence.tokens) - 1:
                 with suppress(Exception):  # the host then meets the failure, and reports it
                     draws[row] = request.sampler.plan(self.vocab_size)
                     sequence.tokens.append(~len(self._drawing))

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from tutelage.batch import Example
 from tutelage.console import count
-from tutelage.data.augment import APP_PROMPTS, Recombiner, system_prompt, with_system_prompt, with_typos
+from tutelage.data.augment import APP_PROMPTS, system_prompt, with_system_prompt, with_typos
 from tutelage.data.examples import Encoded, encode_rows
+from tutelage.data.recombine import Recombiner
 from tutelage.data.rows import Row
 from tutelage.methods.general_rows import SMALL_TALK
 from tutelage.methods.job import Job
