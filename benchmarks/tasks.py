@@ -111,7 +111,7 @@ def snips_calls(data: Path, model: str, scratch: Path, **settings: Any) -> None:
     train, test = (read(data / f"snips/{part}.jsonl") for part in ("train", "test"))
     slots: dict[str, dict] = {}
     for row in train:
-        slots.setdefault(row["intent"], {}).update(dict.fromkeys(row["slots"], {"type": "string"}))
+        slots.setdefault(row["intent"], {}).update({key: {"type": "string"} for key in row["slots"]})
     functions = [{"name": name, "parameters": {"type": "object", "properties": own}} for name, own in slots.items()]
     tools = [{"type": "function", "function": function} for function in functions]
 

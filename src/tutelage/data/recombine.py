@@ -16,41 +16,47 @@ from tutelage.data.rows import Row
 from tutelage.text.messages import Message
 
 QUESTION_WORDS = range(3, 61)  # in a question whose words are mixed. Parts of a longer one may say too little.
-MIXED = 0.0
+NEW_VALUES = 0.3  # of those swapped in: they are mixed from several, so that they can be copied but not remembered
+_STRING = re.compile(r'("(?:[^"\\]|\\.)*")(\s*:)?')  # of JSON, with the colon that follows if it is a key
 
 
 class _Exchange(NamedTuple):
-    question: str
+    words: list[str]  # of the question, if its answer is plain text
     copied: dict[str, str]  # the fields of a record or a call whose values stand in the question
     outcome: str  # all the rest of the answer, and the system prompt. Only rows that agree on it trade parts.
 
 
 class Recombiner:
+    """A plain answer gets a question mixed from all that have that answer. A record or a call gets other values."""
+
     def __init__(self, rows: Sequence[Row]) -> None:
         self._questions: dict[str, list[list[str]]] = defaultdict(list)
         self._values: dict[tuple[str, str], list[str]] = defaultdict(list)
-        for question, copied, outcome in filter(None, (_exchange(row.messages) for row in rows)):
+        for words, copied, outcome in filter(None, (_exchange(row.messages) for row in rows)):
+            self._questions[outcome] += [words] * (len(words) in QUESTION_WORDS)
             for key, value in copied.items():
                 self._values[outcome, key].append(value)
-            if not copied and len(words := question.split()) in QUESTION_WORDS:
-                self._questions[outcome].append(words)
 
     def __call__(self, messages: list[Message], generator: random.Random) -> list[Message]:
         """A new exchange, or the same list if this one cannot be recombined."""
         if not (exchange := _exchange(messages)):
             return messages
-        question, copied, outcome = exchange
+        (words, copied, outcome), (*system, question, answer) = exchange, messages
         if copied:
-            new = {key: generator.choice(self._values.get((outcome, key), [value])) for key, value in copied.items()}
-            for key in new:
-                if generator.random() < MIXED and len(new[key].split()) > 1:
-                    new[key] = _mixed(new[key].split(), [v.split() for v in self._values[outcome, key]], generator)
+            new = {key: _value(self._values.get((outcome, key), [old]), generator) for key, old in copied.items()}
             swaps = {copied[key]: value for key, value in new.items()}
-            question = _whole_words(*swaps).sub(lambda found: swaps[found[0]], question)
-            return [*messages[:-2], messages[-2] | {"content": question}, _with_fields(messages[-1], new)]
-        if len(peers := self._questions.get(outcome, [])) < 2 or len(words := question.split()) not in QUESTION_WORDS:
-            return messages
-        return [*messages[:-2], messages[-2] | {"content": _mixed(words, peers, generator)}, messages[-1]]
+            text = _whole_words(*swaps).sub(lambda found: swaps[found[0]], question["content"])
+            return [*system, question | {"content": text}, _with_fields(answer, new)]
+        if len(words) in QUESTION_WORDS and len(peers := self._questions.get(outcome, [])) > 1:
+            return [*system, question | {"content": _mixed(words, peers, generator)}, answer]
+        return messages
+
+
+def _value(values: list[str], generator: random.Random) -> str:
+    value = generator.choice(values)
+    if len(value.split()) > 1 and generator.random() < NEW_VALUES:
+        return _mixed(value.split(), [each.split() for each in values], generator)
+    return value
 
 
 def _mixed(words: list[str], peers: list[list[str]], generator: random.Random) -> str:
@@ -73,12 +79,12 @@ def _exchange(messages: list[Message]) -> _Exchange | None:
     fields = _fields(answer)
     texts = [value for value in fields.values() if isinstance(value, str) and value.strip()]
     # A value that stands twice, or within another, has no one place to be swapped in.
-    alone = {text for text in texts if sum(text in other for other in texts) == 1 == question.count(text)}
-    copied = {key: text for key, text in fields.items() if text in texts and text in alone}
-    copied = {key: text for key, text in copied.items() if _whole_words(text).search(question)}
+    once = [text for text in texts if len(_whole_words(text).findall(question)) == 1]
+    alone = [text for text in once if sum(bool(_whole_words(text).search(other)) for other in texts) == 1]
+    copied = {key: value for key, value in fields.items() if value in alone}
     rest = {key: value for key, value in fields.items() if key not in copied and value is not None}
-    outcome = [call["name"] for call in calls], rest if fields or calls else answer["content"].strip()
-    return _Exchange(question, copied, json.dumps([system_prompt(messages), outcome]))
+    words, said = ([], rest) if fields or calls else (question.split(), answer["content"].strip())
+    return _Exchange(words, copied, json.dumps([system_prompt(messages), [call["name"] for call in calls], said]))
 
 
 def _whole_words(*texts: str) -> re.Pattern[str]:
@@ -87,23 +93,23 @@ def _whole_words(*texts: str) -> re.Pattern[str]:
 
 def _fields(answer: Message) -> dict[str, Any]:
     """A call's arguments, or a record's fields."""
-    given = answer["tool_calls"][0]["function"]["arguments"] if "tool_calls" in answer else answer["content"]
+    if "tool_calls" in answer:
+        return answer["tool_calls"][0]["function"]["arguments"]
     with suppress(ValueError, RecursionError):
-        given = json.loads(given) if isinstance(given, str) else given
-    return given if isinstance(given, dict) else {}
+        return record if isinstance(record := json.loads(answer["content"]), dict) else {}
+    return {}
 
 
 def _with_fields(answer: Message, new: dict[str, str]) -> Message:
-    fields = _fields(answer)
+    fields, text = _fields(answer), answer["content"]
     if "tool_calls" in answer:
         [call] = answer["tool_calls"]
         return answer | {"tool_calls": [call | {"function": call["function"] | {"arguments": fields | new}}]}
-    # The text is edited in place, since the model is to write its records as the user spaces and escapes them.
-    text, is_ascii = answer["content"], answer["content"].isascii() and not all(map(_is_ascii, fields.values()))
-    swaps = {json.dumps(fields[key], ensure_ascii=is_ascii): json.dumps(new[key], ensure_ascii=is_ascii) for key in new}
-    values = re.compile(rf"(?:{'|'.join(map(re.escape, swaps))})(?=\s*[,}}])")
-    return answer | {"content": values.sub(lambda found: swaps[found[0]], text)}
+    # The text is edited in place, since the model is to space and escape its records as the user does.
+    swaps, escapes = {fields[key]: value for key, value in new.items()}, "\\u" in text
 
+    def swapped(found: re.Match[str]) -> str:
+        is_swapped = not found[2] and (old := json.loads(found[1])) in swaps
+        return json.dumps(swaps[old], ensure_ascii=escapes) if is_swapped else found[0]
 
-def _is_ascii(value: object) -> bool:
-    return str(value).isascii()
+    return answer | {"content": _STRING.sub(swapped, text)}

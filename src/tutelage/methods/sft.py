@@ -21,7 +21,6 @@ from tutelage.engine.llm import LLM
 from tutelage.errors import UserError
 from tutelage.evals.answers import evaluate_answers
 from tutelage.evals.calibration import calibrate
-from tutelage.evals.matching import CLOSED_SETS
 from tutelage.evals.report import EvalReport
 from tutelage.formats.generation_config import save_label_temperature
 from tutelage.methods.deciding_tokens import weighted_loss
@@ -40,7 +39,7 @@ MAX_REPLAYED = 200  # answers that the starting model writes, which takes time
 # Accuracy goes on rising long after the held-out loss has turned up. So a task with right answers trains for longer.
 MAX_EPOCHS, TOKENS_TO_SEE = 10, 250_000
 SCORED_TOKENS = 8
-FEW_ROWS = 500  # a set of labels or stock replies with no more rows than this is made to go further
+FEW_ROWS = 500  # a task with right answers and no more rows than this has them made to go further
 RECOMBINE, REFIT_EPOCHS = 0.6, 4
 _BEFORE_REFIT = (
     "These figures are from before its last steps of training, in which the saved model learned the test rows too."
@@ -116,9 +115,11 @@ def _defaults(job: Job[SftOptions], kind: TaskKind) -> dict[str, Any]:
         rows = [example.tokens for example in job.train.examples]
         tokens = sum(map(len, rows)) - len(rows) * common_length(min(rows), max(rows))  # the shared prefix is free
         defaults["epochs"] = max(SFT.epochs(len(job.train.groups())), min(MAX_EPOCHS, TOKENS_TO_SEE // max(1, tokens)))
-    is_few = kind in CLOSED_SETS and len(job.train_rows) + len(job.held_rows) <= FEW_ROWS
+    is_few = kind != "free text" and len(job.train_rows) + len(job.held_rows) <= FEW_ROWS
+    if is_few and options.patience is None:
+        defaults["patience"] = 0  # a few dozen held-out rows stall by chance, while the rate is still high
     if options.recombine is None:
-        defaults["recombine"] = RECOMBINE if is_few and kind == "stock replies" else 0.0
+        defaults["recombine"] = RECOMBINE if is_few and kind != "labels" else 0.0
     if options.refit is None or not job.held.examples:
         # A user who chose the length or the rows gets just those.
         is_chosen = options.epochs or options.steps or options.max_rows or options.eval_rows or options.eval_data

@@ -93,7 +93,7 @@ class TrainOptions(FitOptions, DataOptions):
     eval_rows: int | None = None
     """How many rows to hold out; 0 turns evaluation off. Default: a tenth, up to 200."""
     patience: int | None = None
-    """Stop after this many evaluations with no new best; 0 never stops early. Default: 3, or 0 in RL with --steps."""
+    """Stop after this many evaluations with no new best. Default: 3; never (0) for a small task or RL with --steps."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,9 +101,9 @@ class SftOptions(TrainOptions):
     augment: bool = False
     """Add typing mistakes to user turns, new ones in each epoch."""
     recombine: float | None = None
-    """The share of questions to remake from others with their answer. Default: 0.6 for few stock replies, or 0."""
+    """The share of rows remade from parts of others. Default: 0.6 for a few hundred stock replies, records or calls."""
     refit: int | None = None
-    """Epochs on the held-out rows, after the best step is chosen. Default: 4 for few labels or stock replies, or 0."""
+    """Epochs on the held-out rows, after the best step is chosen. Default: 4 for a small task with right answers."""
     replay: float | None = None
     """General rows to mix in for each of yours, against forgetting. Default: 0.25, or 0 for labels and JSON records."""
     decline: str | None = None
