@@ -33,7 +33,7 @@ bench: .venv/.bench
 # The GPU's tests and benchmarks. It installs and downloads nothing, so PYTHON must have the `test` extra's packages.
 gpu: export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu:
-	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m pytest tests/test_cuda.py tests/engine/test_gpu_path.py
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m pytest -n 8 tests/gpu
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/gpu.py $(ARGS)
 
 # Node only lints and type-checks the chat page. Running Tutelage does not need it.

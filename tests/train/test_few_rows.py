@@ -11,6 +11,7 @@ from tiny import chat, write_rows
 import tutelage
 from tutelage.batch import Example, pack
 from tutelage.data.recombine import Recombiner
+from tutelage.data.rows import Row
 from tutelage.formats.hf_model import load_model
 from tutelage.formats.hub import locate
 from tutelage.methods.deciding_tokens import DECIDING_WEIGHT, weighted_loss
@@ -33,6 +34,37 @@ def test_a_recombined_question_has_only_words_of_questions_with_its_answer():
     assert len({question["content"] for question, _ in made}) > 20
     for kept in chat(alone, "C"), chat(long, "A"), chat("你们几点开门", "A"), chat(*OPEN, OPEN[0], "A"):
         assert recombine(kept, generator) is kept
+
+
+@pytest.mark.parametrize("style", [{"ensure_ascii": False}, {"separators": (",", ":")}, {"indent": 2}], ids=str)
+def test_a_recombined_record_has_its_questions_values_and_is_written_in_the_same_style(style):
+    def row(name, city, mood):
+        record = {"name": name, "city": city, "mood": mood, "age": None, "list": ["x"]}
+        return exchange(f"{name} is {mood}ly off to {city}.", json.dumps(record, **style))
+
+    glad = [("Zoë", "name"), ('Al "B" Ré', "Köln"), ("1", "São Paulo")]
+    rows = [*(row(*own, "glad") for own in glad), row("Sue", "Rome", "sad")]
+    recombine, generator, seen = Recombiner(rows), random.Random(0), set()
+    for original in rows[:3] * 30:
+        made = recombine(original.messages, generator)
+        record = json.loads(made[1]["content"])
+        assert made == row(record["name"], record["city"], "glad").messages
+        seen.add((record["name"], record["city"]))
+    assert {(name, city) for name, _ in glad for _, city in glad} <= seen
+    assert not any("Sue" in name or "Rome" in city for name, city in seen)  # a mood might follow from them
+
+
+def test_a_call_trades_only_the_arguments_that_stand_once_in_its_question():
+    def call(question, name="go", **arguments):
+        calls = [{"type": "function", "function": {"name": name, "arguments": arguments}}]
+        return [{"role": "user", "content": question}, {"role": "assistant", "content": "", "tool_calls": calls}]
+
+    kept = call("Oslo, yes Oslo", to="Oslo"), call("To New York", to="New York", near="York"), call("stop it all now")
+    given = [call("To Rome", to="Rome"), call("Fly to Nice", to="Nice"), call("To Bonn", "fly", to="Bonn"), *kept]
+    recombine = Recombiner([Row("a row", messages, None, None, {}) for messages in given])
+    made = [recombine(given[0], random.Random(seed)) for seed in range(20)]
+    assert {str(each) for each in made} == {str(call(f"To {city}", to=city)) for city in ("Rome", "Nice")}
+    assert all(recombine(each, random.Random(0)) is each for each in kept)
 
 
 @torch.no_grad()
