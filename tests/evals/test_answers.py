@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 from pathlib import Path
 
@@ -249,6 +250,18 @@ def test_a_rival_that_wins_is_named_and_more_rows_are_advised_on_evidence(script
     ]
     assert verdict.summary[4].startswith(f"More rows {advice}")
     assert (verdict.task, verdict.general, verdict.second_turn) == ("labels", None, None)
+
+
+@pytest.mark.parametrize(("last", "advice"), [(20, "may or may not help.* as low as 84%"), (40, "would probably add")])
+def test_a_perfect_score_on_few_rows_does_not_show_that_more_rows_are_needless(scripted, tmp_path, last, advice):
+    def rows(numbers):
+        return [row | {"completion": row["prompt"].split()[1]} for row in desk(numbers)]
+
+    def right(messages):
+        return messages[-1]["content"].split()[1]
+
+    verdict = scripted(rows(range(10, last)), right, train_data=write_rows(tmp_path / "a.jsonl", rows(range(10))))
+    assert re.match(f"More rows {advice}", verdict.summary[-1])
 
 
 def test_a_call_before_a_tools_result_is_asked_for_and_a_malformed_one_is_wrong(scripted):

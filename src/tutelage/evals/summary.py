@@ -6,6 +6,7 @@ from tutelage.evals.metrics import METRICS
 from tutelage.evals.results import Results, Score
 
 MOSTLY = 0.5
+SMALL_GAP = 0.05  # between the accuracy on training rows and that on new ones
 _DEEDS = {
     "labels": "gives the right label for {} test messages",
     "stock replies": "gives the right reply to {} test questions",
@@ -98,9 +99,13 @@ def _more_rows(results: Results, scores: dict[str, Score]) -> Iterator[str]:
         )
     else:
         trained = sum(map(results.is_right, seen.values())) / len(seen)
-        held = results.answered().accuracy(results.is_right).model.value
+        new = results.answered().accuracy(results.is_right).model
+        held, at_worst = new.value, new.low or 0.0
         evidence = f"it gets {trained:.0%} of rows that it was trained on right, and {held:.0%} of new ones"
-        advice = "would probably help" if trained - held >= 0.05 else "would probably add little"
+        advice = "would probably help" if trained - held >= SMALL_GAP else "would probably add little"
+        if trained - held < SMALL_GAP and trained - at_worst >= 2 * SMALL_GAP:
+            advice = "may or may not help"
+            evidence += f", but with so few to test on, its true share could be as low as {at_worst:.0%}"
         if trained < 0.8:
             advice = "may help less than longer training, or checking the rows with `tutelage audit`"
     yield f"More rows {advice}: {evidence}."
