@@ -1,7 +1,8 @@
-"""How `sft` makes a small set go further: recombined questions, the deciding tokens' weight, and the refit."""
+"""How `sft` makes a small set go further: recombined rows, and more weight on the deciding tokens."""
 
 import json
 import random
+import signal
 
 import pytest
 import torch
@@ -17,8 +18,6 @@ from tutelage.formats.hub import locate
 from tutelage.methods.deciding_tokens import DECIDING_WEIGHT, weighted_loss
 from tutelage.methods.general_rows import exchange
 from tutelage.train.logprobs import target_logprobs
-from tutelage.train.trainer import Trainer
-from tutelage.workflows.replay import replay_rows
 
 OPEN = "when do you open", "what are your hours today"
 RIDE = "how to start riding", "unlock a bike please"
@@ -81,47 +80,20 @@ def test_the_tokens_that_choose_a_reply_weigh_more_in_training_only(tiny):
 def sft(tiny, tmp_path):
     rows = [{"prompt": f"Please paint dock {n} {c}", "completion": c} for n in range(6) for c in ("red", "blue")]
     data = write_rows(tmp_path / "rows.jsonl", rows)
-    return lambda out, **options: tutelage.sft(data, model=tiny(), out=tmp_path / out, batch_size=12, **options)
+    return lambda out, **options: tutelage.sft(
+        data, model=tiny(), out=tmp_path / out, batch_size=12, eval_rows=0, **options
+    )
 
 
 def weights(result):
     return torch.cat([each.flatten() for _, each in sorted(load_file(result.out / "model.safetensors").items())])
 
 
-def test_a_refit_teaches_the_held_out_rows_and_the_verdict_is_of_the_model_before_it(sft, tmp_path):
-    refit, plain = sft("a/m"), sft("b/m", refit=0)
-    assert refit.verdict.metrics == plain.verdict.metrics
-    assert refit.verdict.headline == plain.verdict.headline
-    assert refit.verdict.summary[:-1] == plain.verdict.summary
-    assert "from before its last steps" in refit.verdict.summary[-1]
-    assert len({tutelage.load(each.out).classifier.temperature for each in (refit, plain)} - {None}) == 1
-    assert not list((tmp_path / "a/m.private").rglob("*.safetensors"))
-
-    trained, held = replay_rows(str(refit.out))
-    assert (len(trained), len(held), len(replay_rows(str(plain.out))[0])) == (12, 2, 10)
-    rows = write_rows(tmp_path / "held.jsonl", [row.record for row in held])
-    assert tutelage.evaluate(refit.out, rows).loss.model.value < plain.verdict.loss.model.value
-
-
-def test_a_run_that_is_stopped_in_its_refit_resumes_to_the_same_weights(sft, monkeypatch):
-    options = {"steps": 3, "refit": 3, "recombine": 0.5}
-    unbroken, calls, update = sft("whole", **options), [], Trainer.update
-
-    def fails_once(trainer, items):
-        calls.append(items)
-        if len(calls) == 5:
-            raise KeyboardInterrupt
-        return update(trainer, items)
-
-    monkeypatch.setattr(Trainer, "update", fails_once)
+def test_a_run_with_recombined_rows_resumes_to_the_same_weights(sft, during_step):
+    options = {"steps": 4, "recombine": 0.5}
+    unbroken, plain = sft("whole", **options), sft("plain", steps=4)
+    during_step(2, lambda: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         sft("broken", **options)
-    resumed = sft("broken", resume=True, **options)
-    assert torch.equal(weights(resumed), weights(unbroken))
-    assert resumed.verdict.metrics == unbroken.verdict.metrics
-
-
-def test_rows_that_the_user_holds_out_are_not_trained_on(sft, colours):
-    assert json.loads((sft("m", eval_rows=2).out / "run.json").read_text())["options"]["refit"] == 0
-    with pytest.raises(tutelage.UserError, match="would train on --eval-data"):
-        sft("other", refit=1, eval_data=colours)
+    assert torch.equal(weights(sft("broken", resume=True, **options)), weights(unbroken))
+    assert not torch.equal(weights(plain), weights(unbroken))

@@ -2,7 +2,6 @@
 
 import math
 import random
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,12 +21,10 @@ from tutelage.errors import UserError
 from tutelage.evals.answers import evaluate_answers
 from tutelage.evals.calibration import calibrate
 from tutelage.evals.report import EvalReport
-from tutelage.formats.generation_config import save_label_temperature
 from tutelage.methods.deciding_tokens import weighted_loss
 from tutelage.methods.general_rows import SMALL_TALK, exchange, off_topic_prompts, replayed
 from tutelage.methods.job import Job, Result, Weights
 from tutelage.methods.mixture import Mixture
-from tutelage.methods.refit import refit, saved_aside
 from tutelage.methods.stages import SFT, Data
 from tutelage.models.transformer import Transformer
 from tutelage.options import EvalOptions, LoadOptions, SftOptions
@@ -40,10 +37,7 @@ MAX_REPLAYED = 200  # answers that the starting model writes, which takes time
 MAX_EPOCHS, TOKENS_TO_SEE = 10, 250_000
 SCORED_TOKENS = 8
 FEW_ROWS = 500  # a task with right answers and no more rows than this has them made to go further
-RECOMBINE, REFIT_EPOCHS = 0.6, 4
-_BEFORE_REFIT = (
-    "These figures are from before its last steps of training, in which the saved model learned the test rows too."
-)
+RECOMBINE = 0.6
 _ASSISTANTS = "stock replies", "tool calls", "free text"  # which people also talk to about other things
 
 
@@ -73,29 +67,19 @@ def sft(data: Data, options: SftOptions, reporter: Reporter) -> Result:
         declined = [options.decline.strip()] if options.decline else []
         job.model = replace(job.model, structured_outputs=structured_outputs(job.train.distinct_rows(), *declined))
 
-    before_refit: Weights = {}
-
     def train() -> Weights:
         job.folder.update(task=kind)
         general = world.from_leader(partial(_general_rows, job, kind))
         mixture = Mixture(job, general, joins=bool(general) and kind in _ASSISTANTS and not job.encoder.thinks)
         criterion = None if kind == "free text" else negative_likelihood
         loss = weighted_loss(job.train.examples) if kind == "stock replies" else negative_log_likelihood
-        best = job.fit(model := job.model.trainable(), loss, mixture.take, lambda: job.held.examples, criterion)
-        if not job.options.refit:
-            return best
-        before_refit.update({name: weight.clone() for name, weight in best.items()})
-        return refit(job, model, loss, mixture.take)
+        return job.fit(job.model.trainable(), loss, mixture.take, lambda: job.held.examples, criterion)
 
     def evaluate(model: Path, rows: list[Row], comparison: EvalOptions, reporter: Reporter) -> EvalReport:
-        """The held-out rows can only measure weights that were not trained on them."""
-        with saved_aside(job, before_refit) if before_refit else nullcontext(model) as measured:
-            is_labels = "choice" in (job.model.structured_outputs or {})
-            if is_labels and (temperature := calibrate(measured, rows, LoadOptions(device=options.device), reporter)):
-                save_label_temperature(model, temperature)
-            verdict = evaluate_answers(measured, rows, comparison, reporter, training=job.train.distinct_rows())
-        summary = [*verdict.summary, _BEFORE_REFIT] if before_refit else verdict.summary
-        return replace(verdict, summary=summary, trained_loss=job.folder.record["best_loss"])
+        if "choice" in (job.model.structured_outputs or {}):
+            calibrate(model, rows, LoadOptions(device=options.device), reporter)
+        verdict = evaluate_answers(model, rows, comparison, reporter, training=job.train.distinct_rows())
+        return replace(verdict, trained_loss=job.folder.record["best_loss"])
 
     return job.run(train, evaluate)
 
@@ -120,10 +104,6 @@ def _defaults(job: Job[SftOptions], kind: TaskKind) -> dict[str, Any]:
         defaults["patience"] = 0  # a few dozen held-out rows stall by chance, while the rate is still high
     if options.recombine is None:
         defaults["recombine"] = RECOMBINE if is_few and kind != "labels" else 0.0
-    if options.refit is None or not job.held.examples:
-        # A user who chose the length or the rows gets just those.
-        is_chosen = options.epochs or options.steps or options.max_rows or options.eval_rows or options.eval_data
-        defaults["refit"] = REFIT_EPOCHS if is_few and job.held.examples and not is_chosen else 0
     return defaults
 
 

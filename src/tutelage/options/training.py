@@ -102,8 +102,6 @@ class SftOptions(TrainOptions):
     """Add typing mistakes to user turns, new ones in each epoch."""
     recombine: float | None = None
     """The share of rows remade from parts of others. Default: 0.6 for a few hundred stock replies, records or calls."""
-    refit: int | None = None
-    """Epochs on the held-out rows, after the best step is chosen. Default: 4 for a small task with right answers."""
     replay: float | None = None
     """General rows to mix in for each of yours, against forgetting. Default: 0.25, or 0 for labels and JSON records."""
     decline: str | None = None
@@ -111,8 +109,6 @@ class SftOptions(TrainOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.refit and self.eval_data:
-            raise UserError("--refit would train on --eval-data. Leave one of them out.")
         if self.decline is not None and not self.decline.strip():
             raise UserError('--decline is empty. Give the words to answer with, such as "I only help with orders."')
         if self.decline and self.replay == 0:

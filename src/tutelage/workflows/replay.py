@@ -19,7 +19,7 @@ _SPLIT_OPTIONS = "out", "columns", "sheet", "encoding", "seed", "max_rows", "eva
 def replay_rows(
     model: str, reporter: Reporter = SILENT, stages: Container[Stage] = SUPERVISED
 ) -> tuple[list[Row], list[Row]]:
-    """The rows that earlier runs of these stages trained on, and those that they held out. Refit rows are both."""
+    """The rows that earlier runs of these stages trained on, and those that they held out."""
     trained: list[Row] = []
     held: list[Row] = []
     seen = {""}
@@ -31,7 +31,6 @@ def replay_rows(
                 given = _rows_if_unchanged(record, "eval_data", options, reporter) if record["eval_data"] else None
                 split = choose_rows(rows, given, options, reporter)
                 trained, held = trained + split[0], held + split[1]
-                trained += split[1] if record["options"].get("refit") else []
         model = next(iter(record["models"]), "")  # the one that the run started from
     return trained, held
 
