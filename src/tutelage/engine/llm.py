@@ -13,7 +13,7 @@ from tutelage.engine.classifier import Classification, Classifier, Probabilities
 from tutelage.engine.engine import Engine, Request
 from tutelage.engine.grammar import Constraint, Grammars, OutputSpec
 from tutelage.engine.loading import choose_quant, load_for_serving
-from tutelage.engine.prepacked import prepack, stack
+from tutelage.engine.prepacked import prepack
 from tutelage.engine.reply import Delta, Reply
 from tutelage.engine.sampling import Sampler, SamplingParams
 from tutelage.errors import ContextOverflow, UserError
@@ -74,8 +74,6 @@ class LLM:
         weights = load_for_serving(source, quant, precision, self.reporter, calibrated=quant == "int4").to(self.device)
         if quant == "none":
             prepack(weights)
-        if backend.stacks_weights:
-            stack(weights)
         return weights, precision if exact and precision != "fp32" else quant
 
     def _draft(self, source: Source, quant: str, precision: str) -> Transformer:

@@ -30,8 +30,7 @@ def positioned(config: ModelConfig, batch: Batch) -> Batch:
 def hidden_at_targets(model: Transformer, batch: Batch) -> Tensor:
     """The hidden state [N, D] that predicts each of the batch's targets."""
     batch = positioned(model.config, batch)
-    if (hidden := batch.options.replay(model, batch) if batch.options.replay else None) is None:
-        hidden = model(batch.tokens, batch.positions, attention_for(model, batch), batch.options)
+    hidden = model(batch.tokens, batch.positions, attention_for(model, batch), batch.options)
     count_loads(model, batch)
     return hidden.index_select(0, batch.sources)
 

@@ -1,7 +1,7 @@
 """Everything that depends on the kind of device."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +13,7 @@ from tutelage.backends.runner import Runner
 from tutelage.backends.torch import autograd
 from tutelage.backends.torch.attention import PackedAttention
 from tutelage.backends.torch.runner import TorchRunner
-from tutelage.batch import Batch, Replay
+from tutelage.batch import Batch
 from tutelage.config import Activation, ModelConfig
 from tutelage.hardware import host_memory
 from tutelage.options import Device, Precision
@@ -30,13 +30,11 @@ class Backend:
     prefers_int8 = False  # whether serving and rollouts quantize by default
     # A frozen fp32 weight -> a layout of it that decodes faster, and the `F.linear` that takes that layout.
     prepack: Callable[[Tensor], tuple[Tensor, Callable[..., Tensor]]] | None = None
-    stacks_weights = False  # whether matrices that read the same input decode faster as one
     slots, step_tokens = 64, 256  # the most requests that an engine runs together, and the most tokens in its step
 
     micro_batch_tokens = 1024  # more costs memory and gains no speed
     overhead_bytes = 0.45e9  # the libraries' own memory
     chunk_factor = 1  # a device that needs more work to be busy takes this many times the usual chunk of logits
-    kept_logits = 0  # how many a micro-batch may save, so that training the head does not compute them twice
     uses_host_memory = False  # whether its tensors compete with other ranks' and with copies kept on the host
 
     process_group = "gloo"  # torch.distributed's backend
@@ -77,22 +75,15 @@ class Backend:
         """Differentiable attention for one pass over this batch."""
         return PackedAttention(config, batch)
 
-    def replay(self, model: Any) -> Replay | None:
-        """A faster way to run this `Transformer` in training, if the device has one."""
-        return None
-
     def empty_weight(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
         """Memory for a quantized weight."""
         return torch.empty(shape, dtype=dtype, device=device)
 
     matmul = staticmethod(ops.matmul)
 
-    def dequantize(self, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
-        return dequantize(weight, dtype)
-
     def quantized_matmul(self, x: Tensor, weight: QuantizedWeight) -> Tensor:
         """x @ weight^T, with no gradient."""
-        return self.matmul(x, self.dequantize(weight, x.dtype).T)
+        return self.matmul(x, dequantize(weight, x.dtype).T)
 
     def linear(self, x: Tensor, weight: Tensor | QuantizedWeight, bias: Tensor | None) -> Tensor:
         if isinstance(weight, Tensor):

@@ -54,8 +54,6 @@ class Value:
     def __add__(self, other: "Value") -> "Value":
         return self._map(Kind.ADD, y=other)
 
-    add = __add__
-
     def __mul__(self, factor: float | Tensor) -> "Value":
         return self._map(Kind.SCALE, number=float(factor))
 
