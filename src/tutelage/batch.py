@@ -134,7 +134,7 @@ def pack(items: Sequence[Item], *, share: bool = True, device: torch.device | st
     targets = [example.tokens[index] for example in examples for index in example.targets]
 
     def tensor(values: Sequence[float], dtype: type = np.int64) -> Tensor:
-        return torch.from_numpy(np.array(values, dtype)).to(device, non_blocking=True)
+        return torch.from_numpy(np.array(values, dtype)).to(device)
 
     shares = tensor(counts, np.float32)
     return Batch(tensor(tokens), tensor(positions), shares, segments, tensor(sources), tensor(targets), items)

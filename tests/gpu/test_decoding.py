@@ -94,6 +94,18 @@ def test_running_a_step_ahead_changes_no_answer(tiny, on_gpu):
     assert answers() == (expected, pytest.approx(logprobs, abs=1e-3))
 
 
+def test_the_context_shifts_while_a_token_is_on_the_device(tiny, on_gpu):
+    model = ours(tiny("llama", **SMALL))
+
+    def answer():
+        request = Request(random_tokens(60), Sampler(SamplingParams(seed=0)), 24)
+        return [output.token for output in Engine(model, 2**20, 1, window=64).complete([request])[0]]
+
+    expected = answer()
+    on_gpu(model)
+    assert answer() == expected
+
+
 def test_a_kept_engine_follows_its_weights(tiny, on_gpu):
     model, encoder = on_gpu(ours(folder := tiny("llama", **SMALL))), load_encoder(locate(folder))
     engine, prompts = Engine(model, 2**20, 1), [random_tokens(20)]
