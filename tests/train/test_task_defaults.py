@@ -171,3 +171,12 @@ def test_a_run_on_long_records_is_not_stopped_while_it_still_improves(tiny, tmp_
     )
     out = tutelage.sft(rows, model=tiny(), out=tmp_path / "m", steps=10, full=True, lr=3e-3).out
     assert json.loads((out / "run.json").read_text())["kept_step"] == 10
+
+
+@pytest.mark.parametrize(("decline", "kept"), [(None, 1), ("No.", 4)])
+def test_no_step_is_kept_before_the_model_has_seen_what_to_decline(tiny, tmp_path, monkeypatch, decline, kept):
+    consider = Trainer.consider
+    monkeypatch.setattr(Trainer, "consider", lambda self, _: consider(self, self.step))  # the earliest looks best
+    rows = write_rows(tmp_path / "rows.jsonl", DESK)
+    out = tutelage.sft(rows, model=tiny(), out=tmp_path / "m", steps=4, decline=decline).out
+    assert json.loads((out / "run.json").read_text())["kept_step"] == kept

@@ -132,10 +132,12 @@ class Job[Options: TrainOptions]:
         take: Callable[[int], Sequence[Item]],
         held: Callable[[], Sequence[Item]],
         criterion: Objective | None = None,
+        earliest: int = 0,
     ) -> Weights:
         """The weights that did best on the items of `held()`. `take(step)` gives a step's items."""
         self.reporter.say(describe(self.options, self.schedule))
-        return fit(model, objective, take, held, self.schedule, self.folder, self.options, criterion=criterion).result()
+        settings = self.schedule, self.folder, self.options
+        return fit(model, objective, take, held, *settings, criterion=criterion, earliest=earliest).result()
 
     def run(
         self,

@@ -1,5 +1,6 @@
 """What each step of `sft` trains on: the user's rows, varied as real use varies them, and some general rows."""
 
+import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -29,6 +30,7 @@ class Mixture:
 
     def __init__(self, job: Job[SftOptions], general: Sequence[Row], *, joins: bool) -> None:
         self._job, self._groups, self._general, self._joins = job, job.train.groups(), general, joins
+        self._general_per_step = (job.options.replay or 0) * job.options.batch_size
         systems = {system_prompt(row.messages) for row in job.train_rows if row.messages}
         self._varies_system = len(systems) == 1  # where rows have different ones, their answers may depend on them
         self._system = systems.pop() if self._varies_system else None
@@ -36,6 +38,11 @@ class Mixture:
         encoded = self._unvaried([replace(row, tools=job.train.rows[0].tools) for row in general])
         if too_long := len(encoded.cut) + len(encoded.unusable):
             job.reporter.say(f"Cut or left out by --max-length {job.max_length}: {count(too_long, 'general row')}.")
+
+    @property
+    def steps_for_general_rows(self) -> int:
+        """How many steps it takes to train once on each general row, or else all of them."""
+        return min(self._job.schedule.steps, math.ceil(len(self._general) / self._general_per_step))
 
     def take(self, step: int) -> list[Example]:
         """Every other step has a system prompt like an app's, or the model would learn its task under one prompt only.
@@ -86,7 +93,7 @@ class Mixture:
         return encode_rows(list(general), self._job.encoder, self._job.max_length, skips=False)
 
     def _general_rows(self, step: int) -> list[Row]:
-        each = (self._job.options.replay or 0) * self._job.options.batch_size * bool(self._general)
+        each = self._general_per_step * bool(self._general)
         return [self._general[i % len(self._general)] for i in range(round((step - 1) * each), round(step * each))]
 
 

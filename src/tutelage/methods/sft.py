@@ -73,7 +73,9 @@ def sft(data: Data, options: SftOptions, reporter: Reporter) -> Result:
         mixture = Mixture(job, general, joins=bool(general) and kind in _ASSISTANTS and not job.encoder.thinks)
         criterion = None if kind == "free text" else negative_likelihood
         loss = weighted_loss(job.train.examples) if kind == "stock replies" else negative_log_likelihood
-        return job.fit(job.model.trainable(), loss, mixture.take, lambda: job.held.examples, criterion)
+        # The held-out rows are all in scope, so they cannot tell that a step has not yet learned to decline.
+        earliest = mixture.steps_for_general_rows if options.decline else 0
+        return job.fit(job.model.trainable(), loss, mixture.take, lambda: job.held.examples, criterion, earliest)
 
     def evaluate(model: Path, rows: list[Row], comparison: EvalOptions, reporter: Reporter) -> EvalReport:
         if "choice" in (job.model.structured_outputs or {}):

@@ -24,10 +24,11 @@ def fit(
     optimizer: Optimizer = Adam,
     report: Callable[[float], dict[str, Any]] = lambda _: {},
     criterion: Objective | None = None,
+    earliest: int = 0,
 ) -> Trainer:
     """`take(step)` gives a step's items, and `held()` the held-out ones. `report` adds metrics to a held-out loss.
 
-    The step with the lowest held-out `criterion` is kept. By default that is the loss.
+    From step `earliest` on, the one with the lowest held-out `criterion` is kept. By default that is the loss.
     """
     assert options.lr
     trainer = Trainer(model, objective, steps=schedule.steps, lr=options.lr, seed=options.seed, optimizer=optimizer)
@@ -36,7 +37,7 @@ def fit(
             items = take(trainer.step + 1)
             metrics = trainer.update(items)
             if schedule.evaluates(trainer.step) and (unseen := held()):
-                metrics["eval_loss"] = loss = trainer.evaluate(unseen, criterion)
+                metrics["eval_loss"] = loss = trainer.evaluate(unseen, criterion, keeps=trainer.step >= earliest)
                 metrics |= {} if loss is None else report(loss)
             run.record(metrics, tokens=sum(len(example.tokens) for item in items for example in members(item)))
     if trainer.best and trainer.best_step < trainer.step:

@@ -129,15 +129,18 @@ class Trainer:
         return loss, norm
 
     @torch.no_grad()
-    def evaluate(self, items: Sequence[Item], criterion: Objective | None = None) -> float | None:
-        """The mean loss on held-out items, if it is finite, after `consider`ing it or else the `criterion`."""
+    def evaluate(
+        self, items: Sequence[Item], criterion: Objective | None = None, *, keeps: bool = True
+    ) -> float | None:
+        """The mean loss on held-out items, if it is finite. If it `keeps`, it `consider`s that or the `criterion`."""
 
         def mean(objective: Objective) -> float:
             total, terms = self.placement.loss(objective, self.placement.batches(items))
             return total / terms
 
         loss = mean(self.objective)
-        self.consider(mean(criterion) if criterion else loss)
+        if keeps:
+            self.consider(mean(criterion) if criterion else loss)
         return loss if math.isfinite(loss) else None
 
     def consider(self, loss: float) -> None:
