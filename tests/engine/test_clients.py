@@ -171,7 +171,7 @@ def test_a_local_teachers_calls_are_parsed_like_an_endpoints(tiny, monkeypatch, 
 
     [parsed] = LocalClient(llm, reads_calls=True).answer([row(chat("Hi"), TOOLS)], 200, 0, [0])
     if cut:
-        assert parsed == ("", "the answer or its tool call is cut off or malformed", "", ())
+        assert parsed == Answer("", "the answer or its tool call is cut off or malformed")
     else:
         [own] = parsed.calls
         assert (parsed.text, own["function"]) == ("", {"name": "find", "arguments": {"what": "bike"}})

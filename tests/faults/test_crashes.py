@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 
 import pytest
+import torch
 from tiny import until
 
 import tutelage
@@ -115,7 +116,9 @@ def test_a_killed_quantize_is_run_again_with_no_flag(tiny, contents, monkeypatch
 def test_a_real_kill_frees_the_folder_and_resumes(tiny, colours, tmp_path):
     options = {"model": tiny(), "steps": 12, "save_every": 1, "eval_rows": 0, "precision": "fp32", "batch_size": 2}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
-    with subprocess.Popen([sys.executable, "-m", "tutelage", "sft", colours, "--out", tmp_path / "out", *flags]) as run:
+    command = [sys.executable, "-m", "tutelage", "sft", colours, "--out", tmp_path / "out", *flags]
+    threads = {"OMP_NUM_THREADS": str(torch.get_num_threads())}  # on some processors, their number changes the rounding
+    with subprocess.Popen(command, env=os.environ | threads) as run:
         until(lambda: any(tmp_path.glob("out/checkpoints/step-*")))
         run.kill()
     assert run.returncode == -signal.SIGKILL
