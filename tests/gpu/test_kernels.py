@@ -14,33 +14,31 @@ from tutelage.models.linear import DenseLinear
 from tutelage.models.quant.rounding import quantize_linear
 from tutelage.packing import dequantize, unpack_rows
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-
 
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 64, 256), (19, 45, 172), (3, 7, 5)])
-def test_the_quantized_matmul_is_that_of_the_unpacked_matrix(bits, rows, outputs, inputs):
+def test_the_quantized_matmul_is_that_of_the_unpacked_matrix(device, bits, rows, outputs, inputs):
     from tutelage.backends.cuda.matmul import quantized_matmul
 
     torch.manual_seed(0)
     weight, x = (
-        quantize_linear(DenseLinear(torch.randn(outputs, inputs)), bits).to(DEVICE).packed,
-        torch.randn(rows, inputs).to(DEVICE),
+        quantize_linear(DenseLinear(torch.randn(outputs, inputs)), bits).to(device).packed,
+        torch.randn(rows, inputs).to(device),
     )
     torch.testing.assert_close(quantized_matmul(x, weight), x @ dequantize(weight).T, atol=1e-4, rtol=0)
     assert torch.equal(
-        unpack_rows(weight, ids := torch.tensor([6, 0, outputs - 1], device=DEVICE)), dequantize(weight)[ids]
+        unpack_rows(weight, ids := torch.tensor([6, 0, outputs - 1], device=device)), dequantize(weight)[ids]
     )
 
 
-def test_attention_over_many_scattered_pages():
+def test_attention_over_many_scattered_pages(device):
     from tutelage.backends.cuda.paged_attention import paged_attention
 
     torch.manual_seed(0)
     q, (keys, values), table = torch.randn(1, 4, 24), torch.randn(2, 30, 16, 2, 24), torch.randperm(30)[None].int()
     k, v = (pages[table[0].long()].flatten(0, 1)[100:400].transpose(0, 1) for pages in (keys, values))
     expected = F.scaled_dot_product_attention(q.transpose(0, 1), k, v, scale=0.3, enable_gqa=True).transpose(0, 1)
-    given = (x.to(DEVICE) for x in (q, keys, values, F.pad(table[0], (3, 0)), torch.tensor([399]), torch.tensor([3])))
+    given = (x.to(device) for x in (q, keys, values, F.pad(table[0], (3, 0)), torch.tensor([399]), torch.tensor([3])))
     torch.testing.assert_close(paged_attention(*given, 0.3, window=300).cpu(), expected)
 
 
@@ -80,17 +78,17 @@ def as_documented(q, k, v, q_edges, k_edges, longest_q, longest_k, scale, window
     return torch.cat(parts)
 
 
-def test_flash_attention_is_given_each_segments_own_keys(tiny, monkeypatch):
-    dtype, tolerance = (torch.bfloat16, 0.05) if DEVICE == "cuda" else (torch.float32, 1e-5)
-    if DEVICE == "cpu":
+def test_flash_attention_is_given_each_segments_own_keys(tiny, device, monkeypatch):
+    dtype, tolerance = (torch.bfloat16, 0.05) if device == "cuda" else (torch.float32, 1e-5)
+    if device == "cpu":
         monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", as_documented)
     rows = [
         whole(random_tokens(30) + random_tokens(10 * (seed % 2), 9) + random_tokens(5 * seed, seed))
         for seed in range(1, 5)
     ]
-    config, batch = ours(tiny("qwen2")).config, pack([*rows, whole(random_tokens(12, 7))], device=DEVICE)
+    config, batch = ours(tiny("qwen2")).config, pack([*rows, whole(random_tokens(12, 7))], device=device)
     given = [
-        torch.randn(len(batch.tokens), heads, 16, device=DEVICE, dtype=dtype, requires_grad=True) for heads in (6, 2, 2)
+        torch.randn(len(batch.tokens), heads, 16, device=device, dtype=dtype, requires_grad=True) for heads in (6, 2, 2)
     ]
     for layer in 0, 1:  # the second has a window
         outs = [kind(config, batch)(layer, *given, 0.25)[batch.rows > 0] for kind in (FlashAttention, PackedAttention)]
