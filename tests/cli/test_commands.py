@@ -118,5 +118,7 @@ def test_the_demo_tunes_on_its_bundled_data_and_reuses_its_run(run, tiny, tmp_pa
     assert first[1] == second[1]
     assert first[1].count("\nBefore ") == 3
     assert "gives the right reply to" in first[1]
+    assert "no row answers:\n\nQuestion  Can I take my dog?" in first[1]
+    assert "declined." in first[2]
     assert "The task: stock replies." in first[2]
     assert "Left out" not in first[2]
