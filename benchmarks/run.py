@@ -14,6 +14,7 @@ import load
 import loop
 import memory
 import peak
+import preference_signals
 import pretraining
 import reading
 import scoreboard
@@ -70,6 +71,7 @@ def _parts(data: Path, model: str, scratch: Path, precision: str) -> dict[str, C
         "learn-rule": partial(learning.rule, data, model, scratch, "int8"),
         "learn-rule-exact": partial(learning.rule, data, model, scratch, "exact"),
         "learn-people": partial(learning.people, data, model, scratch),
+        "people-signals": partial(preference_signals.measure, data),
         **{f"learn-{stage}": partial(learning.offline, data, model, scratch, stage) for stage in ("dpo", "kto")},
         **{f"loop-{rule}": partial(loop.loop, data, model, scratch, rule) for rule in loop.RULES},
     }
