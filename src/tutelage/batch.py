@@ -37,6 +37,13 @@ class Example:
         """The tokens that some target depends on."""
         return self.tokens[: self.targets[-1]]
 
+    @property
+    def runs(self) -> list[range]:
+        """Each unbroken run of targets. In a conversation, those are the answers."""
+        targets = self.targets
+        starts = [i for i, at in enumerate(targets) if not i or at != targets[i - 1] + 1]
+        return [range(targets[a], targets[b - 1] + 1) for a, b in pairwise([*starts, len(targets)])]
+
 
 Item = Example | tuple[Example, ...]  # a tuple is never split between batches, so that a loss can compare its members
 
@@ -76,6 +83,7 @@ class Batch:
     sources: Tensor  # [N]
     targets: Tensor  # [N]
     items: Sequence[Item]
+    places: list[list[int]]  # for each example, where its inputs are in `tokens`
     options: ForwardOptions = PLAIN
 
     @property
@@ -108,7 +116,7 @@ def pack(items: Sequence[Item], *, share: bool = True, device: torch.device | st
     positions: list[int] = []
     counts: list[float] = []
     segments: list[Segment] = []
-    places: list[list[int]] = [[] for _ in rows]  # where each row's tokens went
+    places: list[list[int]] = [[] for _ in rows]
 
     everything = sorted(range(len(rows)), key=rows.__getitem__)
     pending: list[tuple[list[int], int, int | None]]
@@ -137,7 +145,7 @@ def pack(items: Sequence[Item], *, share: bool = True, device: torch.device | st
         return torch.from_numpy(np.array(values, dtype)).to(device)
 
     shares = tensor(counts, np.float32)
-    return Batch(tensor(tokens), tensor(positions), shares, segments, tensor(sources), tensor(targets), items)
+    return Batch(tensor(tokens), tensor(positions), shares, segments, tensor(sources), tensor(targets), items, places)
 
 
 def _branches(rows: list[list[int]], group: list[int], depth: int, share: bool) -> list[list[int]]:

@@ -1,4 +1,4 @@
-"""How `sft` makes a small set go further: recombined rows, and more weight on the deciding tokens."""
+"""How `sft` makes a small set go further: recombined rows, more weight on the deciding tokens, and a probe."""
 
 import json
 import random
@@ -8,15 +8,18 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from tiny import chat, write_rows
+from transformers import AutoModel
 
 import tutelage
 from tutelage.batch import Example, pack
+from tutelage.data.question_spans import MarkedExample, Span, SpanMarker
 from tutelage.data.recombine import Recombiner
 from tutelage.data.rows import Row
 from tutelage.formats.hf_model import load_model
+from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import locate
-from tutelage.methods.deciding_tokens import DECIDING_WEIGHT, weighted_loss
 from tutelage.methods.general_rows import exchange
+from tutelage.methods.task_loss import DECIDING_WEIGHT, PROBE_SCALE, _directions, task_loss
 from tutelage.train.logprobs import target_logprobs
 
 OPEN = "when do you open", "what are your hours today"
@@ -70,10 +73,51 @@ def test_a_call_trades_only_the_arguments_that_stand_once_in_its_question():
 def test_the_tokens_that_choose_a_reply_weigh_more_in_training_only(tiny):
     replies = [Example([9, *reply], [1, 2, 3, 4]) for reply in ([5, 6, 7, 2], [5, 6, 8, 2], [4, 6, 7, 2])]
     two_turns = Example([9, 3, 6, 7, 9, 5, 6, 8, 2], [1, 2, 3, 5, 6, 7, 8])  # a general answer, and then a reply
-    model, batch, loss = load_model(locate(tiny())), pack([two_turns]), weighted_loss(replies)
+    model, batch, loss = load_model(locate(tiny())), pack([two_turns]), task_loss(replies, 0)
     logprobs, more = target_logprobs(model, batch), DECIDING_WEIGHT
     assert loss(model.train(), batch)[0] == pytest.approx(-logprobs @ torch.tensor([more, 1, 1, more, 1, more, 1]))
     assert loss(model.eval(), batch)[0] == pytest.approx(-logprobs.sum())
+
+
+def marked_texts(model, rows, messages, **how):
+    encoder = load_encoder(locate(model))
+    marker = SpanMarker(rows, encoder.tokenizer, **how)
+    example, names = marker(encoder.example(messages), messages), list(marker.classes)
+    assert (example.tokens, example.targets) == (encoder.example(messages).tokens, encoder.example(messages).targets)
+    spans = sorted(example.spans)
+    return [
+        (encoder.tokenizer.decode(example.tokens[start:stop]).strip(), names[label]) for start, stop, label in spans
+    ]
+
+
+def test_each_question_with_a_known_answer_is_marked_with_it(tiny):
+    rows = [exchange(OPEN[0], "At nine"), exchange(RIDE[0], "Scan it")]
+    turns = chat("几点开门?", "At nine", "Hi", "Hello", "open", "Scan it", "open", "At nine", "what", "At nine")
+    turns[-3]["weight"] = 0
+    messages = [{"role": "system", "content": "You know what is open."}, *turns]
+    expected = [("几点开门?", "At nine"), ("open", "Scan it"), ("what", "At nine")]
+    assert marked_texts(tiny(), rows, messages, by_field=False) == expected
+
+
+def test_each_value_that_a_record_copies_is_marked_with_its_field(tiny):
+    row = exchange("Zoë is off to São Paulo today", json.dumps({"city": "São Paulo", "name": "Zoë", "mood": "glad"}))
+    assert marked_texts(tiny(), [row], row.messages, by_field=True) == [("Zoë", "name"), ("São Paulo", "city")]
+
+
+@torch.no_grad()
+def test_the_probe_reads_the_mean_state_of_each_span_where_rows_share_a_prefix(tiny):
+    rows = [[9, 8, 7, 6, 5, 4, 3, 2], [9, 8, 7, 6, 5, 11, 12, 13, 2]]
+    spans = [[Span(1, 6, 2)], [Span(0, 2, 1), Span(4, 7, 0)]]
+    examples = [MarkedExample(row, [len(row) - 1], spans=own) for row, own in zip(rows, spans, strict=True)]
+    model, batch = load_model(locate(tiny())).train(), pack(examples)
+    oracle, expected = AutoModel.from_pretrained(tiny(), dtype=torch.float32), -target_logprobs(model, batch).sum()
+    for row, own in zip(rows, spans, strict=True):
+        states = oracle(torch.tensor([row])).last_hidden_state[0]
+        directions = _directions(3, states.shape[1], states.device)
+        for start, stop, label in own:
+            cosines = torch.cosine_similarity(states[start:stop, None], directions, dim=2).mean(0)
+            expected -= (PROBE_SCALE * cosines).log_softmax(0)[label]
+    assert task_loss([], 3)(model, batch) == (pytest.approx(expected.item(), rel=1e-4), 2)
 
 
 @pytest.fixture
@@ -91,7 +135,7 @@ def weights(result):
 
 def test_a_run_with_recombined_rows_resumes_to_the_same_weights(sft, during_step):
     options = {"steps": 4, "recombine": 0.5}
-    unbroken, plain = sft("whole", **options), sft("plain", steps=4)
+    unbroken, plain = sft("whole", **options), sft("plain", steps=4, recombine=0)
     during_step(2, lambda: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         sft("broken", **options)

@@ -11,6 +11,7 @@ from tutelage.batch import Example
 from tutelage.console import count
 from tutelage.data.augment import APP_PROMPTS, system_prompt, with_system_prompt, with_typos
 from tutelage.data.examples import Encoded, encode_rows
+from tutelage.data.question_spans import SpanMarker
 from tutelage.data.recombine import Recombiner
 from tutelage.data.rows import Row
 from tutelage.methods.general_rows import SMALL_TALK
@@ -28,9 +29,9 @@ class Mixture:
     A step's examples depend on its number alone, so resuming is exact.
     """
 
-    def __init__(self, job: Job[SftOptions], general: Sequence[Row], *, joins: bool) -> None:
+    def __init__(self, job: Job[SftOptions], general: Sequence[Row], marker: SpanMarker | None, *, joins: bool) -> None:
         self._job, self._groups, self._general, self._joins = job, job.train.groups(), general, joins
-        self._general_per_step = (job.options.replay or 0) * job.options.batch_size
+        self._marker, self._general_per_step = marker, (job.options.replay or 0) * job.options.batch_size
         systems = {system_prompt(row.messages) for row in job.train_rows if row.messages}
         self._varies_system = len(systems) == 1  # where rows have different ones, their answers may depend on them
         self._system = systems.pop() if self._varies_system else None
@@ -66,10 +67,10 @@ class Mixture:
             messages = with_typos(row.messages, generator) if job.options.augment else row.messages
             messages = with_system_prompt(messages, system) if messages and system else messages
             if clean and messages == row.messages:
-                return clean
+                return self._marked(clean, messages)
             # A general row has no reasoning, and must not teach a model to skip its own.
             encoded = encode_rows([replace(row, messages=messages)], job.encoder, job.max_length, skips=bool(clean))
-            return [] if encoded.cut else encoded.examples
+            return [] if encoded.cut else self._marked(encoded.examples, messages)
 
         # Joining and varying must cost no row its answer. What does not fit is trained apart, and then unvaried.
         examples = []
@@ -80,6 +81,9 @@ class Mixture:
             for row, clean in chain:
                 examples += varied(row, clean) or clean or self._unvaried([row]).examples
         return examples
+
+    def _marked(self, examples: list[Example], messages: list[Message]) -> list[Example]:
+        return [*examples[:-1], self._marker(examples[-1], messages)] if self._marker and examples else examples
 
     def _recombined(self, part: "_Part", generator: random.Random) -> "_Part":
         if (messages := self._recombiner(part.row.messages, generator)) is part.row.messages:

@@ -12,20 +12,22 @@ from torch import Tensor
 
 from tutelage.batch import Batch, common_length
 from tutelage.console import Reporter, count
+from tutelage.data.question_spans import SpanMarker
 from tutelage.data.rows import Row
-from tutelage.data.task_kind import TaskKind, structured_outputs, task_kind
+from tutelage.data.task_kind import TaskKind, final_answer, structured_outputs, task_kind
 from tutelage.distributed import world
 from tutelage.distributed.launch import on_ranks
+from tutelage.distributed.placement import Objective
 from tutelage.engine.llm import LLM
 from tutelage.errors import UserError
 from tutelage.evals.answers import evaluate_answers
 from tutelage.evals.calibration import calibrate
 from tutelage.evals.report import EvalReport
-from tutelage.methods.deciding_tokens import weighted_loss
 from tutelage.methods.general_rows import SMALL_TALK, exchange, off_topic_prompts, replayed
 from tutelage.methods.job import Job, Result, Weights
 from tutelage.methods.mixture import Mixture
 from tutelage.methods.stages import SFT, Data
+from tutelage.methods.task_loss import task_loss
 from tutelage.models.transformer import Transformer
 from tutelage.options import EvalOptions, LoadOptions, SftOptions
 from tutelage.train.folder import latest_record
@@ -36,7 +38,7 @@ MAX_REPLAYED = 200  # answers that the starting model writes, which takes time
 # Accuracy goes on rising long after the held-out loss has turned up. So a task with right answers trains for longer.
 MAX_EPOCHS, TOKENS_TO_SEE = 10, 250_000
 SCORED_TOKENS = 8
-FEW_ROWS = 500  # a task with right answers and no more rows than this has them made to go further
+FEW_ROWS, FEW_FOR_A_CLASS = 500, 20  # a task with right answers and no more rows than this has them made to go further
 RECOMBINE = 0.6
 _ASSISTANTS = "stock replies", "tool calls", "free text"  # which people also talk to about other things
 
@@ -70,9 +72,10 @@ def sft(data: Data, options: SftOptions, reporter: Reporter) -> Result:
     def train() -> Weights:
         job.folder.update(task=kind)
         general = world.from_leader(partial(_general_rows, job, kind))
-        mixture = Mixture(job, general, joins=bool(general) and kind in _ASSISTANTS and not job.encoder.thinks)
+        marker, loss = _objective(job, kind, general)
+        joins = bool(general) and kind in _ASSISTANTS and not job.encoder.thinks
+        mixture = Mixture(job, general, marker, joins=joins)
         criterion = None if kind == "free text" else negative_likelihood
-        loss = weighted_loss(job.train.examples) if kind == "stock replies" else negative_log_likelihood
         # The held-out rows are all in scope, so they cannot tell that a step has not yet learned to decline.
         earliest = mixture.steps_for_general_rows if options.decline else 0
         return job.fit(job.model.trainable(), loss, mixture.take, lambda: job.held.examples, criterion, earliest)
@@ -101,12 +104,27 @@ def _defaults(job: Job[SftOptions], kind: TaskKind) -> dict[str, Any]:
         rows = [example.tokens for example in job.train.examples]
         tokens = sum(map(len, rows)) - len(rows) * common_length(min(rows), max(rows))  # the shared prefix is free
         defaults["epochs"] = max(SFT.epochs(len(job.train.groups())), min(MAX_EPOCHS, TOKENS_TO_SEE // max(1, tokens)))
-    is_few = kind != "free text" and len(job.train_rows) + len(job.held_rows) <= FEW_ROWS
+    is_few = kind != "free text" and _are_few([*job.train_rows, *job.held_rows], kind)
     if is_few and options.patience is None:
         defaults["patience"] = 0  # a few dozen held-out rows stall by chance, while the rate is still high
     if options.recombine is None:
-        defaults["recombine"] = RECOMBINE if is_few and kind != "labels" else 0.0
+        defaults["recombine"] = RECOMBINE if is_few else 0.0
     return defaults
+
+
+def _are_few(rows: list[Row], kind: TaskKind) -> bool:
+    classes = len(set(map(final_answer, rows))) if kind in ("labels", "stock replies") else 0
+    return len(rows) <= max(FEW_ROWS, FEW_FOR_A_CLASS * classes)
+
+
+def _objective(job: Job[SftOptions], kind: TaskKind, general: list[Row]) -> tuple[SpanMarker | None, Objective]:
+    """The loss, and what marks the spans that it needs."""
+    if kind == "free text":
+        return None, negative_log_likelihood
+    declined = [row for row in general if row.messages[-1]["content"] == job.options.decline]
+    by_field = kind in ("JSON records", "tool calls")
+    marker = SpanMarker([*job.train.distinct_rows(), *declined], job.encoder.tokenizer, by_field=by_field)
+    return marker, task_loss(job.train.examples if kind == "stock replies" else [], len(marker.classes))
 
 
 def _general_rows(job: Job[SftOptions], kind: TaskKind) -> list[Row]:

@@ -27,12 +27,17 @@ def positioned(config: ModelConfig, batch: Batch) -> Batch:
     return replace(batch, positions=torch.cat([row + LONG_ROPE * (len(row) > limit) for row in rows]))
 
 
+def hidden_states(model: Transformer, batch: Batch) -> Tensor:
+    """[T, D], for a batch that has been `positioned`."""
+    hidden = model(batch.tokens, batch.positions, attention_for(model, batch), batch.options)
+    count_loads(model, batch)
+    return hidden
+
+
 def hidden_at_targets(model: Transformer, batch: Batch) -> Tensor:
     """The hidden state [N, D] that predicts each of the batch's targets."""
     batch = positioned(model.config, batch)
-    hidden = model(batch.tokens, batch.positions, attention_for(model, batch), batch.options)
-    count_loads(model, batch)
-    return hidden.index_select(0, batch.sources)
+    return hidden_states(model, batch).index_select(0, batch.sources)
 
 
 def count_loads(model: Transformer, batch: Batch) -> None:

@@ -20,9 +20,14 @@ LOWEST = -(2.0**15)  # below any logit, and exact in every type
 
 def target_logprobs(model: Transformer, batch: Batch, temperature: float = 1.0) -> Tensor:
     """log p(target | what precedes it): [N]."""
-    hidden = hidden_at_targets(model, batch) / temperature  # the head has no bias, so this divides the logits
+    return logprobs_of(model, hidden_at_targets(model, batch), batch.targets, temperature)
+
+
+def logprobs_of(model: Transformer, hidden: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
+    """[N], from the hidden states [N, D] that predict the targets."""
+    hidden = hidden / temperature  # the head has no bias, so this divides the logits
     head, cap = model.lm_head(hidden.dtype)
-    return _ChunkedLogprobs.apply(hidden, head, cap and cap / temperature, batch.targets)
+    return _ChunkedLogprobs.apply(hidden, head, cap and cap / temperature, targets)
 
 
 def negative_log_likelihood(model: Transformer, batch: Batch) -> tuple[Tensor, int]:
