@@ -7,6 +7,9 @@ import tutelage
 from tutelage.cli import main
 from tutelage.data.examples import encode_rows
 from tutelage.data.reader import read
+from tutelage.feedback.entries import Entries
+from tutelage.feedback.training_rows import training_rows
+from tutelage.feedback.workspace import Workspace
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import locate
 from tutelage.methods.stages import STAGES
@@ -45,6 +48,25 @@ def test_our_stages_and_trl_train_on_the_export(mixed, workspace, tmp_path, tiny
     )
     assert len(trainer.train_dataset) == len(dataset.rows)
     assert trainer.train().training_loss > 0
+
+
+@pytest.mark.parametrize(
+    ("stage", "expected"),
+    [
+        ("sft", ["Better", "Best"]),
+        ("dpo", ["Better", "Liked", "Won", "Lost", "Best", "Won"]),
+        ("kto", [("Liked", False), ("Better", True), ("Lost", False), ("Best", True)]),
+    ],
+)
+def test_a_corrected_answer_is_never_good_and_a_tie_gives_no_row(give, workspace, tmp_path, stage, expected):
+    give("One?", "Liked", rating="up", correction="Better")
+    give("Two?", "Won", rejected="Lost")
+    give("Two?", "Won", correction="Best")
+    give("Three?", "Same", rejected="Equal", tie=True)
+    rows = read([tutelage.export_feedback(workspace=workspace, out=tmp_path / "rows.jsonl", stage=stage)]).rows
+    assert [text if row.label is None else (text, row.label) for row in rows for text in row.answers] == expected
+    learned = [(*row.answers, row.label) for row in training_rows(Entries(Workspace(workspace)).all())]
+    assert learned == [("Better", None), ("Won", "Lost", None), ("Best", None), ("Liked", False)]
 
 
 def test_the_default_is_the_stage_that_fits(give, workspace, tmp_path, capsys):

@@ -10,6 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
+from tiny import chat
 
 import tutelage
 from tutelage.console import Terminal
@@ -80,6 +81,19 @@ def version_1(folder, *models):
             run = {"stage": "improve", "data": {str(path): ""}, "models": {before: locate(before).identity()}}
             old.execute("INSERT INTO switches (kind, old, new) VALUES ('promote', ?, ?)", [before, train(model, **run)])
             before = str(Path(model).resolve())
+
+
+def test_a_comparison_of_version_2_stays_a_preference(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "feedback.db")) as old, old:
+        for statement in *database._MIGRATIONS[0], *database._MIGRATIONS[1], "PRAGMA user_version = 2":
+            old.execute(statement)
+        *messages, won = chat("Hi", "Won")
+        columns = "id, created, model, choice, owner, messages, answer, rejected"
+        values = [json.dumps(value) for value in (messages, won, won | {"content": "Lost"})]
+        old.execute(f"INSERT INTO feedback ({columns}) VALUES (7, 1000, 'desk', 0, 'ann', ?, ?, ?)", values)
+    [entry] = Entries(Workspace(tmp_path)).all()
+    assert entry == Entry("desk", messages, None, won, rejected=entry.loser, created=1000, id=7, owner="ann")
+    assert entry.loser["content"] == "Lost"
 
 
 @pytest.mark.parametrize("how", [shutil.copytree, shutil.move])

@@ -141,6 +141,17 @@ def test_a_comparison_takes_two_answers_to_one_conversation(server):
     entry = rate(server, completion_id=better.id, rejected_id=worse.id).json()
     assert entry["rejected"]["content"] == worse.choices[0].message.content
     assert rate(server, completion_id=better.id, rejected_id=other.id).json()["error"]["param"] == "rejected_id"
+    assert entry["rejected_model"] == worse.model
+
+
+def test_a_tie_replaces_a_preference_and_deleting_it_erases_that_from_exports(serve):
+    server = serve()
+    rate(server, messages=chat("Hi", "A"), rejected="B")
+    export = tutelage.export_feedback(workspace=server.workspace, out=server.workspace / "rows.jsonl")
+    tie = rate(server, messages=chat("Hi", "B"), rejected="A", rejected_model="old", tie=True).json()
+    assert (server.http.get("/v1/feedback").json()["data"], tie["tie"], tie["rejected_model"]) == ([tie], True, "old")
+    server.http.delete(f"/v1/feedback/{tie['id']}")
+    assert export.read_text() == ""
 
 
 @pytest.mark.parametrize(
@@ -150,6 +161,7 @@ def test_a_comparison_takes_two_answers_to_one_conversation(server):
         ({"messages": chat("Hi", "Hello"), "rating": "great"}, "rating"),
         ({"messages": chat("Hi", "Hello"), "correction": " "}, "rating"),
         ({"messages": chat("Hi"), "rating": "up"}, "messages"),
+        ({"messages": chat("Hi", "Hello"), "tie": True}, "tie"),
     ],
 )
 def test_feedback_that_says_nothing_is_refused(server, fields, param):

@@ -17,7 +17,7 @@ _OWNED = "(?1 IS NULL OR owner = ?1)"
 
 @dataclass
 class Entry:
-    """An answer to `messages`, with a rating, a correction or both; or else with an answer that it beat."""
+    """An answer to `messages`, with a rating, a correction or both; or else with an answer that it beat or tied."""
 
     model: str
     messages: list[Message]
@@ -33,6 +33,17 @@ class Entry:
     owner: str | None = None  # the hash of the token that may read and delete it
     voter: str | None = None  # the hash of the request's `user`
     rejected_id: str | None = None
+    rejected_model: str | None = None
+    tie: bool = False  # `answer` and `rejected` were found equally good
+
+    @property
+    def liked(self) -> bool:
+        """An answer that needed a correction is not a good one, whichever thumb it got."""
+        return self.rating == "up" and not self.correction
+
+    @property
+    def loser(self) -> Message | None:
+        return None if self.tie else self.rejected
 
     def as_json(self) -> dict[str, Any]:
         return {"object": "feedback"} | {key: value for key, value in vars(self).items() if key not in _NOT_SHOWN}
@@ -146,4 +157,4 @@ def _to_json(value: object) -> str | None:
 def _entry(row: sqlite3.Row) -> Entry:
     values = dict(row) | {name: row[name] and json.loads(row[name]) for name in _JSON_COLUMNS}
     del values["subject"]
-    return Entry(**values)
+    return Entry(**values | {"tie": bool(row["tie"])})

@@ -62,6 +62,7 @@ def recorded_runs(workspace: Workspace) -> set[Path]:
 def _erase_from_exports(workspace: Workspace, gone: Entry) -> None:
     """Remove each line that the entry can have been exported as, under any vote, unless another entry gives it."""
     if paths := list(workspace.folder.rglob("*.jsonl")):
+        gone = replace(gone, tie=False)
         lines = lines_of([gone, replace(gone, rating="up", correction=None), replace(gone, rating="down")])
         if gone.rejected:
             lines |= lines_of([replace(gone, answer=gone.rejected, rejected=gone.answer)])

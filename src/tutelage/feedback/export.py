@@ -10,7 +10,7 @@ from tutelage.data.preferences import is_text_answer
 from tutelage.data.rows import Row
 from tutelage.errors import UserError
 from tutelage.feedback.entries import Entries, Entry
-from tutelage.feedback.training_rows import corrected, example, is_trainable, pair, thumb
+from tutelage.feedback.training_rows import corrected, example, is_trainable, majority_votes, pair, thumb
 from tutelage.feedback.workspace import Workspace
 from tutelage.formats.files import check_free, write_text
 from tutelage.options import ExportFeedbackOptions
@@ -23,34 +23,36 @@ def _for_sft(entry: Entry) -> Iterator[Row]:
 
 
 def _for_dpo(entry: Entry) -> Iterator[Row]:
-    yield from pair(entry, entry.answer, entry.rejected)
+    yield from pair(entry, entry.answer, entry.loser)
     yield from pair(entry, corrected(entry), entry.answer)
 
 
 def _for_kto(entry: Entry) -> Iterator[Row]:
-    yield from thumb(entry, entry.answer, entry.rating == "up" or entry.rejected is not None)
-    yield from thumb(entry, corrected(entry), True)
-    yield from thumb(entry, entry.rejected, False)
+    if not entry.tie:
+        yield from thumb(entry, entry.answer, entry.liked or entry.rejected is not None)
+        yield from thumb(entry, corrected(entry), True)
+        yield from thumb(entry, entry.rejected, False)
 
 
 _ROWS = {"sft": _for_sft, "dpo": _for_dpo, "kto": _for_kto}
-_FITS = {"sft": "correction", "dpo": "rejected"}  # a stage is the default if every entry has this field
+_FITS = {"sft": "correction", "dpo": "rejected"}  # a stage is the default if all but ties have this field
 
 
 def export(options: ExportFeedbackOptions, reporter: Reporter) -> Path:
     out, entries = Path(options.out).expanduser(), Entries(Workspace(options.workspace)).required()
     if out.suffix.lower() != ".jsonl":
         raise UserError(f"Feedback is exported as JSON lines. Name the file {out.stem or 'feedback'}.jsonl.")
-    fitting = (name for name, part in _FITS.items() if all(getattr(entry, part) for entry in entries))
+    fitting = (name for name, part in _FITS.items() if all(getattr(entry, part) or entry.tie for entry in entries))
     stage: str = next(fitting, "kto") if options.stage is None else options.stage
-    found = {name: [list(rows(entry)) for entry in entries] for name, rows in _ROWS.items()}
-    sizes = {name: sum(map(len, rows)) for name, rows in found.items()}
+    found = {name: [row for entry in entries for row in rows(entry)] for name, rows in _ROWS.items()}
+    found["kto"] = [row for same in majority_votes(found["kto"]) for row in same]  # no answer is both good and bad
+    sizes = {name: len(rows) for name, rows in found.items()}
     others = "".join(f" --stage {name} gives {size:,}." for name, size in sizes.items() if size and name != stage)
     if not sizes[stage]:
         raise UserError(f"None of this feedback makes a row for `tutelage {stage}`.{others}")
     check_free(out, options.overwrite or (out.is_file() and lines_of(entries) >= set(out.read_bytes().splitlines())))
-    write_text(out, "".join(f"{_line(row)}\n" for rows in found[stage] for row in rows))
-    used = sum(map(bool, found[stage]))
+    write_text(out, "".join(f"{_line(row)}\n" for row in found[stage]))
+    used = len({row.place for row in found[stage]})
     reporter.say(
         f"{count(sizes[stage], 'row')} for `tutelage {stage}`, from {used:,} of {len(entries):,} entries.{others}"
     )

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from tutelage.data.preferences import is_text_answer
@@ -51,15 +51,21 @@ def corrected(entry: Entry) -> Message | None:
 def training_rows(entries: list[Entry]) -> list[Row]:
     """Corrections as examples, comparisons as pairs, and ratings as thumbs. Votes on one answer are added up."""
     rows: list[Row] = []
-    votes = defaultdict(list)
+    thumbs: list[Row] = []
     for entry in entries:
-        rows += [example(entry, better)] if (better := corrected(entry)) else pair(entry, entry.answer, entry.rejected)
-        for row in thumb(entry, entry.answer if entry.rating else None, entry.rating == "up"):
-            votes[json.dumps([turn["content"] for turn in row.messages])].append(row)
+        rows += [example(entry, better)] if (better := corrected(entry)) else pair(entry, entry.answer, entry.loser)
+        thumbs += thumb(entry, entry.answer if entry.rating else None, entry.liked)
+    return rows + [same[0] for same in majority_votes(thumbs)]
+
+
+def majority_votes(thumbs: Iterable[Row]) -> Iterator[list[Row]]:
+    """For each answer, its thumbs that have the majority's label. An answer with an even split gives none."""
+    votes = defaultdict(list)
+    for row in thumbs:
+        votes[json.dumps([turn["content"] for turn in row.messages])].append(row)
     for same in votes.values():
         if margin := sum(1 if row.label else -1 for row in same):
-            rows.append(next(row for row in same if row.label is (margin > 0)))
-    return rows
+            yield [row for row in same if row.label is (margin > 0)]
 
 
 def is_held_out(row: Row) -> bool:

@@ -50,6 +50,10 @@ _MIGRATIONS = [
         "CREATE TABLE runs (folder TEXT NOT NULL, root TEXT NOT NULL, PRIMARY KEY (folder, root))",  # of `improve`
         "CREATE TABLE identities (folder TEXT PRIMARY KEY, stamp TEXT NOT NULL, identity TEXT NOT NULL)",  # a cache
     ],
+    [
+        "ALTER TABLE feedback ADD rejected_model TEXT",
+        "ALTER TABLE feedback ADD tie INTEGER NOT NULL DEFAULT 0",
+    ],
 ]
 FORMAT_VERSION = len(_MIGRATIONS)
 

@@ -125,6 +125,8 @@ class FeedbackRequest(Body):
     rejected: str | dict[str, Any] | None = None
     rejected_id: str | None = None
     rejected_choice: int = Field(0, ge=0, lt=128)
+    rejected_model: str | None = None
+    tie: bool = False
     user: Any = None
 
     def entry(self, find: Callable[[str, int, str], Entry], model: str) -> Entry:
@@ -141,11 +143,15 @@ class FeedbackRequest(Body):
             loser = find(self.rejected_id, self.rejected_choice, "rejected_id")
             if loser.messages != entry.messages:
                 raise ApiError(400, "The two answers are not to the same conversation.", "rejected_id")
-            entry.rejected, entry.rejected_id = loser.answer, self.rejected_id
+            entry.rejected, entry.rejected_id, entry.rejected_model = loser.answer, self.rejected_id, loser.model
         elif self.rejected is not None:
             with as_bad_request("rejected"):
                 given = {"content": self.rejected} if isinstance(self.rejected, str) else self.rejected
                 [entry.rejected] = parse_messages([given | {"role": "assistant"}])
+            entry.rejected_model = self.rejected_model
+        elif self.tie:
+            raise ApiError(400, "A tie needs the other answer, as rejected or rejected_id.", "tie")
+        entry.tie = self.tie
 
         if not (entry.rating or entry.correction or entry.rejected):
             raise ApiError(400, "Give a rating, a correction, or the answer that was rejected.", "rating")
