@@ -1,25 +1,12 @@
 // The server's API, which is the same one that any other program calls.
 
-import { byId } from "./dom.js";
+import { askForKey, bearer, storedKey } from "./key.js";
 
-/** @import { Turn } from "./history.js" */
+/** @import { Turn } from "./turns.js" */
 
-export const keyDialog = /** @type {HTMLDialogElement} */ (byId("key-dialog"));
-
-class ApiError extends Error {
+export class ApiError extends Error {
   status = 0;
-}
-
-/**
- * Asks for a key, which the tab then sends with each request. False if none was given.
- * @param {string} label
- */
-export async function askForKey(label) {
-  byId("key-label").textContent = label;
-  if (!keyDialog.open) keyDialog.showModal();
-  await new Promise((resolve) => keyDialog.addEventListener("close", resolve, { once: true }));
-  if (keyDialog.returnValue) sessionStorage.setItem("tutelage-key", keyDialog.returnValue);
-  return Boolean(keyDialog.returnValue);
+  code = "";
 }
 
 /** The secret by which the server knows this browser's feedback. `randomUUID` would need HTTPS. */
@@ -30,6 +17,34 @@ function feedbackToken() {
 }
 
 /**
+ * @param {string} key
+ * @param {string} method
+ * @param {string} path
+ * @param {object} [body]
+ * @param {AbortSignal} [signal]
+ */
+function send(key, method, path, body, signal) {
+  const headers = new Headers({ "Content-Type": "application/json" });
+  if (key) headers.set("Authorization", bearer(key));
+  if (path.startsWith("feedback")) headers.set("X-Feedback-Token", feedbackToken());
+  return fetch(`v1/${path}`, { method, headers, signal, body: JSON.stringify(body) }).catch(unreachable);
+}
+
+/** @returns {never} */
+function unreachable() {
+  throw new Error("The server cannot be reached. Is `tutelage serve` still running?");
+}
+
+const askForApiKey = () =>
+  askForKey("This server needs its API key", async (key) => (await send(key, "GET", "models")).ok);
+
+export const askForAdminKey = () =>
+  askForKey("Everyone's feedback needs the admin key", async (key) => {
+    const response = await send(key, "GET", "feedback?limit=1");
+    return response.ok && (await response.json()).scope === "all";
+  });
+
+/**
  * @param {string} method
  * @param {string} path
  * @param {object} [body]
@@ -37,19 +52,15 @@ function feedbackToken() {
  * @returns {Promise<Response>}
  */
 async function request(method, path, body, signal) {
-  const key = sessionStorage.getItem("tutelage-key");
-  const headers = new Headers({ "Content-Type": "application/json" });
-  if (key) headers.set("Authorization", `Bearer ${key}`);
-  if (path.startsWith("feedback")) headers.set("X-Feedback-Token", feedbackToken());
-  const response = await fetch(`v1/${path}`, { method, headers, signal, body: JSON.stringify(body) }).catch((error) => {
-    throw signal?.aborted ? error : new Error("The server cannot be reached. Is `tutelage serve` still running?");
-  });
-  if (response.status === 401 && (await askForKey("This server needs its API key"))) {
+  const key = storedKey();
+  const response = await send(key, method, path, body, signal);
+  if (response.ok) return response;
+  if (response.status === 401 && (key !== storedKey() || (await askForApiKey()))) {
     return request(method, path, body, signal);
   }
-  if (response.ok) return response;
-  const refusal = await response.json().catch(() => null);
-  throw Object.assign(new ApiError(refusal?.error?.message ?? `HTTP ${response.status}`), { status: response.status });
+  const { status } = response;
+  const refusal = (await response.json().catch(() => null))?.error;
+  throw Object.assign(new ApiError(refusal?.message ?? `HTTP ${status}`), { status, code: refusal?.code });
 }
 
 /**
@@ -79,26 +90,23 @@ export const deleteEntry = (entry) =>
  * @param {() => void} changed
  */
 export async function streamAnswer(answer, body, signal, changed) {
-  try {
-    const response = await request("POST", "chat/completions", { ...body, stream: true }, signal);
-    if (!response.body) throw new Error("The server sent no answer.");
-    const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-    let rest = "";
-    for (let part = await reader.read(); !part.done; part = await reader.read()) {
-      const events = (rest + part.value).split("\n\n");
-      rest = events.pop() ?? "";
-      for (const event of events.filter((text) => text.startsWith("data: {"))) {
-        const { id, model, choices, error } = JSON.parse(event.slice("data: ".length));
-        if (error) throw new Error(error.message);
-        const { delta, finish_reason } = choices[0];
-        Object.assign(answer, { id, model, content: answer.content + (delta.content ?? "") });
-        if (delta.reasoning_content)
-          answer.reasoning_content = (answer.reasoning_content ?? "") + delta.reasoning_content;
-        answer.finish_reason = finish_reason ?? answer.finish_reason;
-      }
-      changed();
+  const response = await request("POST", "chat/completions", { ...body, stream: true }, signal);
+  if (!response.body) throw new Error("The server sent no answer.");
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  const read = () => reader.read().catch(unreachable);
+  let rest = "";
+  for (let part = await read(); !part.done; part = await read()) {
+    const events = (rest + part.value).split("\n\n");
+    rest = events.pop() ?? "";
+    for (const event of events.filter((text) => text.startsWith("data: {"))) {
+      const { id, model, choices, error } = JSON.parse(event.slice("data: ".length));
+      if (error) throw new Error(error.message);
+      const { delta, finish_reason } = choices[0];
+      Object.assign(answer, { id, model, content: answer.content + (delta.content ?? "") });
+      if (delta.reasoning_content)
+        answer.reasoning_content = (answer.reasoning_content ?? "") + delta.reasoning_content;
+      answer.finish_reason = finish_reason ?? answer.finish_reason;
     }
-  } catch (error) {
-    if (!signal.aborted) throw error;
+    changed();
   }
 }

@@ -1,168 +1,176 @@
-// The open chat: its turns, and the answers being written to its last one.
+// The open chat, and the changes that can be made to it. Each is stored at once.
 
-import { answerView } from "./answer.js";
-import { modelNames, streamAnswer } from "./api.js";
-import { byId, el, field, messageOf } from "./dom.js";
-import { duelView } from "./duel.js";
-import { saveChat } from "./history.js";
-import { markdown } from "./markdown.js";
-import { thoughtView } from "./thought.js";
+import { ApiError, modelNames, streamAnswer } from "./api.js";
+import { messageOf } from "./dom.js";
+import { addChat, newChat, saveTurn, updateChat } from "./history.js";
+import { answersOf, contextOf, mapAnswers, nextKey, settled, withTurn } from "./turns.js";
 
-/** @import { Chat, Turn } from "./history.js" */
+/** @import { Chat } from "./history.js" */
+/** @import { Turn } from "./turns.js" */
 
 const MIN_RESAMPLE_TEMPERATURE = 0.7; // below this, one model's second answer tends to repeat its first
 
 export class Conversation {
-  /** @type {Turn[]} One answer while it is written, or two until one is chosen. */
-  drafts = [];
-  /** @type {AbortController | null} Set while answers are written. */
+  /** @type {AbortController | null} Set while this tab receives an answer. */
   writing = null;
-  /** @type {HTMLElement[]} */
-  panes = [];
-  /** @type {ReturnType<typeof thoughtView>[]} */
-  thoughts = [];
   failure = "";
-  closed = false;
-  deleted = false;
-  frame = 0; // the pending animation frame
+  overflowed = false; // whether the failure is that the model's context is full
 
   /**
    * @param {Chat} chat
-   * @param {() => void} changed Called when anything outside the turns may need drawing.
+   * @param {object} page
+   * @param {() => boolean} page.comparing Whether the next message gets two answers.
+   * @param {(streaming: boolean) => void} page.changed
+   * @param {() => void} page.titled Called when the chat gets its title, or another.
+   * @param {(chat: Chat) => Conversation} page.open
    */
-  constructor(chat, changed) {
+  constructor(chat, page) {
     this.chat = chat;
-    this.changed = changed;
+    this.page = page;
+  }
+
+  /** Whether an answer is being written, in this tab or another. */
+  get busy() {
+    return Boolean(this.writing) || this.chat.turns.some((turn) => turn.writing);
   }
 
   /**
-   * What the model was sent for the turn at `index`.
-   * @param {number} index
-   * @param {string} [system]
+   * @param {string} key
+   * @param {Turn | undefined} turn None removes it.
    */
-  context(index, system) {
-    /** @param {Turn} turn */
-    const sent = ({ role, content, reasoning_content }) => ({ role, content, reasoning_content });
-    const turns = this.chat.turns.slice(0, index).map(sent);
-    return system ? [{ role: "system", content: system }, ...turns] : turns;
+  save(key, turn, streaming = false) {
+    this.chat.turns = withTurn(this.chat.turns, key, turn);
+    saveTurn(this.chat.id, key, turn);
+    this.page.changed(streaming);
+  }
+
+  /**
+   * @param {string} key
+   * @param {(turn: Turn) => Turn} change Gets the turn as it is now, which may be newer than a view's.
+   */
+  change(key, change) {
+    const turn = this.chat.turns.find((each) => each.key === key);
+    if (turn) this.save(key, change(turn));
+  }
+
+  /**
+   * Finds the answer by its completion's id, because it may have been regenerated while a request was under way.
+   * @param {Turn} answer
+   * @param {Partial<Turn>} fields
+   */
+  changeAnswer({ key, id }, fields) {
+    this.change(key, (turn) => mapAnswers(turn, (answer) => answer.id === id && fields));
   }
 
   /** @param {string} content */
   say(content) {
-    if (this.drafts.length) this.chat.turns.push(this.drafts[0]); // a comparison that was left undecided
-    this.chat.turns.push({ role: "user", content });
+    const question = { key: nextKey(this.chat.turns), role: "user", content };
+    if (!this.chat.turns.length) addChat({ ...this.chat, turns: [question] });
+    this.save(question.key, question);
+    this.page.titled();
     return this.answer();
   }
 
-  async answer(resample = false) {
+  /**
+   * Asks again in other words. If the chat went on after the question, it is kept, and a new one branches off.
+   * @param {Turn} question
+   * @param {string} content
+   */
+  reword({ key }, content) {
     const { chat } = this;
-    const system = chat.system.trim();
-    /** @returns {Turn} */
-    const blank = () => ({ role: "assistant", content: "", finish_reason: "length", system });
-    const drafts = byId("compare").ariaPressed === "true" ? [blank(), blank()] : [blank()];
-    const writing = new AbortController();
-    Object.assign(this, { drafts, writing, failure: "" });
-    this.save();
-    byId("scroller").scrollTop = byId("scroller").scrollHeight;
-    try {
-      const models = drafts.length > 1 ? await modelNames() : [""];
-      if (Math.random() < 0.5) models.reverse();
-      const mustDiffer = resample || drafts.length > models.length;
-      const temperature = mustDiffer ? Math.max(chat.temperature ?? 0, MIN_RESAMPLE_TEMPERATURE) : chat.temperature;
-      const body = { messages: this.context(chat.turns.length, system), temperature };
-      /** @type {(draft: Turn, side: number) => Promise<void>} */
-      const start = (draft, side) =>
-        streamAnswer(draft, { ...body, model: models[side] ?? "" }, writing.signal, () => this.drawDraftsSoon());
-      await Promise.all(drafts.map(start));
-    } catch (error) {
-      writing.abort();
-      this.failure = messageOf(error);
+    if (chat.turns.at(-1)?.key === key) {
+      if (chat.turns.length === 1) updateChat(chat.id, { title: content.slice(0, 80) });
+      this.save(key, { key, role: "user", content });
+      this.page.titled();
+      return this.answer();
     }
-    this.writing = null;
-    if (this.failure || drafts.some((draft) => !draft.id)) this.drafts = [];
-    if (this.drafts.length === 1) chat.turns.push(...this.drafts.splice(0));
-    this.save();
-    const duel = document.querySelector(".duel");
-    if (duel instanceof HTMLElement && !field("message").value) duel.focus({ preventScroll: true });
+    this.change(key, (turn) => ({ ...turn, draft: undefined }));
+    const turns = [...chat.turns.filter((turn) => turn.key < key), { key, role: "user", content }];
+    const branch = { ...newChat(chat), turns };
+    addChat(branch);
+    return this.page.open(branch).answer();
   }
 
-  /** Stop writing, and never draw again: another chat is being opened. */
-  close() {
-    this.closed = true;
+  /** @param {string} key */
+  showPreviousAnswer(key) {
+    this.change(key, ({ earlier = [], ...shown }) => ({
+      ...earlier[earlier.length - 1],
+      earlier: [shown, ...earlier.slice(0, -1)],
+    }));
+  }
+
+  /** Where the model's view of the chat would start without the older half of its questions, if there are several. */
+  shorterStart(from = this.chat.turns.findLast((turn) => turn.role === "assistant")?.from ?? "") {
+    const questions = this.chat.turns.filter((turn) => turn.role === "user" && turn.key >= from);
+    return questions.length > 1 ? questions[Math.floor(questions.length / 2)].key : undefined;
+  }
+
+  /** Answers the last question, and leaves out more of the oldest turns until the rest fits. */
+  async answerShortened() {
+    for (let from = this.shorterStart(); from && this.overflowed; from = this.shorterStart(from)) {
+      await this.answer(from);
+    }
+  }
+
+  /**
+   * Answers the last question. An answer that it already has is kept among the new one's `earlier`.
+   * @param {string} [from] The key of the first turn to send. By default, it is the same as for the latest answer.
+   */
+  async answer(from = this.chat.turns.findLast((turn) => turn.role === "assistant")?.from) {
+    if (this.busy) return;
+    const { chat } = this;
+    const { earlier = [], ...last } = chat.turns[chat.turns.length - 1];
+    const regenerating = last.role === "assistant";
+    const key = regenerating ? last.key : `${last.key}-answer`;
+    const blank = { key, role: "assistant", content: "", finish_reason: "length", system: chat.system.trim(), from };
+    /** @type {Turn} */
+    const turn = { ...blank, writing: true, earlier: regenerating ? [...earlier, last] : [] };
+    if (this.page.comparing()) Object.assign(turn, { side: 0, rival: { ...blank, side: 1 } });
+
+    const writing = new AbortController();
+    Object.assign(this, { writing, failure: "", overflowed: false });
+    const finish = () => {
+      this.writing = null;
+      this.save(key, settled(turn));
+    };
+    writing.signal.addEventListener("abort", finish); // at once, since the page may be closing
+    this.save(key, turn);
+    try {
+      await this.stream(turn, writing.signal, regenerating);
+    } catch (error) {
+      if (writing.signal.aborted) return;
+      this.failure = messageOf(error);
+      this.overflowed = error instanceof ApiError && error.code === "context_length_exceeded";
+    }
+    writing.abort();
+  }
+
+  /**
+   * Fills a turn's answer, and its rival's. A comparison's two models take their sides at random.
+   * @param {Turn} turn
+   * @param {AbortSignal} signal
+   * @param {boolean} resample
+   */
+  async stream(turn, signal, resample) {
+    const { turns, temperature, maxTokens } = this.chat;
+    const answers = answersOf(turn);
+    const models = turn.rival ? (await modelNames()).slice(0, 2) : [""];
+    if (Math.random() < 0.5) models.reverse();
+    const mustDiffer = resample || answers.length > models.length;
+    const body = {
+      messages: contextOf(turns, turn),
+      temperature: mustDiffer ? Math.max(temperature ?? 0, MIN_RESAMPLE_TEMPERATURE) : temperature,
+      max_tokens: maxTokens,
+    };
+    const changed = () => signal.aborted || this.save(turn.key, turn, true);
+    await Promise.all(
+      answers.map((answer, side) =>
+        streamAnswer(answer, { ...body, model: models[side] ?? models[0] }, signal, changed),
+      ),
+    );
+  }
+
+  stop() {
     this.writing?.abort();
   }
-
-  save() {
-    if (!this.deleted) saveChat(this.chat);
-    if (!this.closed) withAutoScroll(() => this.draw());
-    this.changed();
-  }
-
-  draw() {
-    const { turns } = this.chat;
-    const regenerate = () => {
-      turns.pop();
-      return this.answer(true);
-    };
-    const views = turns.map((turn, index) => {
-      if (turn.role === "user") return el("div", { class: "user" }, turn.content);
-      const last = index === turns.length - 1;
-      return answerView(this.context(index, turn.system), turn, () => saveChat(this.chat), last && regenerate);
-    });
-    byId("turns").replaceChildren(...views, this.ending());
-  }
-
-  /** What follows the finished turns. */
-  ending() {
-    const { drafts, chat } = this;
-    /** @param {Turn} draft */
-    const pane = (draft) =>
-      el("div", { class: "markdown", "aria-busy": Boolean(this.writing) }, markdown(draft.content));
-    this.panes = drafts.map(pane);
-    this.thoughts = drafts.map((draft) => thoughtView(draft, Boolean(this.writing)));
-    const sides = this.panes.map((pane, side) => el("div", {}, this.thoughts[side].view, pane));
-    if (drafts.length === 1) return el("article", { class: "answer" }, sides);
-    if (drafts.length === 2) {
-      /** @param {Turn} answer */
-      const chosen = (answer) => {
-        if (this.drafts !== drafts) return; // the chat went on while the choice was being sent
-        chat.turns.push(answer);
-        this.drafts = [];
-        this.save();
-        byId("message").focus();
-      };
-      return duelView(this.context(chat.turns.length, drafts[0].system), drafts, sides, !this.writing, chosen);
-    }
-    if (chat.turns.at(-1)?.role === "user") {
-      const retry = el("button", { class: "outline", onclick: () => this.answer() }, "Try again");
-      return el("div", {}, el("p", { class: "failure", role: "alert" }, this.failure), retry);
-    }
-    const advice = "Rate its answers, or write better ones. Then `tutelage improve` teaches the model from them.";
-    return chat.turns.length
-      ? ""
-      : el("div", { class: "welcome markdown" }, markdown(`# Talk to your model\n${advice}`));
-  }
-
-  drawDraftsSoon() {
-    this.frame ||= requestAnimationFrame(() => {
-      this.frame = 0;
-      /** @type {(draft: Turn, side: number) => void} */
-      const draw = (draft, side) => {
-        this.thoughts[side].update();
-        this.panes[side].replaceChildren(...markdown(draft.content));
-      };
-      withAutoScroll(() => this.drafts.forEach(draw));
-    });
-  }
-}
-
-/**
- * Makes a change and keeps the newest text in view, unless the reader has scrolled up.
- * @param {() => void} change
- */
-function withAutoScroll(change) {
-  const scroller = byId("scroller");
-  const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 40;
-  change();
-  if (atEnd && !byId("turns").hidden) scroller.scrollTop = scroller.scrollHeight;
 }

@@ -29,11 +29,46 @@ export function el(tag, attributes = {}, ...children) {
   return element;
 }
 
+/**
+ * Like `replaceChildren`, but a child that stays is never detached, so it keeps its focus and selection.
+ * @param {HTMLElement} parent
+ * @param {HTMLElement[]} children
+ */
+export function setChildren(parent, children) {
+  const kept = new Set(/** @type {Element[]} */ (children));
+  for (const child of [...parent.children]) if (!kept.has(child)) child.remove();
+  for (const [index, child] of children.entries()) {
+    if (parent.children[index] !== child) parent.insertBefore(child, parent.children[index] ?? null);
+  }
+}
+
+/**
+ * Makes a change that may remove or hide the focused control. The focus then goes to the control of the same name in
+ * the view with the same `data-key`, or else to the message box, or in its absence to the page's title.
+ * @param {() => void} change
+ */
+export function keepingFocus(change) {
+  const before = document.activeElement;
+  const key = before?.closest("[data-key]")?.getAttribute("data-key") ?? "";
+  change();
+  if (!before || before.checkVisibility()) return;
+  /** @param {Element} control */
+  const name = (control) => control.ariaLabel ?? control.textContent;
+  const controls = document.querySelectorAll(`[data-key="${CSS.escape(key)}"] :is(button, textarea, summary)`);
+  const twin = [...controls].find((control) => name(control) === name(before));
+  const after = twin instanceof HTMLElement ? twin : byId(byId("composer").hidden ? "title" : "message");
+  after.focus({ preventScroll: true });
+  if (before instanceof HTMLTextAreaElement && twin instanceof HTMLTextAreaElement) {
+    twin.setSelectionRange(before.selectionStart, before.selectionEnd);
+  }
+}
+
 /** @type {Record<string, string>} */
 const ICONS = {
   up: "M3 11h4v9H3zM7 11l4-8c2 0 3 1 3 3l-1 3h6c1.5 0 2.2 1 2 2.3L19.5 18c-.3 1.3-1 2-2.5 2H7",
   down: "M3 13h4V4H3zM7 13l4 8c2 0 3-1 3-3l-1-3h6c1.5 0 2.2-1 2-2.3L19.5 6c-.3-1.3-1-2-2.5-2H7",
   again: "M20 4v5h-5M19.5 9A8 8 0 1 0 20 13",
+  back: "M15 6l-6 6 6 6",
   pen: "M4 20l1-5L16 4l4 4L9 19zM14 6l4 4",
   copy: "M9 9h11v11H9zM15 5V4H4v11h1",
   bin: "M4 7h16M9 7V4h6v3M6 7l1 13h10l1-13",

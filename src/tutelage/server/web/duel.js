@@ -1,60 +1,58 @@
-// Two answers side by side. Which model wrote which is shown only after the choice.
+// Two answers side by side. Which model wrote which is shown only after the vote.
 
-import { asMessage, sendFeedback } from "./answer.js";
-import { el, isComposing, reporting } from "./dom.js";
+import { textView } from "./answer.js";
+import { el } from "./dom.js";
+import { answersOf } from "./turns.js";
+import { castVote } from "./votes.js";
 
-/** @import { Message, Turn } from "./history.js" */
+/** @import { Turn } from "./turns.js" */
 
-/** @type {Record<string, string>} */
-const SHORTCUTS = { ArrowLeft: "1", ArrowRight: "2" };
+// No key that types a character votes, because the person may be starting their next message.
+const SHORTCUTS = [
+  { key: "ArrowLeft", symbol: "←" },
+  { key: "ArrowRight", symbol: "→" },
+];
+
+/** @param {Turn} turn */
+const sidesOf = (turn) => (turn.side ? answersOf(turn).reverse() : answersOf(turn));
 
 /**
- * @param {Message[]} context
- * @param {Turn[]} answers
- * @param {HTMLElement[]} panes They show the answers.
- * @param {boolean} ready Whether a choice can be made yet.
- * @param {(answer: Turn) => void} chosen Gets the answer that stays in the chat.
+ * @param {import("./conversation.js").Conversation} conversation
+ * @param {Turn} turn One that has a rival.
  */
-export function duelView(context, answers, panes, ready, chosen) {
-  /** @param {Turn} answer */
-  const named = (answer) => (answers[0].model === answers[1].model ? "" : ` It was written by ${answer.model}.`);
-  /** @type {(better: Turn, worse: Turn) => Promise<void>} */
-  const prefer = async (better, worse) => {
-    await sendFeedback(context, better, { rejected: asMessage(worse) });
-    chosen({ ...better, note: `You chose this answer.${named(better)}` });
-  };
-  const dislikeBoth = async () => {
-    await Promise.all(answers.map((answer) => sendFeedback(context, answer, { rating: "down" })));
-    chosen({ ...answers[0], rating: "down" });
-  };
-
-  /** @type {(key: string, label: string, action: () => unknown) => HTMLElement} */
-  const choice = (key, label, action) => {
-    const once = async () => {
-      if (!ready) return;
-      ready = false;
-      await Promise.resolve(action()).finally(() => (ready = true));
+export function duelView(conversation, turn) {
+  const [answers, writing] = [sidesOf(turn), Boolean(turn.writing)];
+  let sending = false;
+  /** @type {(label: string, side: number, vote: "better" | "tie" | "bad") => HTMLElement} */
+  const choice = (label, side, vote) => {
+    const onclick = async () => {
+      if (sending) return;
+      sending = true;
+      await castVote(conversation, answers[side], answers[1 - side], vote).finally(() => (sending = false));
     };
-    const attributes = { class: "outline", onclick: once, disabled: !ready, "aria-keyshortcuts": key };
-    return el("button", attributes, label, el("kbd", { "aria-hidden": "true" }, key.toUpperCase()));
+    const shortcut = vote === "better" ? SHORTCUTS[side] : undefined;
+    const attributes = { class: "outline", onclick, disabled: writing, "aria-keyshortcuts": shortcut?.key ?? false };
+    return el("button", attributes, label, shortcut && el("kbd", { "aria-hidden": "true" }, shortcut.symbol));
   };
-  const sides = panes.map((pane, side) => {
-    const button = choice(`${side + 1}`, `${"AB"[side]} is better`, () => prefer(answers[side], answers[1 - side]));
-    return el("div", { class: "side" }, pane, button);
-  });
-  const neither = [choice("t", "Tie", () => chosen(answers[0])), choice("b", "Both are bad", dislikeBoth)];
-  const view = el("div", { class: "duel", tabindex: -1 }, el("div", { class: "sides" }, sides));
-  view.append(el("div", { class: "row spaced" }, neither));
-  return view;
+  const texts = answers.map((answer) => textView(answer, writing));
+  const sides = texts.map(({ element }, side) =>
+    el("div", { class: "side" }, element, choice(`${"AB"[side]} is better`, side, "better")),
+  );
+  const neither = el("div", { class: "row spaced" }, choice("Tie", 0, "tie"), choice("Both are bad", 0, "bad"));
+  /** @param {Turn} latest */
+  const update = (latest) => {
+    for (const [side, answer] of sidesOf(latest).entries()) texts[side].update(answer);
+  };
+  const element = el("div", { class: "duel" }, el("div", { class: "sides" }, sides), neither);
+  return { element, update: writing ? update : undefined };
 }
 
-export const pressShortcut = reporting((/** @type {KeyboardEvent} */ event) => {
-  const typing = (event.target instanceof Element && event.target.matches("textarea, input")) || isComposing(event);
-  if (typing || event.ctrlKey || event.metaKey || event.altKey || event.repeat) return;
-  const key = SHORTCUTS[event.key] ?? event.key.toLowerCase();
-  const buttons = [...document.querySelectorAll("#turns:not([hidden]) .duel [aria-keyshortcuts]")];
-  const button = buttons.find((candidate) => candidate.getAttribute("aria-keyshortcuts") === key);
-  if (!(button instanceof HTMLElement)) return;
-  event.preventDefault();
-  button.click();
-});
+/**
+ * Votes, if a comparison is open and the key is one of its shortcuts.
+ * @param {KeyboardEvent} event
+ */
+export function pressShortcut(event) {
+  if (event.ctrlKey || event.metaKey || event.altKey || event.shiftKey || event.repeat) return;
+  const button = document.querySelector(`.duel [aria-keyshortcuts="${CSS.escape(event.key)}"]`);
+  if (button instanceof HTMLElement) button.click();
+}

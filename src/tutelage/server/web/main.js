@@ -1,17 +1,24 @@
 // The frame around a conversation: the list of chats, the settings and the box to write in.
 
-import { keyDialog, modelNames } from "./api.js";
+import { modelNames } from "./api.js";
 import { Conversation } from "./conversation.js";
-import { byId, el, field, icon, iconButton, isComposing, reporting } from "./dom.js";
+import { byId, field, icon, isComposing, keepingFocus, notify, reporting } from "./dom.js";
 import { pressShortcut } from "./duel.js";
 import { showFeedback } from "./feedback.js";
-import { deleteChat, newChat, saveChat, savedChats } from "./history.js";
+import { changeSavedAnswers, deleteChat, loadChat, newChat, updateChat, watchOtherTabs } from "./history.js";
+import { drawChats } from "./sidebar.js";
+import { Transcript } from "./transcript.js";
+import { mapAnswers, withTurn } from "./turns.js";
+import { afterDeleting } from "./votes.js";
 
-/** @import { Chat } from "./history.js" */
+/** @import { Chat, Settings } from "./history.js" */
 
 /** @type {Conversation} */
 let conversation;
+/** @type {Transcript} */
+let transcript;
 let model = "";
+let drawPending = false;
 
 /**
  * @template {keyof HTMLElementEventMap} Type
@@ -21,17 +28,30 @@ let model = "";
  */
 const on = (id, type, action) => byId(id).addEventListener(type, reporting(action));
 
+const comparing = () => byId("compare").ariaPressed === "true";
+
 /** @param {Chat} chat */
 function open(chat) {
-  conversation?.close();
-  conversation = new Conversation(chat, drawFrame);
-  sessionStorage.setItem("tutelage-open", chat.id);
-  field("system").value = chat.system;
-  showTemperature();
-  conversation.draw();
+  load(chat);
   show("turns");
   byId("scroller").scrollTop = byId("scroller").scrollHeight;
   byId("message").focus();
+  return conversation;
+}
+
+/**
+ * Makes this the current chat, without leaving the menu or the feedback.
+ * @param {Chat} chat
+ */
+function load(chat) {
+  conversation?.stop();
+  /** @param {boolean} streaming */
+  const changed = (streaming) => (streaming ? drawSoon() : draw());
+  conversation = new Conversation(chat, { comparing, changed, titled: drawFrame, open });
+  transcript = new Transcript(conversation);
+  showSettings();
+  rememberTab();
+  draw();
 }
 
 /** @param {"turns" | "feedback"} view */
@@ -42,46 +62,72 @@ function show(view) {
   drawFrame();
 }
 
-function drawFrame() {
-  const { chat, writing } = conversation;
-  const chatting = !byId("turns").hidden;
-  byId("title").textContent = chatting ? model : "Feedback";
-  byId("send").hidden = Boolean(writing);
-  byId("stop").hidden = !writing;
-  /** @param {Chat} saved */
-  const item = (saved) => {
-    const current = saved.id === chat.id;
-    const remove = () => {
-      deleteChat(saved);
-      conversation.deleted = current;
-      current ? open(newChat(chat)) : drawFrame();
-    };
-    const title = el(
-      "button",
-      { class: "open", onclick: () => (current ? show("turns") : open(saved)) },
-      saved.turns[0].content.slice(0, 80),
-    );
-    return el(
-      "li",
-      { class: current && chatting && "current" },
-      title,
-      iconButton("bin", "Delete chat", remove, { class: "delete" }),
-    );
-  };
-  byId("history").replaceChildren(...savedChats().map(item));
+function draw() {
+  transcript.draw();
+  keepingFocus(() => {
+    byId("send").hidden = Boolean(conversation.writing);
+    byId("stop").hidden = !conversation.writing;
+  });
 }
 
-function fitMessage() {
+function drawSoon() {
+  if (drawPending) return;
+  drawPending = true;
+  requestAnimationFrame(() => {
+    drawPending = false;
+    draw();
+  });
+}
+
+function drawFrame() {
+  const chatting = !byId("turns").hidden;
+  byId("title").textContent = chatting ? model : "Feedback";
+  drawChats({ current: chatting ? conversation.chat.id : "", open: openSaved, deleted: chatDeleted });
+}
+
+/** @param {string} id */
+const openSaved = (id) => (id === conversation.chat.id ? show("turns") : open(loadChat(id) ?? newChat()));
+
+/** @param {string} id */
+function chatDeleted(id) {
+  if (id === conversation.chat.id) {
+    load(newChat(conversation.chat));
+    deleteChat(id); // if another tab deleted it, this one may have stored more of an answer before it heard
+  }
+  drawFrame();
+}
+
+/** @param {import("./feedback.js").Entry} entry */
+function entryDeleted(entry) {
+  const { chat } = conversation;
+  changeSavedAnswers((answer) => afterDeleting(entry, answer));
+  chat.turns = chat.turns.map((turn) => mapAnswers(turn, (answer) => afterDeleting(entry, answer)));
+  draw();
+}
+
+/** Stores what a reload would otherwise lose, including the settings of a chat that has no turns yet. */
+function rememberTab() {
+  const { id, system, temperature, maxTokens } = conversation.chat;
+  const tab = { system, temperature, maxTokens, message: field("message").value, comparing: comparing() };
+  sessionStorage.setItem("tutelage-open", id);
+  sessionStorage.setItem("tutelage-tab", JSON.stringify(tab));
+}
+
+function messageChanged() {
   byId("message").style.height = "auto";
   byId("message").style.height = `${byId("message").scrollHeight}px`;
+  rememberTab();
 }
 
 async function send() {
   const text = field("message").value.trim();
   if (!text || conversation.writing) return;
+  if (conversation.busy) return notify("Another tab is still receiving an answer in this chat.", 4);
   field("message").value = "";
-  fitMessage();
-  await conversation.say(text);
+  messageChanged();
+  const answered = conversation.say(text);
+  byId("scroller").scrollTop = byId("scroller").scrollHeight;
+  await answered;
   if (!conversation.failure) await nameModel(); // a promotion may have changed it
 }
 
@@ -90,31 +136,44 @@ async function nameModel() {
   drawFrame();
 }
 
+function showSettings() {
+  const { system, maxTokens } = conversation.chat;
+  field("system").value = system;
+  field("max-tokens").value = String(maxTokens ?? "");
+  showTemperature();
+}
+
 function showTemperature() {
   field("temperature").valueAsNumber = conversation.chat.temperature ?? 0;
   field("temperature-value").value = String(conversation.chat.temperature ?? "the model's own");
 }
 
-/** @param {Partial<Chat>} settings */
+/** @param {Partial<Settings>} settings */
 function changeSettings(settings) {
   Object.assign(conversation.chat, settings);
+  updateChat(conversation.chat.id, settings);
   showTemperature();
-  saveChat(conversation.chat);
+  rememberTab();
 }
 
 on("send", "click", send);
-on("stop", "click", () => conversation.writing?.abort());
-on("message", "input", fitMessage);
+on("stop", "click", () => conversation.stop());
+on("message", "input", messageChanged);
 on("message", "keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || isComposing(event)) return;
+  if (isComposing(event)) return;
+  if (!field("message").value) pressShortcut(event);
+  if (event.key !== "Enter" || event.shiftKey) return;
   event.preventDefault();
   return send();
 });
-on("compare", "click", () => (byId("compare").ariaPressed = String(byId("compare").ariaPressed !== "true")));
+on("compare", "click", () => {
+  byId("compare").ariaPressed = String(!comparing());
+  rememberTab();
+});
 on("new-chat", "click", () => open(newChat(conversation.chat)));
 on("show-feedback", "click", () => {
-  show("feedback");
-  return showFeedback();
+  keepingFocus(() => show("feedback"));
+  return showFeedback(entryDeleted);
 });
 on(
   "show-settings",
@@ -123,28 +182,58 @@ on(
 );
 on("system", "input", () => changeSettings({ system: field("system").value }));
 on("temperature", "input", () => changeSettings({ temperature: field("temperature").valueAsNumber }));
-on("menu", "click", () => document.body.classList.add("menu-open"));
+on("max-tokens", "input", () => {
+  const tokens = Math.floor(field("max-tokens").valueAsNumber);
+  changeSettings({ maxTokens: tokens > 0 ? tokens : null });
+});
+on("menu", "click", () => {
+  document.body.classList.add("menu-open");
+  byId("new-chat").focus();
+});
 on("shade", "click", () => document.body.classList.remove("menu-open"));
+on("side", "keydown", ({ key }) => key === "Escape" && keepingFocus(() => document.body.classList.remove("menu-open")));
 on("theme", "click", () => {
   const { dataset } = document.documentElement;
   const dark = dataset.theme ? dataset.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
   dataset.theme = dark ? "light" : "dark";
   localStorage.setItem("tutelage-theme", dataset.theme);
 });
-on("use-key", "click", () => {
-  keyDialog.close(field("key").value.trim());
-  field("key").value = "";
+
+// A character that is typed outside any field starts a message. Space still presses buttons, and scrolls.
+document.addEventListener("keydown", ({ key, target, ctrlKey, metaKey, altKey }) => {
+  const inField = target instanceof Element && target.closest("textarea, input, dialog");
+  if (/^\S$/u.test(key) && !(inField || ctrlKey || metaKey || altKey)) byId("message").focus();
 });
-on("key", "keydown", (event) => {
-  if (event.key !== "Enter" || isComposing(event)) return;
-  event.preventDefault();
-  byId("use-key").click();
-});
-on("key-dialog", "cancel", () => (keyDialog.returnValue = ""));
-document.addEventListener("keydown", pressShortcut);
+// A double click's second click would undo the first, or land on whatever replaced the button, as Stop replaces Send.
+document.addEventListener(
+  "click",
+  (event) =>
+    event.detail > 1 && event.target instanceof Element && event.target.closest("button") && event.stopPropagation(),
+  { capture: true },
+);
+addEventListener("pagehide", () => conversation.stop());
+watchOtherTabs(
+  (id, saved) => {
+    if (!saved) return chatDeleted(id);
+    if (id === conversation.chat.id) {
+      Object.assign(conversation.chat, { ...saved, turns: conversation.chat.turns });
+      showSettings();
+    }
+    drawFrame();
+  },
+  (id, key, turn) => {
+    if (id !== conversation.chat.id) return;
+    conversation.chat.turns = withTurn(conversation.chat.turns, key, turn);
+    drawSoon();
+  },
+);
 
 document.documentElement.dataset.theme = localStorage.getItem("tutelage-theme") ?? "";
 for (const button of document.querySelectorAll("[data-icon]"))
   button.prepend(icon(button.getAttribute("data-icon") ?? ""));
-open(savedChats().find((chat) => chat.id === sessionStorage.getItem("tutelage-open")) ?? newChat());
+const tab = JSON.parse(sessionStorage.getItem("tutelage-tab") ?? "{}");
+field("message").value = tab.message ?? "";
+byId("compare").ariaPressed = String(Boolean(tab.comparing));
+open(loadChat(sessionStorage.getItem("tutelage-open") ?? "") ?? newChat(tab));
+messageChanged();
 reporting(nameModel)();

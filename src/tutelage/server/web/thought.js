@@ -2,21 +2,25 @@
 
 import { el } from "./dom.js";
 
-const unfolded = new WeakSet(); // the answers whose thought is open, which a redraw must not close
+/** @import { Turn } from "./turns.js" */
+
+const unfolded = new Set(); // the ids of the answers whose thought is open, which a redraw must not close
 
 /**
- * The view is hidden while there is no thought. Call `update` as the answer is written.
- * @param {import("./history.js").Turn} answer
+ * The view is hidden while there is no thought. `update` fills it.
+ * @param {Turn} answer
+ * @param {boolean} writing
  */
-export function thoughtView(answer, writing = false) {
+export function thoughtView({ id }, writing) {
   const [label, text] = [el("summary", { class: "quiet" }), el("div", { class: "plain quiet" })];
-  const view = el("details", { class: "thought", open: unfolded.has(answer) }, label, text);
-  view.addEventListener("toggle", () => (view.open ? unfolded.add(answer) : unfolded.delete(answer)));
-  const update = () => {
-    view.hidden = !answer.reasoning_content;
-    label.textContent = writing && !answer.content ? "Thinking…" : "Thoughts";
-    text.textContent = answer.reasoning_content ?? "";
+  const element = el("details", { class: "thought", open: unfolded.has(id) }, label, text);
+  element.addEventListener("toggle", () => (element.open ? unfolded.add(id) : unfolded.delete(id)));
+  /** @param {Turn} latest */
+  const update = (latest) => {
+    id = latest.id; // an answer has none until its first token
+    element.hidden = !latest.reasoning_content;
+    label.textContent = writing && !latest.content ? "Thinking…" : "Thoughts";
+    text.textContent = latest.reasoning_content ?? "";
   };
-  update();
-  return { view, update };
+  return { element, update };
 }

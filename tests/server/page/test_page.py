@@ -1,10 +1,8 @@
 """The chat page, in headless Chromium."""
 
-import shutil
-
-import pytest
+from browsing import button, saved, say
 from dialects import model_of, scripted
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from tiny import chat, until
 
 HTML = '<img src=x onerror="window.ran=1"><script>window.ran=1</script><b>bold</b>'
@@ -20,48 +18,6 @@ MARKDOWN = """## Steps
 | a | b |
 |---|---|
 | 1 | *2* |"""
-
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens a server's page, which may neither fail nor ask any other host for anything."""
-    faults, contexts = [], []
-
-    def open_page(server, **device):
-        contexts.append(browser.new_context(**device))
-        page = contexts[-1].new_page()
-        page.on("pageerror", faults.append)
-        page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
-        page.on("request", lambda request: request.url.startswith(server.url) or faults.append(request.url))
-        page.on("dialog", lambda dialog: dialog.accept())
-        page.goto(server.url)
-        return page
-
-    yield open_page
-    for context in contexts:
-        context.close()
-    assert not faults
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def say(page, text):
-    page.get_by_label("Message").fill(text)
-    page.keyboard.press("Enter")
-
-
-def saved(server):
-    return server.http.get("/v1/feedback").json()["data"]
 
 
 def test_a_person_chats_rates_corrects_and_deletes_and_html_stays_text(serve, visit, script):
@@ -134,15 +90,16 @@ def test_two_models_are_compared_blind_by_the_keyboard(serve, visit, script, tin
     expect(button(page, "B is better")).to_be_enabled()
     left, right = page.locator(".side .markdown").all_text_contents()
     assert not any(model.name in page.locator("#turns").inner_html() for model in server.models.all())
-    page.keyboard.press("2")
+    page.keyboard.press("ArrowRight")
     expect(page.locator(".answer")).to_contain_text("It was written by")
     [entry] = saved(server)
     assert (entry["answer"]["content"], entry["rejected"]["content"]) == (right, left)
-    expect(page.locator(".answer")).to_contain_text(entry["model"])
+    assert {entry["model"], entry["rejected_model"]} == {model.name for model in server.models.all()}
+    expect(page.locator(".vote")).to_contain_text(f"by {entry['model']}, and the other by {entry['rejected_model']}.")
 
     say(page, "Again")
     expect(button(page, "Both are bad")).to_be_enabled()
-    page.keyboard.press("b")
+    button(page, "Both are bad").click()
     expect(page.locator(".answer")).to_have_count(2)
     assert {(entry["rating"], entry["model"]) for entry in saved(server)[:2]} == {
         ("down", model.name) for model in server.models.all()
@@ -186,13 +143,23 @@ def test_enter_does_not_send_while_an_input_method_is_composing(server, visit, s
     expect(page.locator(".user")).to_have_text("你好")
 
 
-def test_the_page_asks_for_the_key_and_shows_a_refusal(serve, visit):
-    page = visit(serve(api_key="secret"))
-    page.get_by_label("This server needs its API key").fill("secret")
+def test_a_wrong_key_is_called_wrong_in_any_script_and_the_right_one_then_works(serve, visit, script):
+    page = visit(serve(api_key="钥匙-é"))
+    script("Hello.")
+    key = page.get_by_label("This server needs its API key")
+    for wrong in "typo", "密码", "it\u2019s", "a\x01b":
+        key.fill(wrong)
+        with page.expect_response("**/models"):
+            page.keyboard.press("Enter")
+        expect(page.get_by_role("dialog")).to_contain_text("That key is wrong.")
+    button(page, "Cancel").click()
+    expect(page.locator("#notice")).to_contain_text("missing or wrong")
+    say(page, "Hi")
+    key.fill("钥匙-é")
     page.keyboard.press("Enter")
+    expect(page.locator(".answer .markdown")).to_have_text("Hello.")
+    page.reload()
     expect(page.locator("h1")).to_contain_text("llama")
-    say(page, "word " * 300)
-    expect(page.locator(".failure")).to_contain_text("context is 256 tokens")
 
 
 def test_a_user_withdraws_their_own_feedback_and_the_admin_sees_everyones(serve, visit, script):
@@ -203,6 +170,7 @@ def test_a_user_withdraws_their_own_feedback_and_the_admin_sees_everyones(serve,
     script("Hello.")
     page.get_by_label("This server needs its API key").fill("secret")
     page.keyboard.press("Enter")
+    expect(page.get_by_role("dialog")).to_be_hidden()
     say(page, "Mine")
     for pressed, entries in ("true", 2), ("false", 1), ("true", 2):
         button(page, "Good answer").click()
@@ -213,6 +181,12 @@ def test_a_user_withdraws_their_own_feedback_and_the_admin_sees_everyones(serve,
     button(page, "Delete feedback").click()
     expect(page.locator(".entry")).to_have_count(0)
     button(page, "Show everyone's").click()
+    for wrong in "typo", "secret":
+        page.get_by_label("Everyone's feedback needs the admin key").fill(wrong)
+        with page.expect_response("**/feedback?limit=1"):
+            page.keyboard.press("Enter")
+        expect(page.get_by_role("dialog")).to_contain_text("That key is wrong.")
+    assert page.evaluate("sessionStorage['tutelage-key']") == "secret"
     page.get_by_label("Everyone's feedback needs the admin key").fill("boss")
     page.keyboard.press("Enter")
     expect(page.locator(".entry dd")).to_have_text(["Someone else's", "Yes"])
