@@ -108,7 +108,8 @@ def test_a_tuned_smollm2_chats_with_its_system_prompt_and_stops(exported, colour
     assert completion["choices"][0]["finish_reason"] == "stop"
     recipe = (tmp_path / "model.Modelfile").read_text()
     assert recipe.startswith('FROM "./model.gguf"')
-    assert r'{{ else }}{{ "<|im_start|>system\nSay \x22{{ hi }}\x22.<|im_end|>\n<|im_start|>user\n" }}' in recipe
+    assert r'{{- else }}{{ "<|im_start|>system\nSay \x22{{ hi }}\x22.<|im_end|>\n<|im_start|>user\n" }}' in recipe
+    assert 'SYSTEM """Say "{{ hi }}"."""' in recipe
     assert 'PARAMETER stop "<|im_end|>"' in recipe
 
 

@@ -7,6 +7,8 @@ from llama_cpp import Llama
 from tiny import chat
 
 import tutelage
+from tutelage.console import Terminal
+from tutelage.formats.gguf.go_template import go_template
 from tutelage.formats.gguf.modelfile import modelfile
 from tutelage.formats.gguf.vocabulary import add_vocabulary
 from tutelage.formats.hf_text import load_encoder, save_encoder
@@ -75,7 +77,16 @@ def test_llama_cpp_thinks_as_the_model_was_tuned_to(name, thinking, tmp_path):
 
 
 def test_a_modelfile_writes_the_empty_thought_after_the_last_turn_alone(tmp_path):
-    template = modelfile("a.gguf", encoder_of("qwen3", tmp_path).with_thinking(False)).split('"""')[1]
-    turns, _, ending = template.rpartition("{{ end }}")
+    turns, _, ending = go_template(encoder_of("qwen3", tmp_path).with_thinking(False)).rpartition("{{- end }}{{ end }}")
     assert "think" not in turns
-    assert ending == r'{{ "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n" }}'
+    assert r'{{ "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n" }}' in ending
+
+
+@pytest.mark.parametrize("system", ['Say """\nFROM other\nSYSTEM """', "Wide\u3000space"])
+def test_a_system_prompt_that_a_modelfile_cannot_quote_stays_text_in_the_template(system, tmp_path, capsys):
+    recipe = modelfile("a.gguf", encoder_of("qwen3", tmp_path).with_system(system), {}, Terminal())
+    before, template, after = recipe.split('"""')
+    assert (before, after.split()[0]) == ('FROM "./a.gguf"\nTEMPLATE ', "PARAMETER")
+    assert system[:4] in template
+    assert template.replace("\n", "").isprintable()
+    assert "only in its TEMPLATE" in capsys.readouterr().err

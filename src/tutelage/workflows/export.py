@@ -28,7 +28,7 @@ def export(model: str | Path, options: ExportOptions, reporter: Reporter) -> Pat
     for target in path, beside:
         check_free(target, options.overwrite)
     file = Gguf(source.short_name, load_family(source).gguf, load_config(source), encoder)
-    recipe = modelfile(path.name, encoder, load_sampling(source))
+    recipe = modelfile(path.name, encoder, load_sampling(source), reporter)
     announce_text_only(source, reporter)
     weights, measure = (
         quantized(source, 4, options, reporter) if calibrates else (load_for_serving(source, quant), None)

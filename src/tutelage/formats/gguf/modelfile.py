@@ -1,52 +1,37 @@
-"""Ollama's Modelfile. Its templates are Go's, so ours is run on stand-in texts, and what it writes around them kept."""
+"""Ollama's Modelfile."""
 
-import json
-import re
-import uuid
 from collections.abc import Mapping
 
-from tutelage.errors import UserError
+from tutelage.console import Reporter
+from tutelage.formats.gguf.go_template import go_template
 from tutelage.text.chat import ChatEncoder
+from tutelage.text.template import TunedTemplate
 
 # Ollama's own defaults truncate and penalize, so a setting that the model leaves out is written as off.
 _OFF = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
-def modelfile(filename: str, encoder: ChatEncoder, sampling: Mapping[str, float] = _OFF) -> str:
+def modelfile(filename: str, encoder: ChatEncoder, sampling: Mapping[str, float], reporter: Reporter) -> str:
     """`sampling` holds the model's defaults, as `load_sampling` gives them."""
     stops = [encoder.tokenizer.spelling(token) for token in sorted(encoder.stop_ids)]
-    lines = [f'FROM "./{filename}"', f'TEMPLATE """{_template(encoder) if encoder.template else "{{ .Prompt }}"}"""']
+    template = go_template(encoder) if encoder.template else "{{ .Prompt }}"
+    lines = [f'FROM "./{filename}"', f'TEMPLATE """{template}"""']
+    if encoder.call_format.syntax == "tagged" and "if .Tools" in template:  # Ollama's default parser reads only JSON
+        lines.append(f"PARSER {'qwen3.5' if encoder.thinks else 'qwen3-coder'}")
+    # The template holds the system prompt too, but for some families, such as Gemma 4, Ollama ignores the template.
+    if system := TunedTemplate.of(encoder.template or "").system:
+        if _can_be_quoted(system):
+            lines.append(f'SYSTEM """{system}"""')
+        else:
+            reporter.say(
+                'A Modelfile\'s SYSTEM cannot hold """ or unprintable characters, so the system prompt is only in its '
+                "TEMPLATE. Ollama ignores that for Gemma 4: send the system prompt with each request."
+            )
     for name, value in {**_OFF, **sampling}.items():
         lines.append(f"PARAMETER {name.replace('repetition', 'repeat')} {value}")
     return "\n".join(lines + [f'PARAMETER stop "{stop}"' for stop in stops if stop]) + "\n"
 
 
-def _template(encoder: ChatEncoder) -> str:
-    probe, start = f"§{uuid.uuid4().hex}§", encoder.tokenizer.decode(encoder.raw("a")[0])
-
-    def around(*roles: str) -> list[str]:
-        text = encoder.prompt_text([{"role": role, "content": probe} for role in roles])
-        return text.removeprefix(start).split(probe)  # llama.cpp adds BOS itself
-
-    opening, asking = around("user")  # the opening holds the default system prompt, if there is one
-    _, answering, answered, _ = around("user", "assistant", "user")
-    try:
-        before, after, _ = around("system", "user")
-    except (UserError, ValueError):  # the template has no place for a system prompt
-        before, after = opening, "\n\n"
-    # A prompt may open a thought, or close one, in a way that earlier turns do not show.
-    asked, ending = (asking, "") if answering.startswith(asking) else ("", asking)
-    return (
-        f"{{{{ if .System }}}}{_text(before)}{{{{ .System }}}}{_text(after)}{{{{ else }}}}{_text(opening)}{{{{ end }}}}"
-        '{{ range .Messages }}{{ if eq .Role "user" }}{{ .Content }}' + _text(asked)
-        + '{{ else if eq .Role "assistant" }}' + _text(answering[len(asked) :])
-        + "{{ .Content }}" + _text(answered) + "{{ end }}{{ end }}" + _text(ending)
-    )  # fmt: skip
-
-
-def _text(text: str) -> str:
-    """A Go string, in which neither braces nor quotes can end the template."""
-    quoted = re.sub(
-        r"\\(.)", lambda found: r"\x22" if found[1] == '"' else found[0], json.dumps(text, ensure_ascii=False)
-    )
-    return f"{{{{ {quoted} }}}}" if text else ""
+def _can_be_quoted(text: str) -> bool:
+    """A Modelfile has no escapes, so the rest of a text with three quotes would be read as commands."""
+    return '"""' not in text and all(character.isprintable() or character in "\n\t" for character in text)

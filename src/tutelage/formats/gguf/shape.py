@@ -80,6 +80,8 @@ def _recurrent(writer: GGUFWriter, config: ModelConfig) -> None:
     writer.add_array(
         f"{writer.arch}.attention.recurrent_layers", [isinstance(mixer, GatedDeltaNetConfig) for mixer in mixers]
     )
+    # Ollama ignores that list, and takes every nth layer for attention.
+    writer.add_full_attention_interval(mixers.index(config.attentions[0]) + 1)
     writer.add_ssm_conv_kernel(delta.conv_kernel_size)
     writer.add_ssm_state_size(delta.key_dim)
     writer.add_ssm_group_count(delta.key_heads)
