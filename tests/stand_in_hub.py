@@ -1,5 +1,6 @@
 """A stand-in for the Hugging Face Hub on the loopback interface, for the real client to talk to."""
 
+import base64
 import hashlib
 import io
 import json
@@ -28,7 +29,8 @@ class Handler(BaseHTTPRequestHandler):
             tree = [{"type": "file", "path": p, "size": len(b) * hub.scale, "oid": sha(b)} for p, b in files.items()]
             return self.reply(200, json.dumps(tree).encode())
         if action != "resolve":
-            return self.reply(200, json.dumps({"id": repo, "sha": commit}).encode())
+            info = {"id": repo, "sha": commit, "private": repo in hub.private}
+            return self.reply(200, json.dumps(info | {"siblings": [{"rfilename": name} for name in files]}).encode())
         if hub.gated and path != "README.md" and self.headers["Authorization"] != "Bearer hf_test":
             return self.reply(401, X_Error_Code="GatedRepo")
         if self.command == "GET" and path.endswith(".parquet"):
@@ -37,12 +39,44 @@ class Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def do_POST(self):
+        """Uploads. Any token may write to acme, and nowhere else."""
+        hub, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
+        if hub.down:
+            return None
+        match urlsplit(self.path).path.split("/")[2:]:
+            case ["repos", "create"]:
+                asked = json.loads(body)
+                repo = f"{asked['organization']}/{asked['name']}"
+                if asked["organization"] != "acme" or "Authorization" not in self.headers:
+                    return self.reply(403)
+                if not (exists := repo in hub.repos):
+                    hub.push({}, repo=repo)
+                    hub.private |= {repo} if asked["visibility"] == "private" else set()
+                return self.reply(409 if exists else 200, json.dumps({"url": f"{hub.url}/{repo}"}).encode())
+            case ["models", _, _, "preupload", "main"]:
+                modes = [file | {"uploadMode": "regular", "shouldIgnore": False} for file in json.loads(body)["files"]]
+                return self.reply(200, json.dumps({"files": modes}).encode())
+            case ["models", owner, name, "commit", "main"]:
+                files = dict(hub.repos[repo := f"{owner}/{name}"]["main"][1])
+                for change in map(json.loads, body.splitlines()):
+                    if change["key"] == "file":
+                        files[change["value"]["path"]] = base64.b64decode(change["value"]["content"])
+                    elif change["key"] == "deletedFile":
+                        del files[change["value"]["path"]]
+                commit = hub.push(files, repo=repo)
+                made = {"commitUrl": f"{hub.url}/{repo}/commit/{commit}", "commitOid": commit}
+                return self.reply(200, json.dumps(made).encode())
+            case ["validate-yaml"]:
+                return self.reply(200, b"{}")
+        return self.reply(404)
+
     def reply(self, status, body=b"", **headers):
         self.send_response(status)
         for name, value in (headers | {"Content_Length": len(body)}).items():
             self.send_header(name.replace("_", "-"), value)
         self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
+        self.wfile.write(b"" if self.command == "HEAD" else body)
 
     def log_message(self, *_):
         pass
@@ -54,6 +88,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url, self.repos, self.sent = f"http://127.0.0.1:{self.server_port}", {}, []
+        self.private = set()
 
     def push(self, files, configs=None, branch="main", repo="acme/set"):
         """Make a commit. A file that is named in a list holds one row, whose text is that name."""

@@ -57,6 +57,9 @@ class Terminal(ExitStack):
         elif language == "powershell":
             for line in lines:
                 _parse_for_windows(*line.split())
+        elif language == "ini":  # a systemd unit
+            [command] = re.findall(r"^ExecStart=\S+/tutelage (.*)", text, re.MULTILINE)
+            app.parse_args(shlex.split(command), exit_on_error=False)
         elif language == "json":
             json.loads(text)
         elif language == "csv":
@@ -97,6 +100,9 @@ class Terminal(ExitStack):
                 app.parse_args(launch.training_script_args, exit_on_error=False)
             case ["llama-server", "-m", file] | ["ollama", "create", _, "-f", file]:
                 assert Path(file).is_file()
+            case ["docker", "build" | "run", *_]:
+                [command] = re.findall(r"^CMD (.*)", (ROOT / "Dockerfile").read_text("utf-8"), re.MULTILINE)
+                app.parse_args(json.loads(command), exit_on_error=False)
             case ["cp", source, target]:
                 shutil.copy(ROOT / source, target)
             case ["export", *settings]:

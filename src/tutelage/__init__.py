@@ -24,6 +24,7 @@ from tutelage.options import (
     ImproveOptions,
     InspectOptions,
     LoadOptions,
+    PushOptions,
     QuantizeOptions,
     ServeOptions,
     WorkspaceOptions,
@@ -59,6 +60,7 @@ __all__ = [
     "load_reward",
     "ppo",
     "pretrain",
+    "push",
     "quantize",
     "reward",
     "rollback",
@@ -142,6 +144,13 @@ def export(model: str | Path, **options: Any) -> Path:
     from tutelage.workflows.export import export
 
     return export(model, ExportOptions.of(options), Terminal())
+
+
+def push(folder: str | Path, repo: str, **options: Any) -> str:
+    """Upload a model to the Hugging Face Hub with a model card, and return its address."""
+    from tutelage.workflows.push import push
+
+    return push(folder, repo, PushOptions.of(options), Terminal())
 
 
 def load(model: str | Path, **options: Any) -> LLM:

@@ -25,6 +25,7 @@ from tutelage.options import (
     ImproveOptions,
     InspectOptions,
     LoadOptions,
+    PushOptions,
     QuantizeOptions,
     ServeOptions,
     WorkspaceOptions,
@@ -213,6 +214,17 @@ def export(model: str, /, *, options: Annotated[ExportOptions, FLAGS]) -> None:
     path = tutelage.export(model, **asdict(options))
     modelfile = shlex.quote(path.with_suffix(".Modelfile").as_posix())  # backslashes would need quotes that cmd lacks
     _print(f"Saved in {path}. For Ollama: ollama create NAME -f {modelfile}")
+
+
+@app.command(sort_key=7.5)
+def push(folder: Path, repo: str, /, *, options: Annotated[PushOptions, FLAGS] = PushOptions()) -> None:
+    """Upload a model to the Hugging Face Hub with a model card, privately unless you say otherwise.
+
+    Args:
+        folder: The model's folder. Its ratings, checkpoints and reports are not uploaded.
+        repo: Its name on the Hub, such as owner/model.
+    """
+    _print(f"Uploaded to {tutelage.push(folder, repo, **asdict(options))}")
 
 
 @app.command(sort_key=8)

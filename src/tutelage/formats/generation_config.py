@@ -24,6 +24,11 @@ def load_sampling(source: Source) -> dict[str, Any]:
     return settings | {"temperature": 0.0} if config.get("do_sample") is False else settings
 
 
+def load_generation_config(source: Source) -> dict[str, Any]:
+    """The whole file, with the settings that the model is served with."""
+    return _read(source)
+
+
 def load_structured_outputs(source: Source) -> dict[str, Any]:
     """What a label or record model may answer. It is empty for any other model."""
     return _read(source).get(_STRUCTURED) or {}

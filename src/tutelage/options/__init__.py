@@ -23,6 +23,7 @@ from tutelage.options.running import (
     ExportOptions,
     InspectOptions,
     LoadOptions,
+    PushOptions,
     QuantizeOptions,
     ServeOptions,
 )

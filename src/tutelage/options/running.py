@@ -156,6 +156,14 @@ class QuantizeOptions(FolderOptions, CalibrationOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PushOptions(Options):
+    public: bool = False
+    """Let anyone download the model. Its weights can reproduce training rows."""
+    overwrite: bool = False
+    """Replace the model in a repository that already has files."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class ExportOptions(CalibrationOptions):
     gguf: str | Path
     """The file to write. A Modelfile for Ollama goes beside it."""
