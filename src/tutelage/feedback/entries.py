@@ -157,4 +157,4 @@ def _to_json(value: object) -> str | None:
 def _entry(row: sqlite3.Row) -> Entry:
     values = dict(row) | {name: row[name] and json.loads(row[name]) for name in _JSON_COLUMNS}
     del values["subject"]
-    return Entry(**values | {"tie": bool(row["tie"])})
+    return replace(Entry(**values), tie=bool(row["tie"]))

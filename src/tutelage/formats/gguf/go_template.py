@@ -10,6 +10,7 @@ from tutelage.text.arguments import KEY_CLOSES, KEY_OPENS, TAGS_END, VALUE_CLOSE
 from tutelage.text.calls import CallFormat
 from tutelage.text.chat import ChatEncoder
 from tutelage.text.messages import Message, Tool
+from tutelage.text.probes import QUESTION
 
 _PROBE, _NAME = f"§{uuid.uuid4().hex}§", f"x{uuid.uuid4().hex}"
 _FUNCTION = {"name": _NAME, "description": "a", "parameters": {"type": "object", "properties": {}}}
@@ -104,7 +105,7 @@ def _turns(encoder: ChatEncoder, tool_gaps: dict[tuple[str, str], str]) -> str:
 
 def _result(encoder: ChatEncoder) -> str:
     """Llama 3 writes a tool's result as a JSON string, whose quotes are a part of the gaps around it."""
-    calling = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
+    calling: list[Message] = [QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
     if f'{_PROBE}\\"' not in encoder.prompt_text([*calling, {"role": "tool", "content": f'{_PROBE}"'}]):
         return "{{ .Content }}"
     return '{{ $text := slice (printf "%q" .Content) 1 }}{{ slice $text 0 (len (slice $text 1)) }}'
