@@ -17,8 +17,9 @@ from tutelage.server.models import ServedModels
 
 @contextmanager
 def running(model, **settings):
+    """`model` may be a list of models."""
     options = ServeOptions(**settings)
-    models = ServedModels(model, options, Terminal())
+    models = ServedModels(model if isinstance(model, list | tuple) else [model], options, Terminal())
     server = uvicorn.Server(uvicorn.Config(create_app(models, options), log_level="critical", ws="none"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=[[listener]])
@@ -34,7 +35,7 @@ def running(model, **settings):
                     http=http,
                     url=url,
                     models=models,
-                    llm=models.current,
+                    llm=next(iter(models.all()), None),
                     workspace=options.workspace,
                 )
         finally:

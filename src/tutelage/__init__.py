@@ -158,11 +158,11 @@ def load_reward(model: str | Path, device: Device = "auto") -> RewardModel:
     return RewardModel.load(model, device)
 
 
-def serve(model: str | Path, **options: Any) -> None:
-    """Serve a model on the OpenAI API until Ctrl-C."""
+def serve(model: str | Path | Sequence[str | Path] = (), **options: Any) -> None:
+    """Serve a model, or a list of them, on the OpenAI API until Ctrl-C."""
     from tutelage.server.launch import serve
 
-    serve(model, ServeOptions.of(options), Terminal())
+    serve(_paths(model), ServeOptions.of(options), Terminal())
 
 
 def export_feedback(**options: Any) -> Path:

@@ -20,7 +20,9 @@ def serve(tiny, tmp_path):
     """Starts a server of a test's own."""
     with ExitStack() as stack:
         usual = {"workspace": tmp_path / "workspace"}
-        yield lambda model=None, **settings: stack.enter_context(running(model or tiny(), **usual | settings))
+        yield lambda model=None, **given: stack.enter_context(
+            running(tiny() if model is None else model, **usual | given)
+        )
 
 
 @pytest.fixture

@@ -244,14 +244,14 @@ def chat(
 
 
 @app.command(sort_key=9)
-def serve(model: str, /, *, options: Annotated[ServeOptions, FLAGS] = ServeOptions()) -> None:
-    """Serve a model on the OpenAI API, with a page on which to chat and rate its answers.
+def serve(*models: str, options: Annotated[ServeOptions, FLAGS] = ServeOptions()) -> None:
+    """Serve models on the OpenAI API, with a page on which to chat and rate their answers.
 
     Args:
-        model: A Hugging Face name or a folder.
+        models: Hugging Face names or folders.
     """
     _preload("tutelage.server.launch")
-    tutelage.serve(model, **asdict(options))
+    tutelage.serve(models, **asdict(options))
 
 
 feedback = App(name="feedback", help="Work with the ratings that `tutelage serve` has collected.", sort_key=10)

@@ -18,6 +18,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
+from tutelage.backends import BACKENDS, choose_device
 from tutelage.engine.llm import LLM
 from tutelage.errors import UserError
 from tutelage.options import ServeOptions
@@ -43,7 +44,8 @@ mimetypes.add_type("text/javascript", ".js")  # Windows' registry may say text/p
 
 def create_app(models: ServedModels, options: ServeOptions) -> ASGIApp:
     metrics, recent = Metrics(models), ConversationCache(options.recent_mb * 2**20)
-    worker, keys = EngineWorker(models.current.engine.model.backend.slots + options.max_queue, metrics), Keys(options)
+    device = next((llm.device for llm in models.all()), None) or choose_device(options.device)
+    worker, keys = EngineWorker(BACKENDS[device].slots + options.max_queue, metrics), Keys(options)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:

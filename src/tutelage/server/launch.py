@@ -1,6 +1,7 @@
 """Starts the server."""
 
 import socket
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,14 +17,15 @@ from tutelage.server.models import ServedModels
 GRACE_SECONDS = 30  # for answers in progress, after Ctrl-C or SIGTERM
 
 
-def serve(model: str | Path, options: ServeOptions, reporter: Reporter) -> None:
+def serve(given: Sequence[str | Path], options: ServeOptions, reporter: Reporter) -> None:
     """Serve until Ctrl-C. The port is taken first, so that a busy one is known before the model loads."""
     with _listen(options) as listener:
-        models = ServedModels(model, options, reporter)
+        models = ServedModels(given, options, reporter)
         host = f"[{options.host}]" if listener.family == socket.AF_INET6 else options.host
         url = f"http://{host}:{listener.getsockname()[1]}"
+        for llm in models.all():
+            reporter.say(f"Serving {llm.name} ({llm.description}).")
         reporter.say(
-            f"Serving {models.current.name} ({models.current.description}).\n"
             f"Chat and rate at {url}/ ; ratings go to {models.workspace.folder}. For an OpenAI client:\n"
             f"  export OPENAI_BASE_URL={url}/v1 OPENAI_API_KEY={'<your key>' if Keys(options).required else 'unused'}"
         )

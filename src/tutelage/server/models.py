@@ -1,7 +1,9 @@
-"""The models in service. A promotion or a rollback in the workspace replaces the current one while it serves."""
+"""The models in service. A promotion or a rollback in the workspace replaces one while it serves."""
 
 import threading
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,36 +13,73 @@ from tutelage.errors import UserError
 from tutelage.feedback.default_workspace import default_workspace
 from tutelage.feedback.promotions import Promotion, Promotions
 from tutelage.feedback.workspace import Workspace
-from tutelage.formats.hub import locate
+from tutelage.formats.hub import Source, locate
 from tutelage.hardware import return_free_memory, trim_heap
 from tutelage.options import ServeOptions
+from tutelage.server.errors import ApiError
 
 POLL_SECONDS = 0.25
+WORKSPACE_WITHOUT_MODEL = "workspaces/_server"
+
+
+@dataclass
+class _Slot:
+    """A model on the command line, or the one that was promoted in its place."""
+
+    llm: LLM
+    aliases: set[str]  # the name as it was typed, and those from before promotions
 
 
 class ServedModels:
     """A request keeps the model that it started with, so a replaced model lives until its last answer ends."""
 
-    def __init__(self, model: str | Path, options: ServeOptions, reporter: Reporter) -> None:
-        source, self._options, self._reporter = locate(model), options, reporter
-        self.workspace = Workspace(options.workspace) if options.workspace else default_workspace(source, reporter)
+    def __init__(self, models: Sequence[str | Path], options: ServeOptions, reporter: Reporter) -> None:
+        if options.compare and not models:
+            raise UserError("--compare is a second model. Name the first one too.")
+        sources, self._options, self._reporter = list(map(locate, models)), options, reporter
+        names = _distinct_names(sources)
+        if options.workspace or not sources:
+            self.workspace = Workspace(options.workspace or WORKSPACE_WITHOUT_MODEL)
+        else:
+            self.workspace = default_workspace(sources[0], reporter)
         self._promotions = Promotions(self.workspace, reporter)
         self._seen = max((promotion.id for promotion in self._promotions.after(0)), default=0)
-        self.rival: LLM | None = None
-        if (name := self._promotions.in_place_of(source)) != source.name:
-            self._reporter.say(f"{name} was promoted in place of {source.name}.")
-        self.current = self._load(name)
-        if options.compare:
-            self.rival = self._load(options.compare, draft=None)
-            self._with_unique_name(self.current)
+        self._slots = list(map(self._slot, map(str, models), sources, names))
+        self.rival = self._load(options.compare, draft=None) if options.compare else None
+        for slot in self._slots:
+            self._fill(slot, slot.llm)
         trim_heap()
 
+    @property
+    def current(self) -> LLM:
+        """The model for a request that names none."""
+        return self.named("")
+
+    @property
+    def first_name(self) -> str:
+        return next(iter(self.names()), "")
+
+    @property
+    def folder(self) -> Path:
+        """The first model's folder, or with no model the workspace."""
+        return self._slots[0].llm.source.folder.resolve() if self._slots else self.workspace.folder
+
     def all(self) -> list[LLM]:
-        return [self.current, self.rival] if self.rival else [self.current]
+        """The first model, then the one that it is compared with, then the others."""
+        served = [slot.llm for slot in self._slots]
+        return [*served[:1], *filter(None, [self.rival]), *served[1:]]
+
+    def names(self) -> list[str]:
+        return [llm.name for llm in self.all()]
 
     def named(self, name: str) -> LLM:
-        """Any name but that of --compare's model reaches the current one, so a client's `model` can stay as it is."""
-        return self.rival if self.rival and name == self.rival.name else self.current
+        """A server of one model answers to any name, so that a client's `model` can stay as it is."""
+        if llm := self._find(name):
+            return llm
+        if self._slots and (not name or len(self.all()) == 1):
+            return self._slots[0].llm
+        others = f"It has {', '.join(self.names())}." if self.names() else "It has none yet."
+        raise ApiError(404, f"This server has no model {name!r}. {others}", "model", "model_not_found")
 
     def __enter__(self) -> None:
         self._closing = threading.Event()
@@ -49,38 +88,62 @@ class ServedModels:
     def __exit__(self, *_: object) -> None:
         self._closing.set()
 
+    def _find(self, name: str) -> LLM | None:
+        found = [llm for llm in self.all() if llm.name == name]
+        return next(iter(found or [slot.llm for slot in self._slots if name in slot.aliases]), None)
+
     def _load(self, model: str, **changes: Any) -> LLM:
         llm = LLM(model, replace(self._options, **changes), self._reporter)
         llm.chat("Hi", max_tokens=1)  # compiles the kernels, or loads them, before anyone waits on it
         return llm
 
-    def _with_unique_name(self, llm: LLM) -> LLM:
-        if self.rival and self.rival.name == llm.name:
+    def _slot(self, typed: str, source: Source, name: str) -> _Slot:
+        if (successor := self._promotions.in_place_of(source)) != source.name:
+            self._reporter.say(f"{successor} was promoted in place of {source.name}.")
+        llm = self._load(successor)
+        if successor == source.name:
+            llm.name = name
+        return _Slot(llm, {typed, name})
+
+    def _fill(self, slot: _Slot, llm: LLM) -> None:
+        """Put a model in service, under a name that no other has."""
+        while llm.name in (other.name for other in self.all() if other is not slot.llm):
             llm.name += "-current"
-        return llm
+        slot.aliases.add(llm.name)
+        slot.llm = llm
 
     def _watch(self) -> None:
         last_error = None
         while not self._closing.wait(POLL_SECONDS):
             try:
                 for promotion in self._promotions.after(self._seen):
-                    if promotion.old == self.current.source.name or self._promotions.replaces(
-                        promotion, self.current.source
-                    ):
-                        self._carry_out(promotion)
+                    for slot in self._slots:
+                        source = slot.llm.source
+                        if promotion.old == source.name or self._promotions.replaces(promotion, source):
+                            self._carry_out(promotion, slot)
                     self._seen = promotion.id
             except UserError as error:
                 if last_error != (last_error := str(error)):
                     self._reporter.say(last_error)
 
-    def _carry_out(self, promotion: Promotion) -> None:
+    def _carry_out(self, promotion: Promotion, slot: _Slot) -> None:
         self._promotions.report(promotion, "loading")
         try:
-            self.current = self._with_unique_name(self._load(self._promotions.target(promotion)))
+            self._fill(slot, self._load(self._promotions.target(promotion)))
         except Exception as error:
-            self._reporter.say(f"Still serving {self.current.name}: {error}")
+            self._reporter.say(f"Still serving {slot.llm.name}: {error}")
             self._promotions.report(promotion, "failed", str(error))
         else:
-            self._reporter.say(f"Now serving {self.current.name}.")
+            self._reporter.say(f"Now serving {slot.llm.name}.")
             self._promotions.report(promotion, "switched")
         return_free_memory()
+
+
+def _distinct_names(sources: list[Source]) -> list[str]:
+    """Folders of one name are told apart by their parents', as hr/sft and shop/sft."""
+    namesakes = Counter(source.short_name for source in sources)
+    names = [s.short_name if namesakes[s.short_name] == 1 else "/".join(Path(s.name).parts[-2:]) for s in sources]
+    for name, times in Counter(names).items():
+        if times > 1:
+            raise UserError(f"Two of the models would be named {name}. Leave one out, or rename its folder.")
+    return names

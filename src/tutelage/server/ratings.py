@@ -65,13 +65,13 @@ def feedback_routes(models: ServedModels, recent: ConversationCache, keys: Keys)
             for answer in filter(None, [None if gone.completion_id else gone.answer, gone.rejected]):
                 recent.remove_answer(gone.messages, answer)
         if not left or gone.correction not in (None, left.correction):
-            erase_copies(models.workspace, gone, models.current.source.folder.resolve())
+            erase_copies(models.workspace, gone, models.folder)
 
     @router.post("")
     async def rate(http: Request, token: _Token = None) -> Json:
         def save() -> Json:
             request = FeedbackRequest.parse(body)
-            entry = request.entry(partial(find, keys.allow_admin(http.headers), _hashed(token)), models.current.name)
+            entry = request.entry(partial(find, keys.allow_admin(http.headers), _hashed(token)), models.first_name)
             entry, replaced = entries.save(replace(entry, owner=_hashed(token), voter=_hashed(request.user)))
             for earlier in replaced:
                 erase(earlier, entry)
