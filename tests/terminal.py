@@ -46,7 +46,7 @@ class Terminal(ExitStack):
     def follow(self, language, text):
         """A block that starts with a file's name, as a comment, is saved as that file."""
         printed, self._printed = self._printed, None
-        lines = self._local(text).replace("\\\n", "").splitlines()
+        lines = map(self._local, text.replace("\\\n", "").splitlines())  # lazily, since a line may start a server
         if named := re.match(r"# (\S+\.(?:py|toml))\n", text):
             Path(named[1]).write_text(text, "utf-8")
         elif language == "python":

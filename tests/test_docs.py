@@ -27,6 +27,7 @@ from tiny import BASE, GPT2, INSTRUCT, chat, make_model, make_tokenizer, write_r
 
 from tutelage.feedback.entries import Entries, Entry
 from tutelage.feedback.workspace import Workspace
+from tutelage.hardware import compiler_cache
 from tutelage.options import DEFAULT_MODEL
 from tutelage.options.base import Options
 
@@ -106,6 +107,7 @@ def terminal(hub, tmp_path, monkeypatch):
         connect(client, address)
 
     with ThreadingHTTPServer(("127.0.0.1", 0), LargeModel) as endpoint, mock.patch.dict(os.environ, HOME=str(tmp_path)):
+        os.environ["XDG_CACHE_HOME"] = str(compiler_cache().parent)  # or a job's process would compile every kernel
         threading.Thread(target=endpoint.serve_forever, args=[0.01], daemon=True).start()
         with Terminal({"https://api.example": f"http://127.0.0.1:{endpoint.server_port}"}) as terminal:
             monkeypatch.setattr(Options, "of", classmethod(shortened))

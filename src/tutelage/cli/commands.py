@@ -248,7 +248,7 @@ def serve(*models: str, options: Annotated[ServeOptions, FLAGS] = ServeOptions()
     """Serve models on the OpenAI API, with a page on which to chat and rate their answers.
 
     Args:
-        models: Hugging Face names or folders.
+        models: Hugging Face names or folders. With none, it serves what its fine-tuning jobs make.
     """
     _preload("tutelage.server.launch")
     tutelage.serve(models, **asdict(options))

@@ -19,7 +19,7 @@ Thinking = Literal["on", "off"]
 _COUNTS = {
     0: "seed eval_rows patience shots port max_queue recent_mb",
     1: "epochs steps batch_size micro_batch max_rows max_tokens lora_rank save_every keep cache_mb group_size "
-    "ppo_epochs minibatches depth student_layers dp tp pp",
+    "ppo_epochs minibatches depth student_layers dp tp pp upload_mb",
     2: "max_length",
     64: "window",
     256: "calibration_tokens",

@@ -174,9 +174,9 @@ class ServeOptions(LoadOptions):
     api_key: str | None = field(default=None, repr=False)
     """The key that clients must send. Default: TUTELAGE_API_KEY. Without one, any key is accepted."""
     admin_key: str | None = field(default=None, repr=False)
-    """The key for reading and deleting everyone's feedback. Default: TUTELAGE_ADMIN_KEY."""
+    """The key for everyone's feedback, files and fine-tuning jobs. Default: TUTELAGE_ADMIN_KEY."""
     workspace: str | Path | None = None
-    """The folder for people's ratings. Default: the model's own folder in workspaces/."""
+    """The folder for people's ratings, uploads and jobs. Default: the first model's own folder in workspaces/."""
     compare: str | None = None
     """A second model, which the page sets beside the first in blind comparisons."""
     cors: Sequence[str] = ()
@@ -185,6 +185,8 @@ class ServeOptions(LoadOptions):
     """How many answers may wait for those being written, 64 or on a GPU 256. Further requests get a 429."""
     recent_mb: int = 32
     """The memory for conversations that have not been rated, in megabytes. The oldest expire."""
+    upload_mb: int = 200
+    """The largest upload, in megabytes."""
 
     def __post_init__(self) -> None:
         for name in "api_key", "admin_key":

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
@@ -29,7 +29,10 @@ from tutelage.server.completions import Completion, CompletionRequest
 from tutelage.server.delivery import Delivery
 from tutelage.server.errors import ApiError
 from tutelage.server.exchange import Exchange, Json
+from tutelage.server.files import Files, file_routes
 from tutelage.server.guard import AccessMiddleware, HeadersMiddleware, Keys
+from tutelage.server.jobs.routes import job_routes
+from tutelage.server.jobs.runner import JobRunner
 from tutelage.server.metrics import Metrics
 from tutelage.server.models import ServedModels
 from tutelage.server.ratings import feedback_routes
@@ -38,6 +41,7 @@ from tutelage.server.response_request import ResponseRequest
 from tutelage.server.responses import Response as ResponseExchange
 from tutelage.server.worker import EngineWorker
 
+_ROUTES = "chat/completions, completions, responses, classify, models, feedback, files and fine_tuning/jobs"
 _WEB = Path(__file__).with_name("web")
 mimetypes.add_type("text/javascript", ".js")  # Windows' registry may say text/plain, which browsers refuse to run
 
@@ -46,16 +50,21 @@ def create_app(models: ServedModels, options: ServeOptions) -> ASGIApp:
     metrics, recent = Metrics(models), ConversationCache(options.recent_mb * 2**20)
     device = next((llm.device for llm in models.all()), None) or choose_device(options.device)
     worker, keys = EngineWorker(BACKENDS[device].slots + options.max_queue, metrics), Keys(options)
+    files = Files(models.workspace.folder)
+    jobs = JobRunner(models.workspace.folder, files, models.tuned, options.device)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        with worker, models:
+        with worker, models, jobs:
             yield
 
     failures = ApiError, UserError, HTTPException, RequestValidationError, Exception
     app = FastAPI(lifespan=lifespan, openapi_url=None, exception_handlers=dict.fromkeys(failures, _error_response))
     app.include_router(_generation_routes(models, worker, recent), prefix="/v1")
     app.include_router(feedback_routes(models, recent, keys), prefix="/v1/feedback")
+    admin = [Depends(keys.require_admin)]
+    app.include_router(file_routes(files, options.upload_mb), prefix="/v1/files", dependencies=admin)
+    app.include_router(job_routes(jobs, files, models), prefix="/v1", dependencies=admin)
     app.mount("/web", StaticFiles(directory=_WEB))
 
     @app.get("/")
@@ -82,7 +91,7 @@ async def _error_response(request: Request, error: Exception) -> Response:
         case ApiError():
             return error.response()
         case HTTPException():
-            hint = "Under /v1 this server has chat/completions, completions, responses, classify, models and feedback."
+            hint = f"Under /v1 this server has {_ROUTES}."
             message = f"{error.detail}: {request.method} {request.url.path}. {hint}"
             return ApiError(error.status_code, message).response()
         case RequestValidationError():
@@ -94,16 +103,16 @@ async def _error_response(request: Request, error: Exception) -> Response:
 def _generation_routes(models: ServedModels, worker: EngineWorker, recent: ConversationCache) -> APIRouter:
     router, created = APIRouter(), int(time.time())
 
-    def card(llm: LLM) -> Json:
-        return {"id": llm.name, "object": "model", "created": created, "owned_by": "tutelage"}
+    def card(name: str) -> Json:
+        return {"id": name, "object": "model", "created": created, "owned_by": "tutelage"}
 
     @router.get("/models")
     async def list_models() -> Json:
-        return {"object": "list", "data": list(map(card, models.all()))}
+        return {"object": "list", "data": list(map(card, models.names()))}
 
     @router.get("/models/{name:path}")
-    async def get_model(name: str) -> Json:
-        return card(models.named(name))
+    def get_model(name: str) -> Json:
+        return card(name if name in models.names() else models.named(name).name)
 
     async def generate(http: Request, kind: type[ModelRequest], make: Callable[[LLM, Any], Exchange]) -> Response:
         def prepare() -> Exchange:

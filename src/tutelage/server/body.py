@@ -1,6 +1,7 @@
 """Reads a request's body, up to a size limit, and validates its fields."""
 
 import json
+from collections.abc import AsyncGenerator
 from dataclasses import fields
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -28,18 +29,22 @@ OTHER_SAMPLERS: dict[str, list[Any]] = {
 BOOKKEEPING |= {"mirostat_tau", "mirostat_eta", "xtc_threshold", "dry_base", "dry_allowed_length"}  # unused while off
 
 TokenLimit = Annotated[int, Field(ge=1)] | Literal[-1, -2] | None  # a negative one is no limit
+Metadata = Annotated[dict[str, Annotated[str, Field(max_length=512)]], Field(max_length=16)]
 
 
 async def read_body(http: Request) -> bytes:
-    body = bytearray()
+    return b"".join([part async for part in limited_stream(http, MAX_BODY)])
+
+
+async def limited_stream(http: Request, limit: int, cure: str = "") -> AsyncGenerator[bytes, None]:
+    size = 0
     try:
         async for part in http.stream():
-            body += part
-            if len(body) > MAX_BODY:
-                raise ApiError(413, f"The request is over {MAX_BODY // 2**20} MB.")
+            if (size := size + len(part)) > limit:
+                raise ApiError(413, f"The request is over {limit // 2**20} MB.{cure}")
+            yield part
     except ClientDisconnect:
         raise ApiError(400, "The request was cut short.") from None
-    return bytes(body)
 
 
 class Body(BaseModel):

@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Callable, Sequence
 
 from starlette.datastructures import Headers, MutableHeaders
+from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tutelage.options import ServeOptions
@@ -43,6 +44,10 @@ class Keys:
     def allow_admin(self, headers: Headers) -> bool:
         """A server with no key at all answers only its own machine, whose users are trusted."""
         return _bears(headers, self._admin) or not (self._api or self._admin)
+
+    async def require_admin(self, http: Request) -> None:
+        if not self.allow_admin(http.headers):
+            raise ApiError(403, "This needs the server's --admin-key.", code="admin_key_required")
 
 
 def _bears(headers: Headers, key: str) -> bool:

@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from tutelage.formats.hub import Source, locate
 from tutelage.hardware import return_free_memory, trim_heap
 from tutelage.options import ServeOptions
 from tutelage.server.errors import ApiError
+from tutelage.server.tuned import PREFIX, TunedModels
 
 POLL_SECONDS = 0.25
 WORKSPACE_WITHOUT_MODEL = "workspaces/_server"
@@ -48,6 +50,7 @@ class ServedModels:
         self.rival = self._load(options.compare, draft=None) if options.compare else None
         for slot in self._slots:
             self._fill(slot, slot.llm)
+        self.tuned = TunedModels(partial(self._load, draft=None))
         trim_heap()
 
     @property
@@ -65,18 +68,28 @@ class ServedModels:
         return self._slots[0].llm.source.folder.resolve() if self._slots else self.workspace.folder
 
     def all(self) -> list[LLM]:
-        """The first model, then the one that it is compared with, then the others."""
+        """Those of the command line: the first, then the one that it is compared with, then the others."""
         served = [slot.llm for slot in self._slots]
         return [*served[:1], *filter(None, [self.rival]), *served[1:]]
 
     def names(self) -> list[str]:
-        return [llm.name for llm in self.all()]
+        """With those of the jobs' models, newest first."""
+        return [*(llm.name for llm in self.all()), *reversed([*self.tuned.folders])]
+
+    def location(self, name: str) -> str | None:
+        """The folder, or the name on the Hub, of the model that has exactly this name."""
+        if llm := self._find(name):
+            return llm.source.name
+        return str(folder) if (folder := self.tuned.folders.get(name)) else None
 
     def named(self, name: str) -> LLM:
-        """A server of one model answers to any name, so that a client's `model` can stay as it is."""
-        if llm := self._find(name):
+        """A server that was started with one model answers to any name, so that a client's `model` can stay as it is.
+
+        It may have to load a job's model, so it is not for the event loop.
+        """
+        if llm := self._find(name or self.first_name) or self.tuned.get(name or self.first_name):
             return llm
-        if self._slots and (not name or len(self.all()) == 1):
+        if len(self.all()) == 1 and not name.startswith(PREFIX):
             return self._slots[0].llm
         others = f"It has {', '.join(self.names())}." if self.names() else "It has none yet."
         raise ApiError(404, f"This server has no model {name!r}. {others}", "model", "model_not_found")
