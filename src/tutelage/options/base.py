@@ -17,7 +17,7 @@ Thinking = Literal["on", "off"]
 
 # The least value of each count, and the range of each other number, wherever it appears.
 _COUNTS = {
-    0: "seed eval_rows patience shots port max_queue recent_mb",
+    0: "seed eval_rows patience shots port max_queue recent_mb store_mb",
     1: "epochs steps batch_size micro_batch max_rows max_tokens lora_rank save_every keep cache_mb group_size "
     "ppo_epochs minibatches depth student_layers dp tp pp upload_mb",
     2: "max_length",

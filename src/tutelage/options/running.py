@@ -174,7 +174,7 @@ class ServeOptions(LoadOptions):
     api_key: str | None = field(default=None, repr=False)
     """The key that clients must send. Default: TUTELAGE_API_KEY. Without one, any key is accepted."""
     admin_key: str | None = field(default=None, repr=False)
-    """The key for everyone's feedback, files and fine-tuning jobs. Default: TUTELAGE_ADMIN_KEY."""
+    """The key for everyone's feedback, stored completions, files and jobs. Default: TUTELAGE_ADMIN_KEY."""
     workspace: str | Path | None = None
     """The folder for people's ratings, uploads and jobs. Default: the first model's own folder in workspaces/."""
     compare: str | None = None
@@ -185,6 +185,8 @@ class ServeOptions(LoadOptions):
     """How many answers may wait for those being written, 64 or on a GPU 256. Further requests get a 429."""
     recent_mb: int = 32
     """The memory for conversations that have not been rated, in megabytes. The oldest expire."""
+    store_mb: int = 256
+    """The disk space for stored completions, in megabytes. The oldest are deleted; 0 stores none."""
     upload_mb: int = 200
     """The largest upload, in megabytes."""
 

@@ -17,7 +17,7 @@ from tutelage.text.messages import parse_messages
 
 
 class ChatRequest(TurnRequest):
-    ignored = BOOKKEEPING | {"prediction", "verbosity"}
+    ignored = BOOKKEEPING - {"store", "metadata"} | {"prediction", "verbosity"}
     unsupported = OTHER_SAMPLERS | {
         "functions": [[]],
         "function_call": ["none", "auto"],
@@ -36,6 +36,8 @@ class ChatRequest(TurnRequest):
     top_logprobs: int = Field(0, ge=0, le=20)
     response_format: Any = None
     reasoning_effort: str | None = None
+    store: bool = False
+    metadata: dict[str, Any] = {}
 
     @property
     def effort(self) -> str | None:
@@ -56,6 +58,8 @@ class Chat(Exchange):
         params = "messages", "response_format"
         replies = request.replies(llm, self._messages, params, request.response_format, limit, self._top, request.n)
         super().__init__("chatcmpl-", llm, request, replies)
+        if request.store:
+            self.stored_request = request.model_dump(mode="json", exclude_unset=True)
 
     def whole(self) -> Json:
         choices = [

@@ -1,6 +1,7 @@
 """Sends a response, whole or streamed, and aborts generation as soon as the client disconnects."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 
 from fastapi.responses import JSONResponse, Response
@@ -8,7 +9,6 @@ from starlette.types import Receive, Scope, Send
 
 from tutelage.server.errors import ApiError
 from tutelage.server.exchange import Exchange
-from tutelage.server.recent import ConversationCache
 from tutelage.server.worker import EngineWorker, Ticket
 
 SEND_TIMEOUT = 60  # seconds before a client that has stopped reading is dropped
@@ -20,9 +20,10 @@ _STREAM_HEADERS = [
 
 
 class Delivery(Response):
-    def __init__(self, exchange: Exchange, worker: EngineWorker, recent: ConversationCache) -> None:
+    def __init__(self, exchange: Exchange, worker: EngineWorker, keep: Callable[[Exchange], None]) -> None:
+        """`keep` runs before the last byte is sent, so the client can rate, continue or fetch the answer at once."""
         super().__init__()
-        self._ticket, self._exchange, self._worker, self._recent = Ticket(exchange), exchange, worker, recent
+        self._ticket, self._exchange, self._worker, self._keep = Ticket(exchange), exchange, worker, keep
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._worker.start(self._ticket)
@@ -51,14 +52,15 @@ class Delivery(Response):
         while not all(reply.finish in ("stop", "length") for reply in self._exchange.replies):
             await self._wait_for_update()
 
-    def _store(self) -> None:
-        """Runs before the last byte is sent, so that the client can rate or continue the answer at once."""
-        if conversation := self._exchange.conversation():
-            self._recent.add(self._exchange.id, conversation)
+    async def _conclude(self) -> None:
+        if self._exchange.stored_request:  # which waits for the disk
+            await asyncio.to_thread(self._keep, self._exchange)
+        else:
+            self._keep(self._exchange)
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         def finished() -> JSONResponse:
-            self._store()
+            self._keep(self._exchange)
             return JSONResponse(self._exchange.whole())
 
         try:
@@ -67,7 +69,7 @@ class Delivery(Response):
                 self._worker.start(self._ticket)
                 await self._wait_for_replies()
             large = sum(reply.tokens + len(reply.scored) for reply in self._exchange.replies) > 500
-            response = await asyncio.to_thread(finished) if large else finished()
+            response = await asyncio.to_thread(finished) if large or self._exchange.stored_request else finished()
         except ApiError as error:
             response = error.response()
         await response(scope, receive, send)
@@ -88,7 +90,7 @@ class Delivery(Response):
                             text += exchange.chunk(index, delta := reply.pieces.popleft())
                             unfinished -= bool(delta.finish)
                     if not unfinished:
-                        self._store()
+                        await self._conclude()
                         text += exchange.closing()
                 async with asyncio.timeout(SEND_TIMEOUT):
                     await send({"type": "http.response.body", "body": text.encode(), "more_body": bool(unfinished)})

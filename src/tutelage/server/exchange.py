@@ -27,6 +27,7 @@ class Exchange(ABC):
     """A stream is `opening`, a `chunk` for each delta, and `closing`. Without streaming, `whole` is called."""
 
     chunk_kind = ""  # the `object` of each streamed event
+    stored_request: Json | None = None  # the request, if it and its answer are to be kept on the disk
 
     def __init__(self, prefix: str, llm: LLM, request: GenerationRequest | None, replies: list[Reply]) -> None:
         """`request` is None for a route that never streams."""
