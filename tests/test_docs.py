@@ -80,13 +80,15 @@ def home(tiny, tmp_path_factory):
 
 
 class LargeModel(BaseHTTPRequestHandler):
-    """An endpoint, for teachers and judges."""
+    """An endpoint, for teachers, judges and --upstream."""
 
     def do_POST(self):
         self.rfile.read(int(self.headers["Content-Length"]))
         self.send_response(200)
+        self.send_header("Content-Type", "application/json")
         self.end_headers()
-        self.wfile.write(json.dumps({"choices": [{"message": {"content": "A"}, "finish_reason": "stop"}]}).encode())
+        choice = {"message": {"role": "assistant", "content": "A"}, "finish_reason": "stop"}
+        self.wfile.write(json.dumps({"id": "a", "model": "large", "choices": [choice]}).encode())
 
 
 @pytest.fixture

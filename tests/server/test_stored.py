@@ -7,7 +7,7 @@ from openai.types.chat import ChatCompletion
 from tiny import chat
 
 import tutelage
-from tutelage.server.completion_store import CompletionStore
+from tutelage.server.completion_store import CompletionStore, Selection
 
 
 def create(client, content, **fields):
@@ -71,7 +71,7 @@ def test_the_oldest_make_way_at_the_limit(tmp_path):
     for number, size in enumerate([9_000] * 20 + [60_000]):
         store.add({"messages": chat("x" * size)}, {"id": str(number), "model": "m"})
         assert store.path.stat().st_size <= 100_000
-    kept = [int(each.completion["id"]) for each in store.find("", {}, None, 100)]
+    kept = [int(each.completion["id"]) for each in store.find(Selection(), 100)]
     assert kept == list(range(20 - len(kept), 20)) and len(kept) >= 7
 
 

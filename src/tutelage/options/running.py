@@ -1,5 +1,6 @@
 """The options of the commands that use a model as it is."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -179,6 +180,8 @@ class ServeOptions(LoadOptions):
     """The folder for people's ratings, uploads and jobs. Default: the first model's own folder in workspaces/."""
     compare: str | None = None
     """A second model, which the page sets beside the first in blind comparisons."""
+    upstream: str | None = None
+    """An OpenAI-compatible API, such as https://api.openai.com/v1, whose calls to pass on and record."""
     cors: Sequence[str] = ()
     """A web site that may call the server from its visitors' browsers, such as https://app.example, or * for all."""
     max_queue: int = 256
@@ -186,7 +189,7 @@ class ServeOptions(LoadOptions):
     recent_mb: int = 32
     """The memory for conversations that have not been rated, in megabytes. The oldest expire."""
     store_mb: int = 256
-    """The disk space for stored completions, in megabytes. The oldest are deleted; 0 stores none."""
+    """The disk space for stored and recorded completions, in megabytes. The oldest are deleted; 0 stores none."""
     upload_mb: int = 200
     """The largest upload, in megabytes."""
 
@@ -195,3 +198,8 @@ class ServeOptions(LoadOptions):
             if not isinstance(getattr(self, name), str | None):  # the usual message would show the key
                 raise UserError(f"{flag(name)} must be text.")
         super().__post_init__()
+        if self.upstream is not None and not re.fullmatch(r"https?://[^/\s@?#]+[^\s@?#]*", self.upstream):
+            raise UserError(
+                "--upstream must be an address alone, such as https://api.openai.com/v1. "
+                "Its key goes in TUTELAGE_UPSTREAM_KEY."
+            )

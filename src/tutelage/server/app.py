@@ -2,8 +2,8 @@
 
 import mimetypes
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -33,9 +33,12 @@ from tutelage.server.models import ServedModels
 from tutelage.server.ratings import feedback_routes
 from tutelage.server.recent import ConversationCache
 from tutelage.server.stored import stored_routes
+from tutelage.server.traffic.gateway import PASSED_ROUTES, Gateway
+from tutelage.server.traffic.routes import traffic_routes
+from tutelage.server.traffic.upstream import Upstream
 from tutelage.server.worker import EngineWorker
 
-_ROUTES = "chat/completions, completions, responses, classify, models, feedback, files and fine_tuning/jobs"
+_ROUTES = "chat/completions, completions, responses, classify, models, feedback, files, fine_tuning/jobs and traffic"
 _WEB = Path(__file__).with_name("web")
 mimetypes.add_type("text/javascript", ".js")  # Windows' registry may say text/plain, which browsers refuse to run
 
@@ -46,27 +49,32 @@ def create_app(models: ServedModels, options: ServeOptions) -> ASGIApp:
     worker, keys = EngineWorker(BACKENDS[device].slots + options.max_queue, metrics), Keys(options)
     store = CompletionStore(models.workspace.folder, options.store_mb * 2**20)
     generation = Generation(models, worker, recent, store)
+    gateway = Gateway(Upstream(options.upstream, keys), models, generation, store) if options.upstream else None
     files = Files(models.workspace.folder)
     jobs = JobRunner(models.workspace.folder, files, models.tuned, options.device)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         with worker, models, jobs:
-            yield
+            async with gateway.running() if gateway else nullcontext():
+                yield
 
     async def generate(route: str, http: Request) -> Response:
         return await generation.respond(route, await read_body(http))
 
     failures = ApiError, UserError, HTTPException, RequestValidationError, Exception
     app = FastAPI(lifespan=lifespan, openapi_url=None, exception_handlers=dict.fromkeys(failures, _error_response))
-    for route in generation.routes:
-        app.add_route(route, partial(generate, route), ["POST"])
+    handlers: dict[str, Callable[[str, Request], Awaitable[Response]]] = dict.fromkeys(generation.routes, generate)
+    handlers |= dict.fromkeys(PASSED_ROUTES, gateway.respond) if gateway else {}
+    for route, handler in handlers.items():
+        app.add_route(route, partial(handler, route), ["POST"])
     app.include_router(_lookup_routes(models, recent), prefix="/v1")
     app.include_router(feedback_routes(models, recent, keys), prefix="/v1/feedback")
     admin = [Depends(keys.require_admin)]
     app.include_router(file_routes(files, options.upload_mb), prefix="/v1/files", dependencies=admin)
     app.include_router(job_routes(jobs, files, models), prefix="/v1", dependencies=admin)
     app.include_router(stored_routes(store, recent), prefix="/v1/chat/completions", dependencies=admin)
+    app.include_router(traffic_routes(gateway, store, files, models), prefix="/v1/traffic", dependencies=admin)
     app.mount("/web", StaticFiles(directory=_WEB))
 
     @app.get("/")

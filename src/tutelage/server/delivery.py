@@ -42,6 +42,15 @@ class Delivery(Response):
             disconnect.cancel()
             self._worker.end(self._ticket)
 
+    async def complete(self) -> None:
+        """Finish the replies with no client to send them to. A full queue is waited out."""
+        await self._worker.wait_for_room(len(self._exchange.replies))
+        try:
+            self._worker.start(self._ticket)
+            await self._wait_for_rounds()
+        finally:
+            self._worker.end(self._ticket)
+
     async def _wait_for_update(self) -> None:
         await self._ticket.updated.wait()
         self._ticket.updated.clear()
@@ -51,6 +60,12 @@ class Delivery(Response):
     async def _wait_for_replies(self) -> None:
         while not all(reply.finish in ("stop", "length") for reply in self._exchange.replies):
             await self._wait_for_update()
+
+    async def _wait_for_rounds(self) -> None:
+        await self._wait_for_replies()
+        while self._exchange.next_round():
+            self._worker.start(self._ticket)
+            await self._wait_for_replies()
 
     async def _conclude(self) -> None:
         if self._exchange.stored_request:  # which waits for the disk
@@ -64,10 +79,7 @@ class Delivery(Response):
             return JSONResponse(self._exchange.whole())
 
         try:
-            await self._wait_for_replies()
-            while self._exchange.next_round():
-                self._worker.start(self._ticket)
-                await self._wait_for_replies()
+            await self._wait_for_rounds()
             large = sum(reply.tokens + len(reply.scored) for reply in self._exchange.replies) > 500
             response = await asyncio.to_thread(finished) if large or self._exchange.stored_request else finished()
         except ApiError as error:

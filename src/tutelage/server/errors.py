@@ -8,7 +8,7 @@ from fastapi.responses import JSONResponse
 
 from tutelage.errors import ContextOverflow, UserError
 
-_KINDS = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_KINDS = {429: "rate_limit_error", **dict.fromkeys([500, 502, 503, 508], "server_error")}
 
 
 class ApiError(Exception):

@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tutelage.options import ServeOptions
 from tutelage.server.errors import ApiError
 
+UPSTREAM_KEY_VARIABLE = "TUTELAGE_UPSTREAM_KEY"  # not OPENAI_API_KEY, which must not go to whatever address is named
 _PUBLIC_PATHS = re.compile(r"/|/health|/web/[\w.]+")  # these hold no user data, and need no key
 _SECURITY_HEADERS = {
     "content-security-policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
@@ -86,7 +87,8 @@ class HeadersMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def stamped(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).update(_SECURITY_HEADERS | {"x-request-id": f"req_{uuid.uuid4().hex}"})
+                (headers := MutableHeaders(scope=message)).update(_SECURITY_HEADERS)
+                headers.setdefault("x-request-id", f"req_{uuid.uuid4().hex}")  # an upstream's own is kept
                 self._report(message["status"])
             await send(message)
 

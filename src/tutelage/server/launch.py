@@ -13,6 +13,7 @@ from tutelage.options import ServeOptions
 from tutelage.server.app import create_app
 from tutelage.server.guard import Keys, is_loopback
 from tutelage.server.models import ServedModels
+from tutelage.server.traffic.routing import RoutingFile
 
 GRACE_SECONDS = 30  # for answers in progress, after Ctrl-C or SIGTERM
 
@@ -25,6 +26,8 @@ def serve(given: Sequence[str | Path], options: ServeOptions, reporter: Reporter
         url = f"http://{host}:{listener.getsockname()[1]}"
         for llm in models.all():
             reporter.say(f"Serving {llm.name} ({llm.description}).")
+        if options.upstream:
+            reporter.say(_upstream_notice(options, models.workspace.folder))
         reporter.say(
             f"Chat and rate at {url}/ ; ratings go to {models.workspace.folder}. For an OpenAI client:\n"
             f"  export OPENAI_BASE_URL={url}/v1 OPENAI_API_KEY={'<your key>' if Keys(options).required else 'unused'}"
@@ -34,6 +37,18 @@ def serve(given: Sequence[str | Path], options: ServeOptions, reporter: Reporter
         )
         with suppress(KeyboardInterrupt):
             uvicorn.Server(config).run([listener])
+
+
+def _upstream_notice(options: ServeOptions, workspace: Path) -> str:
+    notice = f"Requests for any other model are passed on to {options.upstream}."
+    if (routing := RoutingFile(workspace).routing).mode == "take_over":
+        notice += f" {routing.model} has taken over those for {routing.replaces or 'every chat model'}."
+    if not options.store_mb:
+        return f"{notice} They are not recorded."
+    return (
+        f"{notice}\nTheir messages and answers are RECORDED in {workspace}, up to {options.store_mb:,} MB. "
+        "DELETE /v1/traffic erases them, and --store-mb 0 records none."
+    )
 
 
 def _listen(options: ServeOptions) -> socket.socket:

@@ -45,33 +45,6 @@ class ResponseRequest(TurnRequest):
     def effort(self) -> str | None:
         return self.reasoning.effort
 
-    def messages(self, recent: ConversationCache) -> list[Message]:
-        """The input as chat messages: reasoning and function_call items are merged into the assistant's message."""
-        turns: list[Any] = []
-        thought = ""
-        items = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
-        for item in _resolved(items, recent):
-            match item.get("type", "message") if isinstance(item, dict) else None:
-                case "message":
-                    turns.append({key: item.get(key) for key in ("role", "content")})
-                case "function_call":
-                    if not (turns and turns[-1]["role"] == "assistant"):
-                        turns.append({"role": "assistant"})
-                    call = {"id": item.get("call_id"), "name": item.get("name"), "arguments": item.get("arguments")}
-                    turns[-1].setdefault("tool_calls", []).append(call)
-                case "function_call_output":
-                    turns.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output")})
-                case "reasoning":
-                    thought = _thought_in(item)
-                    continue
-                case other:
-                    kinds = "message, function_call, function_call_output, reasoning or item_reference"
-                    raise UserError(f"An item's type must be {kinds}, not {other!r}.")
-            if thought and turns[-1]["role"] == "assistant":
-                turns[-1]["reasoning_content"] = thought
-            thought = ""
-        return parse_messages(turns) if turns else []
-
     def fitted(self, llm: LLM, messages: list[Message], tools: list[Tool] | None) -> list[Message]:
         """With truncation `auto`, drop the oldest user turns and their answers until the rest fits."""
         if self.truncation == "disabled" or llm.engine.shifts_context:
@@ -89,6 +62,34 @@ class ResponseRequest(TurnRequest):
         encoder = self.encoder(llm)
         first = bisect_left(rounds, True, key=fits)
         return starting_at(rounds[min(first, len(rounds) - 1)])
+
+
+def items_as_messages(given: str | list[Any], recent: ConversationCache) -> list[Message]:
+    """Items as chat messages: reasoning and function_call items are merged into the assistant's message."""
+    turns: list[Any] = []
+    thought = ""
+    items = [{"role": "user", "content": given}] if isinstance(given, str) else given
+    for item in _resolved(items, recent):
+        match item.get("type", "message") if isinstance(item, dict) else None:
+            case "message":
+                turns.append({key: item.get(key) for key in ("role", "content")})
+            case "function_call":
+                if not (turns and turns[-1]["role"] == "assistant"):
+                    turns.append({"role": "assistant"})
+                call = {"id": item.get("call_id"), "name": item.get("name"), "arguments": item.get("arguments")}
+                turns[-1].setdefault("tool_calls", []).append(call)
+            case "function_call_output":
+                turns.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output")})
+            case "reasoning":
+                thought = _thought_in(item)
+                continue
+            case other:
+                kinds = "message, function_call, function_call_output, reasoning or item_reference"
+                raise UserError(f"An item's type must be {kinds}, not {other!r}.")
+        if thought and turns[-1]["role"] == "assistant":
+            turns[-1]["reasoning_content"] = thought
+        thought = ""
+    return parse_messages(turns) if turns else []
 
 
 def _resolved(items: list[Any], recent: ConversationCache) -> Iterator[Any]:

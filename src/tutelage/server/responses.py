@@ -10,7 +10,7 @@ from tutelage.errors import UserError
 from tutelage.server.errors import ApiError, as_bad_request
 from tutelage.server.exchange import Exchange, Json, event
 from tutelage.server.recent import Conversation, ConversationCache
-from tutelage.server.response_request import ResponseRequest
+from tutelage.server.response_request import ResponseRequest, items_as_messages
 
 
 class Response(Exchange):
@@ -22,7 +22,7 @@ class Response(Exchange):
             self._history = [*earlier.messages[instructed:], *earlier.answers]
         with as_bad_request("input"):
             system = [{"role": "system", "content": request.instructions}] if request.instructions else []
-            if not (messages := system + self._history + request.messages(recent)):
+            if not (messages := system + self._history + items_as_messages(request.input, recent)):
                 raise UserError("input is empty.")
             self._messages = request.fitted(llm, messages, self._tools)
         top = (

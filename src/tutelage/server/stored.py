@@ -1,11 +1,12 @@
 """/v1/chat/completions, other than making one: lists, reads, labels and deletes those that are stored."""
 
 import asyncio
+from dataclasses import replace
 
 from fastapi import APIRouter, Request
 
 from tutelage.server.body import Body, Metadata, read_body
-from tutelage.server.completion_store import CompletionStore
+from tutelage.server.completion_store import CompletionStore, Selection
 from tutelage.server.exchange import Json
 from tutelage.server.pagination import Limit, Order, metadata_filter, page, paginate
 from tutelage.server.recent import ConversationCache
@@ -21,8 +22,9 @@ def stored_routes(store: CompletionStore, recent: ConversationCache) -> APIRoute
     @router.get("")
     def list_stored(http: Request, model: str = "", after: str = "", limit: Limit = 20, order: Order = "asc") -> Json:
         """After a completion that is gone, the list starts again, so a client can delete them as it goes."""
-        metadata = metadata_filter(http.query_params)
-        found = store.find(model, metadata, store.number_of(after), limit + 1, newest_first=order == "desc")
+        selection, cursor = Selection(model, metadata_filter(http.query_params)), store.number_of(after)
+        selection = replace(selection, after=cursor) if order == "asc" else replace(selection, before=cursor)
+        found = store.find(selection, limit + 1, newest_first=order == "desc")
         return page([stored.completion for stored in found], limit)
 
     @router.get("/{key}")

@@ -41,7 +41,7 @@ class EngineWorker:
         self._next_flush = 0.0
 
     def __enter__(self) -> None:
-        self._loop = asyncio.get_running_loop()
+        self.loop = asyncio.get_running_loop()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
@@ -52,9 +52,12 @@ class EngineWorker:
     def check_room(self, replies: int) -> None:
         if replies > self._capacity:
             raise ApiError(400, f"This server takes at most {self._capacity} choices at once. Raise --max-queue.", "n")
-        taken = sum(not reply.finish for ticket in self._admitted for reply in ticket.exchange.replies)
-        if taken + replies > self._capacity:
+        if self._taken() + replies > self._capacity:
             raise ApiError(429, "The server's queue is full. Try again shortly.", code="rate_limit_exceeded")
+
+    async def wait_for_room(self, replies: int) -> None:
+        while (taken := self._taken()) and taken + replies > self._capacity:
+            await asyncio.sleep(0.1)
 
     def start(self, ticket: Ticket) -> None:
         """A request is admitted once: the later rounds of its replies are never refused."""
@@ -67,6 +70,9 @@ class EngineWorker:
         """Release a request's slots and KV cache, whether or not it has finished."""
         self._admitted.discard(ticket)
         self._commands.put((ticket, False))
+
+    def _taken(self) -> int:
+        return sum(not reply.finish for ticket in self._admitted for reply in ticket.exchange.replies)
 
     def _run(self) -> None:
         while self._drain_commands():
@@ -112,7 +118,7 @@ class EngineWorker:
                 elif reply.finish or ticket.exchange.stream:
                     self._pending_wakeups.add(ticket.updated)
         if self._pending_wakeups and (now := time.perf_counter()) >= self._next_flush:
-            self._loop.call_soon_threadsafe(_wake, self._pending_wakeups)
+            self.loop.call_soon_threadsafe(_wake, self._pending_wakeups)
             self._pending_wakeups, self._next_flush = set(), now + FLUSH_INTERVAL
 
     def _cancel(self, ticket: Ticket) -> None:
@@ -126,7 +132,7 @@ class EngineWorker:
         cause = failure if isinstance(failure, UserError) else "The server's log has the cause."
         ticket.error = ApiError(400 if isinstance(failure, SchemaError) else 500, f"Generation failed. {cause}")
         self._cancel(ticket)
-        self._loop.call_soon_threadsafe(ticket.updated.set)
+        self.loop.call_soon_threadsafe(ticket.updated.set)
 
 
 def _wake(readers: set[asyncio.Event]) -> None:

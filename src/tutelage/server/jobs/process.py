@@ -8,13 +8,15 @@ from pathlib import Path
 
 import psutil
 
+from tutelage.server.guard import UPSTREAM_KEY_VARIABLE
+
 NICENESS = 10  # added to the server's own, so that answers come first
 STOP_SECONDS = 30  # for the step in progress to end, and its checkpoint to be saved
 
 
 def start(arguments: list[str], output: Path) -> subprocess.Popen[bytes]:
     """Run `tutelage` in a process group of its own, since Ctrl-C and then `stop` would interrupt its last save."""
-    keys = "TUTELAGE_API_KEY", "TUTELAGE_ADMIN_KEY"
+    keys = "TUTELAGE_API_KEY", "TUTELAGE_ADMIN_KEY", UPSTREAM_KEY_VARIABLE
     environment = {name: value for name, value in os.environ.items() if name not in keys}
     with output.open("ab") as log:
         child = subprocess.Popen(
