@@ -175,7 +175,7 @@ class ServeOptions(LoadOptions):
     api_key: str | None = field(default=None, repr=False)
     """The key that clients must send. Default: TUTELAGE_API_KEY. Without one, any key is accepted."""
     admin_key: str | None = field(default=None, repr=False)
-    """The key for everyone's feedback, stored completions, files and jobs. Default: TUTELAGE_ADMIN_KEY."""
+    """The key for everyone's feedback, stored completions, files, jobs and batches. Default: TUTELAGE_ADMIN_KEY."""
     workspace: str | Path | None = None
     """The folder for people's ratings, uploads and jobs. Default: the first model's own folder in workspaces/."""
     compare: str | None = None

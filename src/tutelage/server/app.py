@@ -19,9 +19,11 @@ from starlette.types import ASGIApp
 from tutelage.backends import BACKENDS, choose_device
 from tutelage.errors import UserError
 from tutelage.options import ServeOptions
+from tutelage.server.batches.routes import batch_routes
+from tutelage.server.batches.runner import BatchRunner
 from tutelage.server.body import read_body
 from tutelage.server.completion_store import CompletionStore
-from tutelage.server.errors import ApiError
+from tutelage.server.errors import ApiError, as_api_error
 from tutelage.server.exchange import Json
 from tutelage.server.files import Files, file_routes
 from tutelage.server.generation import Generation
@@ -38,7 +40,7 @@ from tutelage.server.traffic.routes import traffic_routes
 from tutelage.server.traffic.upstream import Upstream
 from tutelage.server.worker import EngineWorker
 
-_ROUTES = "chat/completions, completions, responses, classify, models, feedback, files, fine_tuning/jobs and traffic"
+_ROUTES = "chat/completions, completions, responses, classify, models, feedback, files, fine_tuning, batches, traffic"
 _WEB = Path(__file__).with_name("web")
 mimetypes.add_type("text/javascript", ".js")  # Windows' registry may say text/plain, which browsers refuse to run
 
@@ -52,10 +54,11 @@ def create_app(models: ServedModels, options: ServeOptions) -> ASGIApp:
     gateway = Gateway(Upstream(options.upstream, keys), models, generation, store) if options.upstream else None
     files = Files(models.workspace.folder)
     jobs = JobRunner(models.workspace.folder, files, models.tuned, options.device)
+    batches = BatchRunner(models.workspace.folder, files, generation)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        with worker, models, jobs:
+        with worker, models, jobs, batches:
             async with gateway.running() if gateway else nullcontext():
                 yield
 
@@ -75,6 +78,7 @@ def create_app(models: ServedModels, options: ServeOptions) -> ASGIApp:
     app.include_router(job_routes(jobs, files, models), prefix="/v1", dependencies=admin)
     app.include_router(stored_routes(store, recent), prefix="/v1/chat/completions", dependencies=admin)
     app.include_router(traffic_routes(gateway, store, files, models), prefix="/v1/traffic", dependencies=admin)
+    app.include_router(batch_routes(batches, files, generation.routes), prefix="/v1/batches", dependencies=admin)
     app.mount("/web", StaticFiles(directory=_WEB))
 
     @app.get("/")
@@ -98,8 +102,6 @@ def create_app(models: ServedModels, options: ServeOptions) -> ASGIApp:
 
 async def _error_response(request: Request, error: Exception) -> Response:
     match error:
-        case ApiError():
-            return error.response()
         case HTTPException():
             hint = f"Under /v1 this server has {_ROUTES}."
             message = f"{error.detail}: {request.method} {request.url.path}. {hint}"
@@ -107,7 +109,7 @@ async def _error_response(request: Request, error: Exception) -> Response:
         case RequestValidationError():
             param, reason = str(error.errors()[0]["loc"][-1]), error.errors()[0]["msg"]
             return ApiError(400, f"{param}: {reason}.", param).response()
-    return ApiError(500, str(error) if isinstance(error, UserError) else "The server's log has the cause.").response()
+    return as_api_error(error).response()
 
 
 def _lookup_routes(models: ServedModels, recent: ConversationCache) -> APIRouter:

@@ -23,6 +23,13 @@ class ApiError(Exception):
         return JSONResponse(self.body, self.status, {"Retry-After": "1"} if self.status in (429, 503) else None)
 
 
+def as_api_error(error: Exception) -> ApiError:
+    """The text of an unexpected error is for the log alone."""
+    if isinstance(error, ApiError):
+        return error
+    return ApiError(500, str(error) if isinstance(error, UserError) else "The server's log has the cause.")
+
+
 @contextmanager
 def as_bad_request(param: str) -> Iterator[None]:
     """Turns a UserError raised in the block into a 400 whose `param` is this request field."""

@@ -14,7 +14,7 @@ from tutelage.methods.defaults import resolve
 from tutelage.options import Device, flag
 from tutelage.server.background import Background
 from tutelage.server.catalog import Catalog
-from tutelage.server.errors import ApiError
+from tutelage.server.errors import ApiError, as_api_error
 from tutelage.server.exchange import Json
 from tutelage.server.files import Files
 from tutelage.server.jobs import process
@@ -56,9 +56,9 @@ class JobRunner(Background):
                 if self._train(job, folder := self.folder_of(job)):
                     self._succeed(job, folder)
             except Exception as error:  # one job's failure must not hold up the queue
-                if not (expected := isinstance(error, UserError | ApiError)):
+                if not isinstance(error, UserError | ApiError):
                     _log.exception("%s failed", job["id"])
-                self._fail(job, str(error) if expected else "The server's log has the cause.")
+                self._fail(job, str(as_api_error(error)))
         return True
 
     def _train(self, job: Json, folder: JobFolder) -> bool:
