@@ -125,6 +125,13 @@ def test_cors_opens_the_server_to_the_named_site_alone(serve, server):
     assert allowed(http, "https://other.example") == allowed(server.http, "https://app.example") == (False, 403)
 
 
+def test_a_site_that_cors_lets_in_is_no_admin(serve):
+    server = serve([], cors="*")
+    for path in "files", "fine_tuning/jobs", "batches", "chat/completions", "traffic":
+        origins = "https://app.example", server.url
+        assert [server.http.get(f"/v1/{path}", headers={"Origin": each}).status_code for each in origins] == [403, 200]
+
+
 @settings(max_examples=150)
 @given(st.sampled_from(list(BODIES)), st.data())
 def test_no_value_in_any_field_is_a_5xx(server, route, data):

@@ -30,9 +30,9 @@ PAIRS = [
 
 
 @pytest.fixture(autouse=True)
-def usual_priority(monkeypatch):
+def nearly_usual_priority(monkeypatch):
     """Beside other tests, a job of low priority would hardly run."""
-    monkeypatch.setattr("tutelage.server.jobs.process.NICENESS", 0)
+    monkeypatch.setattr("tutelage.server.jobs.process.NICENESS", 1)
 
 
 def upload(client, rows, name="rows.jsonl"):
@@ -241,6 +241,7 @@ def test_a_cancelled_job_is_stopped_and_a_failed_one_says_why(serve):
     client.files.delete(lost.training_file)
     wait_for(lambda: jobs.retrieve(first.id).status == "running")
     process = trainer(server.workspace, first)
+    assert process.nice() == min(psutil.Process().nice() + 1, 19)
     assert server.http.delete(f"/v1/fine_tuning/jobs/{first.id}").status_code == 409
     jobs.cancel(first.id)
     assert lost.training_file in finished(client, lost).error.message

@@ -47,7 +47,10 @@ class Keys:
         return _bears(headers, self._admin) or not (self._api or self._admin)
 
     async def require_admin(self, http: Request) -> None:
-        if not self.allow_admin(http.headers):
+        """Even on a server with no key, a site that --cors lets in is no admin."""
+        own_site = f"http://{http.headers.get('host')}"
+        is_foreign = http.headers.get("origin", own_site) != own_site
+        if not (_bears(http.headers, self._admin) if is_foreign else self.allow_admin(http.headers)):
             raise ApiError(403, "This needs the server's --admin-key.", code="admin_key_required")
 
 
