@@ -124,6 +124,17 @@ def per_head_linear(x: Tensor, weight: Tensor) -> Tensor:
     return torch.einsum("thi,hoi->tho", x, weight.to(x.dtype))
 
 
+def multi_lora(x: Tensor, y: Tensor, a: Tensor, b: Tensor, ids: Tensor) -> Tensor:
+    """y[t] += x[t] a[i] b[i], where i = ids[t], or nothing where that is -1. y may be changed in place.
+
+    a is [adapters, inputs, rank] and b [adapters, rank, outputs], both padded with zeros.
+    """
+    for index in range(len(a)):
+        rows = (ids[: len(x)] == index).nonzero()[:, 0]
+        y[rows] += x[rows] @ a[index, : x.shape[1]].to(x.dtype) @ b[index, :, : y.shape[1]].to(x.dtype)
+    return y
+
+
 class Routing(NamedTuple):
     experts: Tensor  # [T, K]: each token's top K
     weights: Tensor  # [T, K]

@@ -40,6 +40,7 @@ class Request:
     stop_ids: frozenset[int] = frozenset()
     top_logprobs: int | None = None  # how many alternatives come with each log-probability; None for neither
     score_from: int | None = None
+    adapter: int = -1  # which of a `MultiLoRA` model's adapters, or none
     cached_tokens: int = 0  # set by the engine: the prompt's tokens that were in the cache
     failure: Exception | None = None  # set by the engine, with an output whose finish is "error"
 
@@ -65,11 +66,13 @@ class Engine:
         window: int | None = None,
         speculate: bool = True,
         draft: Transformer | None = None,
+        adapter_ids: np.ndarray | None = None,
     ) -> None:
         """Up to `slots` requests run together. A step takes at most `step_tokens`, so long prompts are chunked.
 
         The device's backend has the defaults of these sizes. With a `window`, that is the context, and a longer request
         is shifted. A model with recurrent layers does not `speculate`, since a state cannot be rolled back.
+        `adapter_ids` is the buffer from which a `MultiLoRA` model reads the adapter of each row of a step.
         """
         runner, backend = _runner_for(model), model.backend
         slots, step_tokens = slots or backend.slots, step_tokens or backend.step_tokens
@@ -88,6 +91,7 @@ class Engine:
                 )
             self.max_seq_len = window - window % PAGE
         self.model, self.shifts_context = model, bool(window)
+        self._adapter_ids = adapter_ids
         self.vocab_size = model.config.vocab_size
         self.scheduler = Scheduler(cache, slots, self.max_seq_len, step_tokens, model.config.long_rope_after)
         self._runner: Runner = runner(model, self.scheduler)
@@ -121,7 +125,7 @@ class Engine:
         if not (prompt and 0 <= min(prompt) <= max(prompt) < self.vocab_size):
             raise ValueError("a prompt must have tokens, all of them in the model's vocabulary")
         tokens = list(prompt) if request.sampler else prompt[:-1]
-        sequence = self.scheduler.truncate(Sequence(tokens, (request.score_from or len(prompt)) - 1))
+        sequence = self.scheduler.truncate(Sequence(tokens, (request.score_from or len(prompt)) - 1, request.adapter))
         self._sequences[request], self._requests[sequence] = sequence, request
         self.scheduler.waiting.append(sequence)
 
@@ -172,6 +176,9 @@ class Engine:
             move_pages(self.model, self._runner, moves, self.scheduler.stride, self.max_seq_len)
         if self.scheduler.copies:
             copy_states(self._runner, self.scheduler.copies)
+        if self._adapter_ids is not None:
+            ids = np.repeat([span.sequence.adapter for span in spans], [span.stop - span.start for span in spans])
+            self._adapter_ids[: len(ids)] = ids
         self._runner.run(spans)
         return spans
 

@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from functools import cached_property, partial
 from typing import Any
 
@@ -22,6 +23,7 @@ from tutelage.formats.hf_model import announce_text_only, check_head, load_confi
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import Model, Source, locate
 from tutelage.formats.quantized import stored_bits
+from tutelage.models.multi_lora import Updates, add_adapters
 from tutelage.models.quant.rounding import BITS
 from tutelage.models.transformer import Transformer
 from tutelage.options import LoadOptions, Thinking, is_on
@@ -42,7 +44,10 @@ class LLM:
     Any number of threads and unfinished streams may use it at once: each step advances every reply.
     """
 
-    def __init__(self, model: Model, options: LoadOptions, reporter: Reporter) -> None:
+    def __init__(
+        self, model: Model, options: LoadOptions, reporter: Reporter, adapters: Sequence[Updates] = ()
+    ) -> None:
+        """`adapters` are kept beside the weights, for `with_adapter`."""
         source = locate(model)
         check_head(source, scalar=False)
         self.name, self.source, self.reporter = source.short_name, source, reporter
@@ -60,10 +65,23 @@ class LLM:
         draft = self._draft(locate(options.draft), options.quant, precision) if options.draft else None
         weights, self.quant = self._weights(source, options.quant, precision)
         cache_bytes, speculate = options.cache_mb and options.cache_mb * 2**20, options.speculation == "on"
-        self.engine = Engine(weights, cache_bytes, window=options.window, speculate=speculate, draft=draft)
+        ids = add_adapters(weights, adapters, exact=self.quant == "none").numpy() if adapters else None
+        self.engine = Engine(
+            weights, cache_bytes, window=options.window, speculate=speculate, draft=draft, adapter_ids=ids
+        )
+        self._adapter, self._thinking = -1, is_on(options.thinking)
         self._defaults = load_sampling(source)
         self._live: dict[Request, Reply] = {}
         self._lock = threading.RLock()
+
+    def with_adapter(self, index: int, source: Source, encoder: ChatEncoder) -> "LLM":
+        """One of the adapters as a model of its own, on this engine. A step of either advances the replies of both."""
+        view = copy(self)
+        view.name, view.source, view.encoder = source.short_name, source, encoder.with_thinking(self._thinking)
+        view._adapter, view._defaults = index, load_sampling(source)
+        for cached in "grammars", "constraint", "classifier":
+            vars(view).pop(cached, None)
+        return view
 
     def _weights(self, source: Source, wanted: str, precision: str) -> tuple[Transformer, str]:
         """The model on its device, and the name of its quantization or precision."""
@@ -223,7 +241,7 @@ class LLM:
         room = engine.model.config.max_seq_len if engine.shifts_context else max(1, engine.max_seq_len - len(prompt))
         engine.check_fits(len(prompt), limit or 1, scored=bool(score_from))
         sampler.observe(prompt)
-        return Request(prompt, sampler, limit or room, self.encoder.stop_ids, top, score_from)
+        return Request(prompt, sampler, limit or room, self.encoder.stop_ids, top, score_from, self._adapter)
 
     @cached_property
     def grammars(self) -> Grammars:

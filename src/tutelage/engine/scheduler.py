@@ -23,6 +23,7 @@ from tutelage.packing import PAGE, round_up
 class Sequence:
     tokens: list[int]
     wanted: int  # the first position whose logits are still needed; a prefix-cache hit must end before it
+    adapter: int = -1  # of a model with several. The same tokens have other keys under each
     computed: int = 0
     reused: int | None = None  # how many tokens the prefix cache had when the sequence first ran
     dropped: int = 0  # tokens dropped by context shifts
@@ -179,7 +180,8 @@ class Scheduler:
         if self.running:  # wait a step for a prefill in progress, if its pages can then be shared
             last, following = self.running[-1], self.waiting[0]
             end = last.computed - last.computed % PAGE + PAGE
-            if end <= following.wanted and last.tokens[:end] == following.tokens[:end]:
+            same = last.adapter == following.adapter and last.tokens[:end] == following.tokens[:end]
+            if end <= following.wanted and same:
                 return False
         sequence = self.waiting.popleft()
         sequence.slot = self._free_slots.pop()
@@ -200,7 +202,7 @@ class Scheduler:
 
     def _resume(self, sequence: Sequence) -> None:
         """Start a sequence from its longest prefix that is still cached in all three pools."""
-        keys = sequence.keys = [b"long" * sequence.long]
+        keys = sequence.keys = [f"{sequence.long} {sequence.adapter}".encode()]
         while len(keys) * PAGE <= sequence.wanted and self.pool.has(key := sequence.next_key()):
             keys.append(key)
         known = count = len(keys) - 1

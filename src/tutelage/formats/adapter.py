@@ -94,6 +94,24 @@ class Adapter:
                 )
         return weights
 
+    def updates(self) -> dict[str, tuple[Tensor, Tensor]] | None:
+        """A and the scaled B, by each module's bare name. None if the adapter holds anything else, as DoRA does."""
+        if self._whole or any(parts.keys() != {"lora_A", "lora_B"} for parts in self._parts.values()):
+            return None
+        with open_tensors(self._source.weights(ADAPTER_WEIGHTS)) as file:
+            found = {
+                module: [file.get_tensor(keys[part]).float() for part in ("lora_A", "lora_B")]
+                for module, keys in self._parts.items()
+            }
+        return {bare(module): (a, b * self._scale(module, len(a))) for module, (a, b) in found.items()}
+
+    def _scale(self, module: str, rank: int) -> float:
+        """alpha / r. rsLoRA (Kalajdzievski, 2023) divides by sqrt(r) instead."""
+        patterns = self._config.get("alpha_pattern") or {}
+        matching = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
+        alpha = next(matching, self._config.get("lora_alpha", 8))
+        return alpha / (math.sqrt(rank) if self._config.get("use_rslora") else rank)
+
     def _read(self, key: str) -> Tensor:
         with open_tensors(self._source.weights(ADAPTER_WEIGHTS)) as file:
             return file.get_tensor(key)
@@ -115,13 +133,9 @@ class Adapter:
             raise UserError(f"the tensors of {module} in {ADAPTER_WEIGHTS} do not fit its base") from None
 
     def _updated(self, module: str, weight: Tensor, parts: dict[str, Tensor]) -> Tensor:
-        """W + (alpha / r) B A (Hu et al., 2021, eq. 3). rsLoRA (Kalajdzievski, 2023) divides by sqrt(r) instead."""
-        a, b, patterns = parts["lora_A"], parts["lora_B"], self._config.get("alpha_pattern") or {}
-        matching = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
-        alpha = next(matching, self._config.get("lora_alpha", 8))
-        weight = torch.addmm(
-            weight, b, a, alpha=alpha / (math.sqrt(len(a)) if self._config.get("use_rslora") else len(a))
-        )
+        """W + (alpha / r) B A (Hu et al., 2021, eq. 3)."""
+        a, b = parts["lora_A"], parts["lora_B"]
+        weight = torch.addmm(weight, b, a, alpha=self._scale(module, len(a)))
         if self._config.get("use_dora"):  # DoRA (Liu et al., 2024, eq. 5) gives each output's row a trained length
             weight *= (parts["lora_magnitude_vector"] / weight.norm(dim=1))[:, None]
         return weight

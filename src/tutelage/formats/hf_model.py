@@ -27,6 +27,7 @@ from tutelage.formats.tensors import open_tensors, write_one_by_one
 from tutelage.hardware import return_free_memory
 from tutelage.models.family import Family
 from tutelage.models.linear import Convert, DenseLinear, Linear, named_linears
+from tutelage.models.multi_lora import Updates
 from tutelage.models.transformer import Transformer
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -147,6 +148,23 @@ def load_model(source: Source, convert: Convert | None = None, *, mapped: bool =
                 if convert and isinstance(module := model.get_submodule(ours), Linear):
                     model.set_submodule(ours, convert(ours, module))
     return model.eval()
+
+
+def load_updates(source: Source) -> Updates | None:
+    """An adapter's A and B for each of its base's linears. None if it is anything more, and so has to be merged."""
+    assert source.base
+    config, family = load_config(source), load_family(source)
+    if config != load_config(source.base) or not (stored := Adapter(source, family).updates()):
+        return None
+    model = Transformer(config)  # for its shapes: matrices that are never written take no memory
+    linears, updates = dict(named_linears(model.layers, "layers.")), Updates()
+    for place in layout(family, model):
+        if bare(place.name) in stored and set(place.ours) <= linears.keys():
+            (a, b), outputs = stored.pop(bare(place.name)), [linears[ours].outputs for ours in place.ours]
+            if (a.shape[1:], b.shape) != ((linears[place.ours[0]].inputs,), (sum(outputs), len(a))):
+                return None
+            updates |= {ours: (a, part) for ours, part in zip(place.ours, b.split(outputs), strict=True)}
+    return None if stored else updates
 
 
 def _open_weights(source: Source, stack: ExitStack, mapped: bool) -> Weights:

@@ -1,5 +1,6 @@
 """Loads and saves the tokenizer, chat template and stop tokens of a Hugging Face model folder."""
 
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,11 @@ from tutelage.text.tokenizer import Tokenizer
 
 _NAMED = "bos_token", "eos_token", "pad_token", "unk_token"
 
+TokenizerCache = dict[str, Tokenizer]  # by a hash of their files
 
-def load_encoder(source: Source) -> ChatEncoder:
+
+def load_encoder(source: Source, cache: TokenizerCache | None = None) -> ChatEncoder:
+    """Encoders that are loaded with one `cache` share equal tokenizers, each of which takes tens of megabytes."""
     config, generation = read_json(source.file("config.json")), read_json(source.file("generation_config.json"))
     settings = read_json(source.file("special_tokens_map.json")) | read_json(source.file("tokenizer_config.json"))
     try:
@@ -49,7 +53,11 @@ def load_encoder(source: Source) -> ChatEncoder:
         template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
     if source.file("chat_template.jinja").is_file():
         template = source.file("chat_template.jinja").read_text("utf-8-sig")
-    return ChatEncoder(Tokenizer(backend, settings | named), template, stops)
+    tokenizer = Tokenizer(backend, settings | named)
+    if cache is not None:
+        facts = repr((tokenizer.settings, listed, config.get("model_type"))).encode()
+        tokenizer = cache.setdefault(sha256(source.file("tokenizer.json").read_bytes() + facts).hexdigest(), tokenizer)
+    return ChatEncoder(tokenizer, template, stops)
 
 
 def save_encoder(

@@ -32,7 +32,7 @@ class Metrics:
             Gauge(f"tutelage_{name}", meaning, registry=registry).set_function(read)
 
         def over_models(read: Callable[[Scheduler], int]) -> Callable[[], float]:
-            return lambda: sum(read(llm.engine.scheduler) for llm in [*models.all(), *models.tuned.loaded()])
+            return lambda: sum(map(read, {llm.engine.scheduler for llm in [*models.all(), *models.tuned.loaded()]}))
 
         for name, (meaning, read) in _SCHEDULER_GAUGES.items():
             gauge(name, meaning, over_models(read))

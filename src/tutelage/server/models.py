@@ -10,6 +10,7 @@ from typing import Any
 
 from tutelage.console import Reporter
 from tutelage.engine.llm import LLM
+from tutelage.engine.sharing import load_together
 from tutelage.errors import UserError
 from tutelage.feedback.default_workspace import default_workspace
 from tutelage.feedback.promotions import Promotion, Promotions
@@ -46,7 +47,8 @@ class ServedModels:
             self.workspace = default_workspace(sources[0], reporter)
         self._promotions = Promotions(self.workspace, reporter)
         self._seen = max((promotion.id for promotion in self._promotions.after(0)), default=0)
-        self._slots = list(map(self._slot, map(str, models), sources, names))
+        llms = load_together(list(map(self._in_place_of, sources)), options, reporter)
+        self._slots = list(map(_slot, map(_warmed_up, llms), map(str, models), sources, names))
         self.rival = self._load(options.compare, draft=None) if options.compare else None
         for slot in self._slots:
             self._fill(slot, slot.llm)
@@ -106,17 +108,13 @@ class ServedModels:
         return next(iter(found or [slot.llm for slot in self._slots if name in slot.aliases]), None)
 
     def _load(self, model: str, **changes: Any) -> LLM:
-        llm = LLM(model, replace(self._options, **changes), self._reporter)
-        llm.chat("Hi", max_tokens=1)  # compiles the kernels, or loads them, before anyone waits on it
-        return llm
+        return _warmed_up(LLM(model, replace(self._options, **changes), self._reporter))
 
-    def _slot(self, typed: str, source: Source, name: str) -> _Slot:
-        if (successor := self._promotions.in_place_of(source)) != source.name:
-            self._reporter.say(f"{successor} was promoted in place of {source.name}.")
-        llm = self._load(successor)
-        if successor == source.name:
-            llm.name = name
-        return _Slot(llm, {typed, name})
+    def _in_place_of(self, source: Source) -> Source:
+        if (successor := self._promotions.in_place_of(source)) == source.name:
+            return source
+        self._reporter.say(f"{successor} was promoted in place of {source.name}.")
+        return locate(successor)
 
     def _fill(self, slot: _Slot, llm: LLM) -> None:
         """Put a model in service, under a name that no other has."""
@@ -150,6 +148,17 @@ class ServedModels:
             self._reporter.say(f"Now serving {slot.llm.name}.")
             self._promotions.report(promotion, "switched")
         return_free_memory()
+
+
+def _warmed_up(llm: LLM) -> LLM:
+    llm.chat("Hi", max_tokens=1)  # compiles the kernels, or loads them, before anyone waits on it
+    return llm
+
+
+def _slot(llm: LLM, typed: str, source: Source, name: str) -> _Slot:
+    if llm.source == source:  # a promoted model keeps its own name
+        llm.name = name
+    return _Slot(llm, {typed, name})
 
 
 def _distinct_names(sources: list[Source]) -> list[str]:

@@ -99,11 +99,12 @@ class EngineWorker:
         return bool(command)
 
     def _step(self) -> None:
-        for llm in {ticket.exchange.llm for ticket in self._active.values()}:
+        llms = [ticket.exchange.llm for ticket in self._active.values()]
+        for engine, llm in {llm.engine: llm for llm in llms}.items():  # adapters of one base share an engine
             try:
                 replies = llm.step()
             except Exception as failure:
-                for ticket in {ticket for ticket in self._active.values() if ticket.exchange.llm is llm}:
+                for ticket in {ticket for ticket in self._active.values() if ticket.exchange.llm.engine is engine}:
                     self._fail(ticket, failure)
                 continue
             self._metrics.wrote(len(replies))

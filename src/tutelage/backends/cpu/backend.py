@@ -32,7 +32,7 @@ def _prepack(weight: Tensor) -> tuple[Tensor, Callable[..., Tensor]]:
 
 class CpuBackend(Backend):
     name = "cpu"
-    serves_quantized = prefers_int8 = uses_host_memory = True
+    serves_quantized = serves_adapters = prefers_int8 = uses_host_memory = True
     prepack = staticmethod(_prepack) if USE_ONEDNN else None
     micro_batch_tokens = 512
 

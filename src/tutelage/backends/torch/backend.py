@@ -27,6 +27,7 @@ class Backend:
 
     serves_by_default = True  # whether `--device auto` takes it for inference
     serves_quantized = False  # whether it has kernels for INT8 and INT4 weights
+    serves_adapters = False  # whether its runners can mix several LoRA adapters in one batch
     prefers_int8 = False  # whether serving and rollouts quantize by default
     # A frozen fp32 weight -> a layout of it that decodes faster, and the `F.linear` that takes that layout.
     prepack: Callable[[Tensor], tuple[Tensor, Callable[..., Tensor]]] | None = None

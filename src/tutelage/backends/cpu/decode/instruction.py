@@ -38,6 +38,7 @@ class Kind(IntEnum):
     LOG_DECAY = auto()
     CAUSAL_CONV1D = auto()
     GATED_DELTA_RULE = auto()
+    MULTI_LORA = auto()
 
 
 INSTRUCTION = np.dtype(
@@ -54,14 +55,14 @@ INSTRUCTION = np.dtype(
         ("y_stride", "i8"),
         ("y_width", "i8"),  # the size of a head of y or, if y has no heads, of the result
         ("weight", "i8"),
-        ("scales", "i8"),
+        ("scales", "i8"),  # or the B of LoRA, whose A is `weight`
         ("bias", "i8"),
         ("blocks", "i8"),  # the number of blocks of LANES outputs
         ("keys", "i8"),  # float16 [pages, kv_heads, width, PAGE]
         ("values", "i8"),  # float16 [pages, kv_heads, PAGE, width in whole groups]; absent if they are the keys
-        ("table", "i8"),  # int32 [slots, table_width]: each sequence's pages; or [slots]: the index of its state
+        ("table", "i8"),  # int32 [slots, table_width]: each sequence's pages; [slots]: its state; or [rows]: adapters
         ("kv_heads", "i8"),
-        ("window", "i8"),  # also a `QueryScaling`'s period, a convolution's kernel size and a slice's start
+        ("window", "i8"),  # also a `QueryScaling`'s period, a convolution's size, a slice's start and LoRA's rank
         ("state", "i8"),  # float32 [states, ...]
         ("v", "i8"),  # Gated DeltaNet's v, beta and log_decay; x is its q, and y its k
         ("beta", "i8"),

@@ -131,6 +131,12 @@ class Value:
         outputs = weight.shape[1]
         return self._by_head(Kind.PER_HEAD_LINEAR, self.heads, outputs, weight=weight.float(), y_width=outputs)
 
+    def multi_lora(self, y: "Value", a: Tensor, b: Tensor, ids: Tensor) -> "Value":
+        assert a.dtype == b.dtype == torch.float16 and (a.shape[1], b.shape[2]) == (self.stride, y.stride)
+        fields = {"weight": a, "scales": b, "window": a.shape[2], "table": ids}
+        self.recorder.emit(Kind.MULTI_LORA, self, y=y, y_stride=y.stride, **fields)
+        return y
+
     def route(self, weight: Tensor, bias: Tensor, config: MoEConfig) -> "Value":
         names = "active", "groups", "active_groups", "normalised", "softmax"
         settings = {name: getattr(config, name) for name in names}

@@ -6,7 +6,7 @@ between tasks blocks no other, and the result is the same for any number of thre
 
 import numpy as np
 
-from tutelage.backends.cpu.decode import attention, gated_deltanet, linear, moe, rowwise
+from tutelage.backends.cpu.decode import attention, gated_deltanet, linear, lora, moe, rowwise
 from tutelage.backends.cpu.decode.instruction import CHANNELS, INSTRUCTION, Instruction, Kind, Step
 from tutelage.backends.cpu.jit import dispatch, worker
 from tutelage.backends.cpu.simd import increment, ints_at, kernel, observe, pause
@@ -62,6 +62,8 @@ def _run(op: Instruction, step: Step, item: int, thread: int) -> None:
         moe.grouped_linear_int4(op, item, step.rows)
     elif op.kind == Kind.UNPERMUTE:
         moe.unpermute(op, item)
+    elif op.kind == Kind.MULTI_LORA:
+        lora.multi_lora(op, step, item, thread)
     else:
         rowwise.activate(op, item)
 
