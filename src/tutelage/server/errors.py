@@ -8,7 +8,7 @@ from fastapi.responses import JSONResponse
 
 from tutelage.errors import ContextOverflow, UserError
 
-_KINDS = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_KINDS = {429: "rate_limit_error", **dict.fromkeys([500, 502, 503, 508], "server_error")}
 
 
 class ApiError(Exception):
@@ -21,6 +21,13 @@ class ApiError(Exception):
 
     def response(self) -> JSONResponse:
         return JSONResponse(self.body, self.status, {"Retry-After": "1"} if self.status in (429, 503) else None)
+
+
+def as_api_error(error: Exception) -> ApiError:
+    """The text of an unexpected error is for the log alone."""
+    if isinstance(error, ApiError):
+        return error
+    return ApiError(500, str(error) if isinstance(error, UserError) else "The server's log has the cause.")
 
 
 @contextmanager

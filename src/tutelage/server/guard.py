@@ -8,11 +8,13 @@ import uuid
 from collections.abc import Callable, Sequence
 
 from starlette.datastructures import Headers, MutableHeaders
+from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tutelage.options import ServeOptions
 from tutelage.server.errors import ApiError
 
+UPSTREAM_KEY_VARIABLE = "TUTELAGE_UPSTREAM_KEY"  # not OPENAI_API_KEY, which must not go to whatever address is named
 _PUBLIC_PATHS = re.compile(r"/|/health|/web/[\w.]+")  # these hold no user data, and need no key
 _SECURITY_HEADERS = {
     "content-security-policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
@@ -43,6 +45,13 @@ class Keys:
     def allow_admin(self, headers: Headers) -> bool:
         """A server with no key at all answers only its own machine, whose users are trusted."""
         return _bears(headers, self._admin) or not (self._api or self._admin)
+
+    async def require_admin(self, http: Request) -> None:
+        """Even on a server with no key, a site that --cors lets in is no admin."""
+        own_site = f"http://{http.headers.get('host')}"
+        is_foreign = http.headers.get("origin", own_site) != own_site
+        if not (_bears(http.headers, self._admin) if is_foreign else self.allow_admin(http.headers)):
+            raise ApiError(403, "This needs the server's --admin-key.", code="admin_key_required")
 
 
 def _bears(headers: Headers, key: str) -> bool:
@@ -81,7 +90,8 @@ class HeadersMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def stamped(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).update(_SECURITY_HEADERS | {"x-request-id": f"req_{uuid.uuid4().hex}"})
+                (headers := MutableHeaders(scope=message)).update(_SECURITY_HEADERS)
+                headers.setdefault("x-request-id", f"req_{uuid.uuid4().hex}")  # an upstream's own is kept
                 self._report(message["status"])
             await send(message)
 
