@@ -12,7 +12,7 @@ from transformers import AutoModel
 
 import tutelage
 from tutelage.batch import Example, pack
-from tutelage.data.question_spans import MarkedExample, Span, SpanMarker
+from tutelage.data.question_spans import MarkedExample, QuestionMarker, Span
 from tutelage.data.recombine import Recombiner
 from tutelage.data.rows import Row
 from tutelage.formats.hf_model import load_model
@@ -79,9 +79,9 @@ def test_the_tokens_that_choose_a_reply_weigh_more_in_training_only(tiny):
     assert loss(model.eval(), batch)[0] == pytest.approx(-logprobs.sum())
 
 
-def marked_texts(model, rows, messages, **how):
+def marked_texts(model, rows, messages):
     encoder = load_encoder(locate(model))
-    marker = SpanMarker(rows, encoder.tokenizer, **how)
+    marker = QuestionMarker(rows, encoder.tokenizer)
     example, names = marker(encoder.example(messages), messages), list(marker.classes)
     assert (example.tokens, example.targets) == (encoder.example(messages).tokens, encoder.example(messages).targets)
     spans = sorted(example.spans)
@@ -96,12 +96,7 @@ def test_each_question_with_a_known_answer_is_marked_with_it(tiny):
     turns[-3]["weight"] = 0
     messages = [{"role": "system", "content": "You know what is open."}, *turns]
     expected = [("几点开门?", "At nine"), ("open", "Scan it"), ("what", "At nine")]
-    assert marked_texts(tiny(), rows, messages, by_field=False) == expected
-
-
-def test_each_value_that_a_record_copies_is_marked_with_its_field(tiny):
-    row = exchange("Zoë is off to São Paulo today", json.dumps({"city": "São Paulo", "name": "Zoë", "mood": "glad"}))
-    assert marked_texts(tiny(), [row], row.messages, by_field=True) == [("Zoë", "name"), ("São Paulo", "city")]
+    assert marked_texts(tiny(), rows, messages) == expected
 
 
 @torch.no_grad()

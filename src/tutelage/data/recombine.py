@@ -77,21 +77,21 @@ def _exchange(messages: list[Message]) -> _Exchange | None:
     if len(calls) > 1 or answer.keys() - {"role", "content", "tool_calls"} or (calls and answer["content"]):
         return None
     fields = _fields(answer)
-    copied = {key: fields[key] for key in copied_spans(question, answer)}
+    copied = _copied(fields, question)
     rest = {key: value for key, value in fields.items() if key not in copied and value is not None}
     words, said = ([], rest) if fields or calls else (question.split(), answer["content"].strip())
     return _Exchange(words, copied, json.dumps([system_prompt(messages), [call["name"] for call in calls], said]))
 
 
-def copied_spans(question: str, answer: Message) -> dict[str, tuple[int, int]]:
-    """Where each field's value stands in the question. One that stands twice, or overlaps another, has no one place."""
-    texts = {key: value for key, value in _fields(answer).items() if isinstance(value, str) and value.strip()}
+def _copied(fields: dict[str, Any], question: str) -> dict[str, str]:
+    """A value that stands twice in the question, or overlaps another, has no one place to be swapped in."""
+    texts = {key: value for key, value in fields.items() if isinstance(value, str) and value.strip()}
     spans = {key: [found.span() for found in _whole_words(text).finditer(question)] for key, text in texts.items()}
 
     def is_alone(start: int, stop: int) -> bool:
         return sum(start < end and begin < stop for own in spans.values() for begin, end in own) == 1
 
-    return {key: own[0] for key, own in spans.items() if len(own) == 1 and is_alone(*own[0])}
+    return {key: texts[key] for key, own in spans.items() if len(own) == 1 and is_alone(*own[0])}
 
 
 def _whole_words(*texts: str) -> re.Pattern[str]:

@@ -7,10 +7,13 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from tutelage.data.rows import Row
+from tutelage.text.chat import plain_text
+from tutelage.text.record_grammar import is_quote
 
 type TaskKind = Literal["labels", "stock replies", "JSON records", "tool calls", "free text"]
 
 LABEL_WORDS, LABEL_BYTES = 8, 60  # the longest answer that counts as a label
+MIN_QUOTES = 5
 
 
 def final_answer(row: Row) -> str:
@@ -51,8 +54,26 @@ def structured_outputs(rows: Sequence[Row], *more: str) -> dict[str, Any] | None
         return {"choice": sorted({*answers, *more})}
     # The grammar of JSON allows no line break, and a model has to write as it was taught.
     if all(_is_record(answer) and "\n" not in answer for answer in [*answers, *more]):
-        return {"json": {"type": sorted({"object" if answer[0] == "{" else "array" for answer in [*answers, *more]})}}
+        types = sorted({"object" if answer[0] == "{" else "array" for answer in [*answers, *more]})
+        quoting = _quoting_fields(rows, more) if types == ["object"] else []
+        return {"json": {"type": types}} | ({"quoting": quoting} if quoting else {})
     return None
+
+
+def _quoting_fields(rows: Sequence[Row], more: Sequence[str]) -> list[str]:
+    """The fields whose every value is null or stands in its prompt, and which have enough values to show that."""
+    prompted = [(answer, "") for answer in more]
+    for row in rows:
+        turns = (at for at, turn in enumerate(row.messages) if turn["role"] == "assistant")
+        prompted += [(row.messages[at]["content"], plain_text(row.messages[:at])) for at in turns]
+    quotes, others = Counter[str](), set()
+    for answer, text in prompted:
+        for key, value in json.loads(answer.strip()).items():
+            if isinstance(value, str) and is_quote(value, text):
+                quotes[key] += bool(value)
+            elif value is not None:
+                others.add(key)
+    return sorted(key for key, times in quotes.items() if times >= MIN_QUOTES and key not in others)
 
 
 def _is_label(answer: str) -> bool:

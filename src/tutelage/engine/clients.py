@@ -72,9 +72,10 @@ class LocalClient:
                 except UserError as error:
                     answers[i] = Answer("", str(error))
             sampling = [SamplingParams(temperature, seed=seeds[i]) for i in prompts]
-            asked, constraint = list(prompts.values()), None if encoder.thinks else self.llm.constraint
+            asked = list(prompts.values())
+            constraints = None if encoder.thinks else [self.llm.constraint_for(rows[i].prompt) for i in prompts]
             completions = generate(
-                engine, encoder, asked, max_tokens, sampling, call_grammars=grammars, constraint=constraint
+                engine, encoder, asked, max_tokens, sampling, call_grammars=grammars, constraints=constraints
             )
             answers |= {i: self._parsed(own, rows[i]) for i, own in zip(prompts, completions, strict=True)}
             yield from (answers[i] for i in chunk)

@@ -33,20 +33,20 @@ def generate(
     raw: bool = False,
     call_grammars: Mapping[int, Constraint] | None = None,
     ignore_eos: bool = False,
-    constraint: Constraint | None = None,
+    constraints: Sequence[Constraint | None] | None = None,
 ) -> list[Completion]:
     """Complete each prompt on an idle engine, within what is left of the context. A model's defaults play no part.
 
     Prompts that share one `sampling` get consecutive random streams. A completion is read as a chat's next turn.
     If it is `raw`, no stop string ends it, and a base model's is plain text. One whose index is in `call_grammars`
-    follows that grammar, and keeps the markers of tool calls in its text. Any other follows the `constraint`.
+    follows that grammar, and keeps the markers of tool calls in its text. Any other follows its one of `constraints`.
     """
     completions: dict[Request, Completion] = {}
     stop_ids, stops = frozenset() if ignore_eos else encoder.stop_ids, () if raw else encoder.stop_strings
     for i, prompt in enumerate(prompts):
         grammar = call_grammars.get(i) if call_grammars else None
         params, stream = (sampling, first_stream + i) if isinstance(sampling, SamplingParams) else (sampling[i], 0)
-        sampler = Sampler(params, stream, grammar or (constraint and constraint.copy()))
+        sampler = Sampler(params, stream, grammar or (constraints[i] if constraints else None))
         sampler.observe(prompt)
         limit = max_tokens if isinstance(max_tokens, int) else max_tokens[i]
         limit = limit if engine.shifts_context else min(limit, engine.max_seq_len - len(prompt))

@@ -11,6 +11,7 @@ from tutelage.errors import SchemaError
 from tutelage.text.calls import CallFormat
 from tutelage.text.chat import ChatEncoder
 from tutelage.text.messages import Tool
+from tutelage.text.record_grammar import record_rules
 from tutelage.text.schema_grammar import ANY_TEXT, json_rule, literal, schema_rules
 from tutelage.text.schemas import Schema
 from tutelage.text.thoughts import Thought
@@ -90,6 +91,11 @@ class Grammars:
         if spec.thought:
             rules |= {"answer": rules["start"]} | self._thought(spec.thought)
         return self._compiled(rules)
+
+    def record(self, quoting: Sequence[str], text: str) -> Constraint:
+        """A JSON object whose `quoting` fields quote `text`."""
+        rules = record_rules(quoting, text)
+        return self._compiled(rules | {"start": '" "? ' * self._encoder.spaces_answers + rules["start"]})
 
     def _thought(self, thought: Thought) -> dict[str, str]:
         form, tokens = self._encoder.thought_format, self._encoder.thought_tokens

@@ -28,8 +28,9 @@ from tutelage.models.quant.rounding import BITS
 from tutelage.models.transformer import Transformer
 from tutelage.options import LoadOptions, Thinking, is_on
 from tutelage.text.calls import CallReader
-from tutelage.text.chat import ChatEncoder
+from tutelage.text.chat import ChatEncoder, plain_text
 from tutelage.text.messages import Message, parse_messages
+from tutelage.text.record_grammar import MAX_QUOTED
 from tutelage.text.stream import StreamDecoder
 
 Conversation = str | list[Message]  # a string is one user turn
@@ -70,7 +71,7 @@ class LLM:
             weights, cache_bytes, window=options.window, speculate=speculate, draft=draft, adapter_ids=ids
         )
         self._adapter, self._thinking = -1, is_on(options.thinking)
-        self._defaults = load_sampling(source)
+        self._defaults, self._structured = load_sampling(source), load_structured_outputs(source)
         self._live: dict[Request, Reply] = {}
         self._lock = threading.RLock()
 
@@ -78,8 +79,8 @@ class LLM:
         """One of the adapters as a model of its own, on this engine. A step of either advances the replies of both."""
         view = copy(self)
         view.name, view.source, view.encoder = source.short_name, source, encoder.with_thinking(self._thinking)
-        view._adapter, view._defaults = index, load_sampling(source)
-        for cached in "grammars", "constraint", "classifier":
+        view._adapter, view._defaults, view._structured = index, load_sampling(source), load_structured_outputs(source)
+        for cached in "grammars", "_constraint", "classifier":
             vars(view).pop(cached, None)
         return view
 
@@ -185,10 +186,11 @@ class LLM:
         encoder = self.encoder.with_thinking(is_on(thinking))
         prompt = encoder.prompt(messages := _messages(conversation), continue_final_message=continue_final_message)
         sampler, spec = Sampler(self.sampling(**sampling)), OutputSpec(thought=encoder.thought_after(messages, prompt))
-        return self.reply(prompt, sampler, max_tokens, stop, spec=spec, continued=continue_final_message)
+        return self.reply(messages, prompt, sampler, max_tokens, stop, spec=spec, continued=continue_final_message)
 
     def reply(
         self,
+        messages: list[Message],
         prompt: list[int],
         sampler: Sampler,
         max_tokens: int | None = None,
@@ -199,11 +201,11 @@ class LLM:
     ) -> Reply:
         """A chat's next turn, validated but not yet started. The sampler's constraint must be compiled from `spec`.
 
-        If it has none, it gets the model's own. A `continued` prompt already holds the start of the turn.
+        If it has none, it gets the model's own. `prompt` encodes `messages` and, if `continued`, the turn's start.
         """
         encoder, request = self.encoder, self._request(prompt, sampler, max_tokens, top_logprobs)
-        if not (sampler.constraint or continued or (spec and spec.thought)) and self.constraint:
-            sampler.constraint = self.constraint.copy()
+        if not (sampler.constraint or continued or (spec and spec.thought)):
+            sampler.constraint = self.constraint_for(messages)
         stops = [] if spec and spec.schema is not None else [*_listed(stop), *encoder.stop_strings]
         if not (spec and spec.tools):
             return Reply(request, encoder.decoder(prompt, stops, continued=continued))
@@ -247,17 +249,22 @@ class LLM:
     def grammars(self) -> Grammars:
         return Grammars(self.encoder, self.engine.vocab_size)
 
+    def constraint_for(self, messages: list[Message]) -> Constraint | None:
+        """What holds a label model to its labels, and a record model to valid JSON and to the prompt's own words."""
+        if (quoting := self._structured.get("quoting")) and len(text := plain_text(messages)) <= MAX_QUOTED:
+            return self.grammars.record(quoting, text)
+        return self._constraint.copy() if self._structured else None
+
     @cached_property
-    def constraint(self) -> Constraint | None:
-        """What holds a label model to its labels, and a record model to valid JSON."""
-        structured = load_structured_outputs(self.source)
-        spec = OutputSpec(structured.get("json"), choices=structured.get("choice", ()))
-        return self.grammars.compile(spec) if structured else None
+    def _constraint(self) -> Constraint:
+        return self.grammars.compile(
+            OutputSpec(self._structured.get("json"), choices=self._structured.get("choice", ()))
+        )
 
     @cached_property
     def classifier(self) -> Classifier | None:
         """None but for a label model that answers with no thought."""
-        if self.encoder.thinks or not (labels := load_structured_outputs(self.source).get("choice")):
+        if self.encoder.thinks or not (labels := self._structured.get("choice")):
             return None
         next_token = partial(self.continuation, max_tokens=1)
         return Classifier(self.encoder, labels, load_label_temperature(self.source), next_token)

@@ -11,7 +11,7 @@ from tutelage.batch import Example
 from tutelage.console import count
 from tutelage.data.augment import APP_PROMPTS, system_prompt, with_system_prompt, with_typos
 from tutelage.data.examples import Encoded, encode_rows
-from tutelage.data.question_spans import SpanMarker
+from tutelage.data.question_spans import QuestionMarker
 from tutelage.data.recombine import Recombiner
 from tutelage.data.rows import Row
 from tutelage.methods.general_rows import SMALL_TALK
@@ -29,7 +29,9 @@ class Mixture:
     A step's examples depend on its number alone, so resuming is exact.
     """
 
-    def __init__(self, job: Job[SftOptions], general: Sequence[Row], marker: SpanMarker | None, *, joins: bool) -> None:
+    def __init__(
+        self, job: Job[SftOptions], general: Sequence[Row], marker: QuestionMarker | None, *, joins: bool
+    ) -> None:
         self._job, self._groups, self._general, self._joins = job, job.train.groups(), general, joins
         self._marker, self._general_per_step = marker, (job.options.replay or 0) * job.options.batch_size
         systems = {system_prompt(row.messages) for row in job.train_rows if row.messages}

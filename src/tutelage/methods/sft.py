@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tutelage.batch import Batch, common_length
 from tutelage.console import Reporter, count
-from tutelage.data.question_spans import SpanMarker
+from tutelage.data.question_spans import QuestionMarker
 from tutelage.data.rows import Row
 from tutelage.data.task_kind import TaskKind, final_answer, structured_outputs, task_kind
 from tutelage.distributed import world
@@ -40,6 +40,7 @@ MAX_EPOCHS, TOKENS_TO_SEE = 10, 250_000
 SCORED_TOKENS = 8
 FEW_ROWS, FEW_FOR_A_CLASS = 500, 20  # a task with right answers and no more rows than this has them made to go further
 RECOMBINE = 0.6
+_CLOSED_SETS = "labels", "stock replies"
 _ASSISTANTS = "stock replies", "tool calls", "free text"  # which people also talk to about other things
 
 
@@ -113,17 +114,16 @@ def _defaults(job: Job[SftOptions], kind: TaskKind) -> dict[str, Any]:
 
 
 def _are_few(rows: list[Row], kind: TaskKind) -> bool:
-    classes = len(set(map(final_answer, rows))) if kind in ("labels", "stock replies") else 0
+    classes = len(set(map(final_answer, rows))) if kind in _CLOSED_SETS else 0
     return len(rows) <= max(FEW_ROWS, FEW_FOR_A_CLASS * classes)
 
 
-def _objective(job: Job[SftOptions], kind: TaskKind, general: list[Row]) -> tuple[SpanMarker | None, Objective]:
-    """The loss, and what marks the spans that it needs."""
-    if kind == "free text":
+def _objective(job: Job[SftOptions], kind: TaskKind, general: list[Row]) -> tuple[QuestionMarker | None, Objective]:
+    """The loss, and what marks the questions that it needs."""
+    if kind not in _CLOSED_SETS:
         return None, negative_log_likelihood
     declined = [row for row in general if row.messages[-1]["content"] == job.options.decline]
-    by_field = kind in ("JSON records", "tool calls")
-    marker = SpanMarker([*job.train.distinct_rows(), *declined], job.encoder.tokenizer, by_field=by_field)
+    marker = QuestionMarker([*job.train.distinct_rows(), *declined], job.encoder.tokenizer)
     return marker, task_loss(job.train.examples if kind == "stock replies" else [], len(marker.classes))
 
 

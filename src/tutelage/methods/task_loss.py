@@ -1,10 +1,10 @@
-"""The loss for a task with right answers: -log p, and two additions that make a few rows teach more.
+"""The loss for labels and stock replies: -log p, and two additions that make a few rows teach more.
 
 Only a stock reply's first few tokens depend on the question. The rest is recitation, which would take most of the
 gradient, so the deciding tokens weigh more.
 
 An answer's loss reaches the question only through attention, which soon settles on a word or two of each row. So a
-fixed linear probe must also tell each marked span's class from the mean of its hidden states. The probe is not saved.
+fixed linear probe must also tell each question's class from the mean of its hidden states. The probe is not saved.
 """
 
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ PROBE_SCALE = 30.0  # turns cosines into logits
 
 
 def task_loss(replies: Sequence[Example], classes: int) -> Objective:
-    """`replies` are examples of all the stock replies, or none. `classes` is the number that spans can have."""
+    """`replies` are examples of all the stock replies, or none. `classes` is the number of different answers."""
     answers = sorted({answer for example in replies for answer in _answers(example)})
     forks = {first[:at] for first, second in pairwise(answers) for at in (0, common_length(first, second))}
     deepest, span_weight = max(map(len, forks), default=0), DECIDING_WEIGHT if forks else 1.0

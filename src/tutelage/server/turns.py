@@ -91,7 +91,9 @@ class TurnRequest(GenerationRequest):
         sampling, spec = self.sampling(llm), replace(spec, schema=schema)
         samplers = (Sampler(sampling, choice, constraint and constraint.copy()) for choice in range(n))
         with as_bad_request(params[0]):
-            return [llm.reply(prompt, each, limit, self.stop, top_logprobs, spec, continued) for each in samplers]
+            return [
+                llm.reply(messages, prompt, each, limit, self.stop, top_logprobs, spec, continued) for each in samplers
+            ]
 
     def conversation(self, model: str, messages: list[Message], replies: list[Reply]) -> Conversation:
         """The finished conversation. A message that was continued is the start of each answer."""

@@ -20,9 +20,9 @@ ANY_TEXT = "/(?s:.*)/"
 # One optional space after a comma or a colon, and no other whitespace, so that a model cannot write it for ever.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 # Like ANY_TEXT, but llguidance sees at once that its complement is empty, and does not search up to maxLength.
-_ANY_BYTES = r"(~/[^\s\S]/)"
+ANY_BYTES = r"(~/[^\s\S]/)"
 _BARE_KEY = "/[A-Za-z0-9_.-]+/"
-_JSON_KEY = r'/"([^"\\\x00-\x1f\x7f]|\\["\\bfnrt])*"/'  # one spelling for each key, so that none can pose as another
+JSON_KEY = r'/"([^"\\\x00-\x1f\x7f]|\\["\\bfnrt])*"/'  # one spelling for each key, so that none can pose as another
 _PARAMETER_BITS = 64  # the width of a Lark rule's parameter in llguidance
 _NUMERIC = "type", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"
 
@@ -152,7 +152,7 @@ class _Compiler:
             self._schemas.give_up(f"the format {branch['format']}")
         if forms or least:  # with only a minimum length, checking the first characters is enough, and far cheaper
             early = ANY_TEXT if forms else f"/(?s:.{{0,{least - 1}}})/"
-            forms.append(f"~({early} {literal(after.rstrip())} {_ANY_BYTES})")
+            forms.append(f"~({early} {literal(after.rstrip())} {ANY_BYTES})")
         length = f"/(?s:.{{{least},{'' if most is None else int(most)}}})/"
         lexeme = self._rule(f"({' & '.join([length, *forms])}) {literal(after)}", lexeme=True)
         self.rules[f"{lexeme.lower()}[lazy]"] = lexeme
@@ -188,7 +188,7 @@ class _Json(_Compiler):
         return f'"{{" {self._object(branch)}'
 
     def _key(self, branch: Schema, key: str | None) -> str:
-        return f"{self._unlisted_key(branch, _JSON_KEY, to_json) if key is None else literal(to_json(key))} /: ?/"
+        return f"{self._unlisted_key(branch, JSON_KEY, to_json) if key is None else literal(to_json(key))} /: ?/"
 
     def _delegated(self, schema: Schema | bool) -> str:
         whole = _rerooted(schema) if isinstance(schema, dict) else {"allOf": [schema]}
