@@ -1,6 +1,11 @@
 """What a person does on the chat page."""
 
+from pathlib import Path
+
 from playwright.sync_api import expect
+
+OTHER_HOST = "tutelage.test"  # it leads to loopback, but the browser and the server treat it as another machine
+PHONE = {"viewport": {"width": 360, "height": 640}, "has_touch": True, "is_mobile": True}
 
 
 def button(page, name):
@@ -34,6 +39,13 @@ def correct(page, text):
     page.get_by_label("A better answer").fill(text)
     button(page, "Save").click()
     expect(page.locator(".correction .plain").last).to_have_text(text)
+
+
+def check_legible(page):
+    """All text has a contrast of 4.5, and nothing is wider than the screen."""
+    found = page.evaluate((Path(__file__).parent / "server/page/contrasts.js").read_text())
+    assert len(found) > 3 and [(text, ratio) for text, ratio in found if ratio < 4.5] == []
+    assert page.evaluate("[document.body, scroller].every(box => box.scrollWidth <= innerWidth)")
 
 
 def transcript(page):

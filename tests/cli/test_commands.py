@@ -40,7 +40,8 @@ def test_from_a_file_to_an_unchanged_openai_script(run, tiny, colours, tmp_path,
     assert run("chat", tmp_path, "Order 7: paint it blue")[1] == "blue\n"
     assert json.loads(run("eval", tmp_path, colours, "--json")[1])["exact"]["model"]["value"] == 1
 
-    with subprocess.Popen([*TUTELAGE, "serve", tmp_path, "--port", "0"], stderr=subprocess.PIPE, text=True) as server:
+    command = [*TUTELAGE, "serve", tmp_path, "--port", "0", "--workspace", tmp_path / "workspace"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             for name, value in re.findall(r"(\w+)=(\S+)", next(line for line in server.stderr if "export" in line)):
                 monkeypatch.setenv(name, value)

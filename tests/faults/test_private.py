@@ -1,5 +1,6 @@
 """A model's folder can be handed out: all that quotes a row is in the private folder beside it."""
 
+import html
 import json
 import os
 import shutil
@@ -32,6 +33,9 @@ def test_no_row_is_in_the_models_folder_and_the_verdict_is_shown_again(train, st
     assert {path.name for path in out.iterdir() if path.is_dir()} <= {"adapter", "checkpoints", "tensorboard"}
     assert "Answers" not in (out / "report.html").read_text("utf-8")
     assert "sample" not in (out / "metrics.jsonl").read_text()
+    for report in out / "report.html", result.report:
+        page = html.unescape(report.read_text("utf-8"))
+        assert result.verdict.headline in page and "<svg" in page and "<script" not in page
     if stage != "reward":
         assert result.verdict.samples
         assert "Answers to held-out prompts" in (tmp_path / "desk.private/report.html").read_text("utf-8")

@@ -28,7 +28,8 @@ from tutelage.server.exchange import Json
 from tutelage.server.files import Files, file_routes
 from tutelage.server.generation import Generation
 from tutelage.server.guard import AccessMiddleware, HeadersMiddleware, Keys
-from tutelage.server.jobs.routes import job_routes
+from tutelage.server.jobs.results import result_routes
+from tutelage.server.jobs.routes import job_routes, planning_routes
 from tutelage.server.jobs.runner import JobRunner
 from tutelage.server.metrics import Metrics
 from tutelage.server.models import ServedModels
@@ -76,6 +77,8 @@ def create_app(models: ServedModels, options: ServeOptions) -> ASGIApp:
     admin = [Depends(keys.require_admin)]
     app.include_router(file_routes(files, options.upload_mb), prefix="/v1/files", dependencies=admin)
     app.include_router(job_routes(jobs, files, models), prefix="/v1", dependencies=admin)
+    app.include_router(planning_routes(files, models, options.device), prefix="/v1/fine_tuning", dependencies=admin)
+    app.include_router(result_routes(jobs, models), prefix="/v1/fine_tuning/jobs/{key}", dependencies=admin)
     app.include_router(stored_routes(store, recent), prefix="/v1/chat/completions", dependencies=admin)
     app.include_router(traffic_routes(gateway, store, files, models), prefix="/v1/traffic", dependencies=admin)
     app.include_router(batch_routes(batches, files, generation.routes), prefix="/v1/batches", dependencies=admin)
@@ -120,7 +123,9 @@ def _lookup_routes(models: ServedModels, recent: ConversationCache) -> APIRouter
 
     @router.get("/models")
     async def list_models() -> Json:
-        return {"object": "list", "data": list(map(card, models.names()))}
+        """For the page, it also names those that are not just a job's, and the one of --compare."""
+        roles = {"served": [llm.name for llm in models.all()], "compare": models.rival and models.rival.name}
+        return {"object": "list", "data": list(map(card, models.names()))} | roles
 
     @router.get("/models/{name:path}")
     def get_model(name: str) -> Json:

@@ -28,8 +28,9 @@ def serve(given: Sequence[str | Path], options: ServeOptions, reporter: Reporter
             reporter.say(f"Serving {llm.name} ({llm.description}).")
         if options.upstream:
             reporter.say(_upstream_notice(options, models.workspace.folder))
+        invitation = f"Chat and rate at {url}/ ; ratings" if models.all() else f"Train a model at {url}/ ; its files"
         reporter.say(
-            f"Chat and rate at {url}/ ; ratings go to {models.workspace.folder}. For an OpenAI client:\n"
+            f"{invitation} go to {models.workspace.folder}. For an OpenAI client:\n"
             f"  export OPENAI_BASE_URL={url}/v1 OPENAI_API_KEY={'<your key>' if Keys(options).required else 'unused'}"
         )
         config = uvicorn.Config(

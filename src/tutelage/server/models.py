@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -19,6 +19,7 @@ from tutelage.formats.hub import Source, locate
 from tutelage.hardware import return_free_memory, trim_heap
 from tutelage.options import ServeOptions
 from tutelage.server.errors import ApiError
+from tutelage.server.jobs.folder import JobFolder, job_catalog
 from tutelage.server.tuned import PREFIX, TunedModels
 
 POLL_SECONDS = 0.25
@@ -34,7 +35,10 @@ class _Slot:
 
 
 class ServedModels:
-    """A request keeps the model that it started with, so a replaced model lives until its last answer ends."""
+    """A request keeps the model that it started with, so a replaced model lives until its last answer ends.
+
+    A server that was started with no model serves the one that was promoted last, if there is one.
+    """
 
     def __init__(self, models: Sequence[str | Path], options: ServeOptions, reporter: Reporter) -> None:
         if options.compare and not models:
@@ -47,12 +51,18 @@ class ServedModels:
             self.workspace = default_workspace(sources[0], reporter)
         self._promotions = Promotions(self.workspace, reporter)
         self._seen = max((promotion.id for promotion in self._promotions.after(0)), default=0)
+        self.tuned, jobs = TunedModels(partial(self._load, draft=None)), job_catalog(self.workspace.folder)
+        for job in jobs.all():
+            if name := job["fine_tuned_model"]:
+                self.tuned.add(name, JobFolder(jobs.folder_of(job)).out, job["internal"]["base"])
         llms = load_together(list(map(self._in_place_of, sources)), options, reporter)
         self._slots = list(map(_slot, map(_warmed_up, llms), map(str, models), sources, names))
         self.rival = self._load(options.compare, draft=None) if options.compare else None
         for slot in self._slots:
             self._fill(slot, slot.llm)
-        self.tuned = TunedModels(partial(self._load, draft=None))
+        self._started_empty = not sources
+        if self._started_empty:
+            self._serve_last_promoted()
         trim_heap()
 
     @property
@@ -76,13 +86,18 @@ class ServedModels:
 
     def names(self) -> list[str]:
         """With those of the jobs' models, newest first."""
-        return [*(llm.name for llm in self.all()), *reversed([*self.tuned.folders])]
+        return list(dict.fromkeys([*(llm.name for llm in self.all()), *reversed([*self.tuned.folders])]))
+
+    def to_replace(self, name: str) -> LLM | None:
+        """The model whose place a job's model would take: the one of this name, or else the first."""
+        served = [slot.llm for slot in self._slots]
+        return found if (found := self._find(name)) in served else next(iter(served), None)
 
     def location(self, name: str) -> str | None:
         """The folder, or the name on the Hub, of the model that has exactly this name."""
         if llm := self._find(name):
             return llm.source.name
-        return str(folder) if (folder := self.tuned.folders.get(name)) else None
+        return self.tuned.location(name)
 
     def named(self, name: str) -> LLM:
         """A server that was started with one model answers to any name, so that a client's `model` can stay as it is.
@@ -104,7 +119,8 @@ class ServedModels:
         self._closing.set()
 
     def _find(self, name: str) -> LLM | None:
-        found = [llm for llm in self.all() if llm.name == name]
+        location = self.tuned.location(name)  # a job's model, or its base, may be loaded already
+        found = [llm for llm in self.all() if llm.name == name or llm.source.name == location]
         return next(iter(found or [slot.llm for slot in self._slots if name in slot.aliases]), None)
 
     def _load(self, model: str, **changes: Any) -> LLM:
@@ -118,34 +134,56 @@ class ServedModels:
 
     def _fill(self, slot: _Slot, llm: LLM) -> None:
         """Put a model in service, under a name that no other has."""
+        if name := self.tuned.name_of(llm.source.name):  # no alias: a job's name always means that job's weights
+            llm.name, slot.llm = name, llm
+            self.tuned.unload(name)
+            return
         while llm.name in (other.name for other in self.all() if other is not slot.llm):
             llm.name += "-current"
         slot.aliases.add(llm.name)
         slot.llm = llm
+
+    def _serve_last_promoted(self) -> None:
+        standing = self._promotions.standing()[-1:]
+        slots = [_Slot(self._load(self._promotions.target(promotion)), set()) for promotion in standing]
+        for slot in slots:
+            self._fill(slot, slot.llm)
+        self._slots = slots
+
+    def _replace(self, slot: _Slot, promotion: Promotion) -> None:
+        self._fill(slot, self._load(self._promotions.target(promotion)))
 
     def _watch(self) -> None:
         last_error = None
         while not self._closing.wait(POLL_SECONDS):
             try:
                 for promotion in self._promotions.after(self._seen):
-                    for slot in self._slots:
-                        source = slot.llm.source
-                        if promotion.old == source.name or self._promotions.replaces(promotion, source):
-                            self._carry_out(promotion, slot)
+                    self._carry_out(promotion)
                     self._seen = promotion.id
             except UserError as error:
                 if last_error != (last_error := str(error)):
                     self._reporter.say(last_error)
 
-    def _carry_out(self, promotion: Promotion, slot: _Slot) -> None:
+    def _carry_out(self, promotion: Promotion) -> None:
+        if self._started_empty:
+            self._switch(promotion, self._serve_last_promoted)
+            return
+        for slot in self._slots:
+            if promotion.old == slot.llm.source.name or self._promotions.replaces(promotion, slot.llm.source):
+                self._switch(promotion, partial(self._replace, slot, promotion))
+
+    def _switch(self, promotion: Promotion, change: Callable[[], None]) -> None:
+        def served() -> str:
+            return ", ".join(slot.llm.name for slot in self._slots) or "only the jobs' models"
+
         self._promotions.report(promotion, "loading")
         try:
-            self._fill(slot, self._load(self._promotions.target(promotion)))
+            change()
         except Exception as error:
-            self._reporter.say(f"Still serving {slot.llm.name}: {error}")
+            self._reporter.say(f"Still serving {served()}: {error}")
             self._promotions.report(promotion, "failed", str(error))
         else:
-            self._reporter.say(f"Now serving {slot.llm.name}.")
+            self._reporter.say(f"Now serving {served()}.")
             self._promotions.report(promotion, "switched")
         return_free_memory()
 

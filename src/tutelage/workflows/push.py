@@ -35,7 +35,7 @@ def push(folder: str | Path, repo: str, options: PushOptions, reporter: Reporter
     if there and not options.overwrite:
         raise UserError(f"{url.repo_id} already holds files. Add --overwrite, or choose another name.")
 
-    files = _files(source, url.repo_id)
+    files = publishable_files(source, url.repo_id)
     stale = sorted(filter(_is_model_file, there - files.keys()))  # an old shard or template would be loaded too
     reporter.say(f"Uploading to the {'private' if info.private else 'public'} {url.repo_id}: {', '.join(files)}.")
     operations = [*map(CommitOperationAdd, files, files.values()), *map(CommitOperationDelete, stale)]
@@ -54,7 +54,7 @@ def _whole_model(folder: str | Path) -> Source:
     return source
 
 
-def _files(source: Source, repo: str) -> dict[str, Path | bytes]:
+def publishable_files(source: Source, repo: str) -> dict[str, Path | bytes]:
     """By name. The folder's own card, if it has one, takes the place of ours."""
     paths = (path for path in sorted(source.folder.iterdir()) if path.is_file())
     files: dict[str, Path | bytes] = {p.name: p for p in paths if _is_model_file(p.name) or p.name in _PAPERS}

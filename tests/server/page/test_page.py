@@ -1,9 +1,11 @@
 """The chat page, in headless Chromium."""
 
-from browsing import button, saved, say
+from browsing import button, converse, saved, say
 from dialects import model_of, scripted
 from playwright.sync_api import expect
 from tiny import chat, until
+
+from tutelage.feedback.promotions import Promotions
 
 HTML = '<img src=x onerror="window.ran=1"><script>window.ran=1</script><b>bold</b>'
 MARKDOWN = """## Steps
@@ -104,6 +106,28 @@ def test_two_models_are_compared_blind_by_the_keyboard(serve, visit, script, tin
     assert {(entry["rating"], entry["model"]) for entry in saved(server)[:2]} == {
         ("down", model.name) for model in server.models.all()
     }
+
+
+def test_people_choose_the_models_and_an_open_page_follows_a_promotion(serve, visit, script, tiny):
+    first, second, third, new = tiny(), tiny("qwen3"), tiny("llama-biases"), tiny(max_position_embeddings=1024)
+    server = serve([first, second, third])
+    page = visit(server)
+    script("One.", "Two.")
+    expect(page.locator("h1")).to_have_text(first.name)
+    Promotions(server.models.workspace).promote(str(first), str(new))
+    converse(page, "Hi")
+    expect(page.locator("h1")).to_have_text(new.name)
+
+    button(page, "Compare").click()
+    expect(page.locator("#against")).to_have_value(new.name)
+    page.locator("#model").select_option(third.name)
+    page.locator("#against").select_option(second.name)
+    page.reload()
+    converse(page, "Again")
+    button(page, "Tie").click()
+    expect(page.locator(".vote")).to_be_visible()
+    [entry] = saved(server)
+    assert {entry["model"], entry["rejected_model"]} == {second.name, third.name}
 
 
 def test_stop_regenerate_and_history(server, visit, script):

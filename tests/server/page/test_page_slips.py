@@ -2,15 +2,13 @@
 
 import json
 import re
-from pathlib import Path
 
 import pytest
-from browsing import button, converse, correct, rate, saved, say, transcript
+from browsing import PHONE, button, check_legible, converse, correct, rate, saved, say, transcript
 from playwright.sync_api import expect
 
 import tutelage
 
-PHONE = {"viewport": {"width": 360, "height": 640}, "has_touch": True, "is_mobile": True}
 ENDLESS = "word " * 900
 
 
@@ -324,32 +322,24 @@ def test_a_chat_of_version_1_opens_whole_and_goes_on(page, server):
 
 @pytest.mark.parametrize("device", [{"color_scheme": "light"}, {"color_scheme": "dark"} | PHONE], ids=["light", "dark"])
 def test_all_text_has_a_contrast_of_4_5_and_fits_the_screen(server, visit, script, device):
-    page, faint = visit(server, **device), []
-
-    def look():
-        found = page.evaluate(Path(__file__).with_name("contrasts.js").read_text())
-        assert len(found) > 3
-        faint.extend((text, ratio) for text, ratio in found if ratio < 4.5)
-        assert page.evaluate("[document.body, scroller].every(box => box.scrollWidth <= innerWidth)")
-
+    page = visit(server, **device)
     script("> A [link](https://docs.example) and `code`.\n```sh\nls\n```", "Two.", "Three.")
     button(page, "Settings").click()
-    look()
+    check_legible(page)
     converse(page, "Hi")
     rate(page, "Good answer")
     compare(page)
-    look()
+    check_legible(page)
     vote(page, "Tie")
     correct(page, "Better.")
     button(page, "Undo vote").hover()
-    look()
+    check_legible(page)
     converse(page, "word " * 1100)
-    look()
+    check_legible(page)
     if button(page, "Menu").is_visible():
         button(page, "Menu").click()
     button(page, "Delete chat").click()
-    look()
+    check_legible(page)
     button(page, "Feedback").click()
     expect(page.locator(".badge.up").first).to_be_visible()
-    look()
-    assert faint == []
+    check_legible(page)

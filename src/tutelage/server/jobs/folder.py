@@ -8,10 +8,15 @@ from tutelage.evals.report import EvalReport
 from tutelage.formats import private
 from tutelage.formats.files import add_to_log, read_log, write_log
 from tutelage.formats.record import Record, read_record
+from tutelage.server.catalog import Catalog
 from tutelage.server.exchange import Json
 from tutelage.train.run import METRICS
 
 _ERROR = "tutelage: "  # how the command starts its last message, if it fails for a reason that a user can mend
+
+
+def job_catalog(workspace: Path) -> Catalog:
+    return Catalog(workspace / "jobs", "ftjob-", "fine-tuning job")
 
 
 class JobFolder:
@@ -53,11 +58,15 @@ class JobFolder:
             shown = "not finite" if loss is None else f"{loss:.3f}"
             self.add_event(f"Step {self._last_step}/{total}: training loss={shown}", kind="metrics", data=data)
 
+    def verdict(self) -> EvalReport | None:
+        """With the sample answers and the mistakes, which run.json leaves out."""
+        if not (verdict := (record := self.record)["verdict"]):
+            return None
+        samples = private.read_samples(private.private_folder(self.out), record["run_id"])
+        return EvalReport.from_json(verdict | (samples or {}))
+
     def add_verdict(self) -> None:
-        """The event holds the sample answers and the mistakes too, which run.json leaves out."""
-        if verdict := (record := self.record)["verdict"]:
-            samples = private.read_samples(private.private_folder(self.out), record["run_id"])
-            report = EvalReport.from_json(verdict | (samples or {}))
+        if report := self.verdict():
             self.add_event(str(report), data={"verdict": report.as_json() | {"headline": report.headline}})
 
     def failure(self, status: int) -> str:

@@ -55,6 +55,11 @@ class CommandOptions(_Part):
     save_every: _Count | None = None
 
 
+class PreviewRequest(Body):
+    training_file: str
+    options: CommandOptions = CommandOptions()
+
+
 class JobRequest(Body):
     unsupported = {"integrations": [[]]}
 

@@ -1,20 +1,24 @@
-"""/v1/fine_tuning/jobs, and the deletion of a job's model."""
+"""/v1/fine_tuning: planning a job, the jobs themselves, and the deletion of a job's model."""
 
 import asyncio
+from pathlib import Path
 
 from fastapi import APIRouter, Request
 
 from tutelage.feedback.promotions import check_replaceable
 from tutelage.formats.files import remove
 from tutelage.formats.private import private_folder
-from tutelage.options import DEFAULT_MODEL
+from tutelage.methods.stages import SFT
+from tutelage.options import DEFAULT_MODEL, Device
 from tutelage.server.body import read_body
 from tutelage.server.catalog import public
 from tutelage.server.errors import ApiError, as_bad_request
 from tutelage.server.exchange import Json
 from tutelage.server.files import Files
 from tutelage.server.jobs import process
-from tutelage.server.jobs.request import JobRequest
+from tutelage.server.jobs.estimate import estimate
+from tutelage.server.jobs.preview import preview
+from tutelage.server.jobs.request import JobRequest, PreviewRequest
 from tutelage.server.jobs.runner import UNFINISHED, JobRunner
 from tutelage.server.models import ServedModels
 from tutelage.server.pagination import Limit, metadata_filter, paginate
@@ -31,13 +35,54 @@ BASE_MODELS = (
 )
 
 
+def _starting_models(models: ServedModels) -> list[str]:
+    return list(dict.fromkeys([*(llm.name for llm in models.all()), *BASE_MODELS, *models.names()]))
+
+
+def _base(name: str, models: ServedModels) -> str:
+    """The folder, or the name on the Hub, of a model that a job may start from."""
+    if not (base := models.location(name) or (name in BASE_MODELS and name)):
+        raise ApiError(
+            400, f"A job cannot start from {name!r}. Take one of {', '.join(_starting_models(models))}.", "model"
+        )
+    return base
+
+
+def planning_routes(files: Files, models: ServedModels, device: Device) -> APIRouter:
+    """What there is to know before a job starts. These routes are not OpenAI's, and change nothing."""
+    router = APIRouter()
+
+    def path_of(key: str, param: str = "training_file") -> Path:
+        return files.path_of(files.meant_for("fine-tune", key, param))
+
+    @router.get("/models")
+    def list_models() -> Json:
+        return {"object": "list", "data": [{"id": name, "object": "model"} for name in _starting_models(models)]}
+
+    @router.post("/preview")
+    async def preview_file(http: Request) -> Json:
+        request = PreviewRequest.parse(await read_body(http))
+        file = files.meant_for("fine-tune", request.training_file, "training_file")
+        return await asyncio.to_thread(preview, files.path_of(file), file["filename"], request.options)
+
+    @router.post("/estimate")
+    async def estimate_job(http: Request) -> Json:
+        if (request := JobRequest.parse(await read_body(http))).stage is not SFT:
+            raise ApiError(400, "Only a supervised job can be estimated.", "method")
+        options = request.command_options() | {"model": _base(request.model, models), "device": device}
+        if request.validation_file:
+            options["eval_data"] = path_of(request.validation_file, "validation_file")
+        with as_bad_request("model"):
+            return await asyncio.to_thread(estimate, path_of(request.training_file), options)
+
+    return router
+
+
 def job_routes(runner: JobRunner, files: Files, models: ServedModels) -> APIRouter:
     router, jobs = APIRouter(), runner.jobs
 
     def queue(request: JobRequest) -> Json:
-        if not (base := models.location(request.model) or (request.model in BASE_MODELS and request.model)):
-            known = ", ".join(dict.fromkeys([*models.names(), *BASE_MODELS]))
-            raise ApiError(400, f"A job cannot start from {request.model!r}. Take one of {known}.", "model")
+        base = _base(request.model, models)
         for param in "training_file", "validation_file":
             if (key := getattr(request, param)) is not None:
                 files.meant_for("fine-tune", key, param)

@@ -13,12 +13,11 @@ from tutelage.formats.hub import locate
 from tutelage.methods.defaults import resolve
 from tutelage.options import Device, flag
 from tutelage.server.background import Background
-from tutelage.server.catalog import Catalog
 from tutelage.server.errors import ApiError, as_api_error
 from tutelage.server.exchange import Json
 from tutelage.server.files import Files
 from tutelage.server.jobs import process
-from tutelage.server.jobs.folder import JobFolder
+from tutelage.server.jobs.folder import JobFolder, job_catalog
 from tutelage.server.jobs.request import STAGES
 from tutelage.server.tuned import TunedModels
 from tutelage.train.run import read_metrics
@@ -34,11 +33,8 @@ _log = logging.getLogger("uvicorn.error")
 class JobRunner(Background):
     def __init__(self, workspace: Path, files: Files, tuned: TunedModels, device: Device) -> None:
         super().__init__()
-        self.jobs = Catalog(workspace / "jobs", "ftjob-", "fine-tuning job")
+        self.jobs = job_catalog(workspace)
         self._files, self._tuned, self._device = files, tuned, device
-        for job in self.jobs.all():
-            if name := job["fine_tuned_model"]:
-                tuned.folders[name] = self.folder_of(job).out
 
     def folder_of(self, job: Json) -> JobFolder:
         return JobFolder(self.jobs.folder_of(job))
@@ -111,7 +107,7 @@ class JobRunner(Background):
 
     def _succeed(self, job: Json, folder: JobFolder) -> None:
         """The model is loaded before the status changes, so that its first answer does not wait."""
-        self._tuned.folders[name := job["internal"]["name"]] = folder.out
+        self._tuned.add(name := job["internal"]["name"], folder.out, job["internal"]["base"])
         try:
             self._tuned.get(name)
         except UserError as error:

@@ -24,10 +24,13 @@ function feedbackToken() {
  * @param {AbortSignal} [signal]
  */
 function send(key, method, path, body, signal) {
-  const headers = new Headers({ "Content-Type": "application/json" });
+  const isForm = body instanceof FormData;
+  const headers = new Headers(isForm ? {} : { "Content-Type": "application/json" });
   if (key) headers.set("Authorization", bearer(key));
   if (path.startsWith("feedback")) headers.set("X-Feedback-Token", feedbackToken());
-  return fetch(`v1/${path}`, { method, headers, signal, body: JSON.stringify(body) }).catch(unreachable);
+  return fetch(`v1/${path}`, { method, headers, signal, body: isForm ? body : JSON.stringify(body) }).catch(
+    unreachable,
+  );
 }
 
 /** @returns {never} */
@@ -38,8 +41,8 @@ function unreachable() {
 const askForApiKey = () =>
   askForKey("This server needs its API key", async (key) => (await send(key, "GET", "models")).ok);
 
-export const askForAdminKey = () =>
-  askForKey("Everyone's feedback needs the admin key", async (key) => {
+export const askForAdminKey = (label = "Everyone's feedback needs the admin key") =>
+  askForKey(label, async (key) => {
     const response = await send(key, "GET", "feedback?limit=1");
     return response.ok && (await response.json()).scope === "all";
   });
@@ -51,7 +54,7 @@ export const askForAdminKey = () =>
  * @param {AbortSignal} [signal]
  * @returns {Promise<Response>}
  */
-async function request(method, path, body, signal) {
+export async function request(method, path, body, signal) {
   const key = storedKey();
   const response = await send(key, method, path, body, signal);
   if (response.ok) return response;
@@ -60,6 +63,11 @@ async function request(method, path, body, signal) {
   }
   const { status } = response;
   const refusal = (await response.json().catch(() => null))?.error;
+  if (refusal?.code === "admin_key_required" && /^(files|fine_tuning)/.test(path)) {
+    if (key !== storedKey() || (await askForAdminKey("Training needs the admin key"))) {
+      return request(method, path, body, signal);
+    }
+  }
   throw Object.assign(new ApiError(refusal?.message ?? `HTTP ${status}`), { status, code: refusal?.code });
 }
 
@@ -70,10 +78,17 @@ async function request(method, path, body, signal) {
  */
 export const call = async (method, path, body) => (await request(method, path, body)).json();
 
-export async function modelNames() {
-  /** @type {{data: {id: string}[]}} */
-  const { data } = await call("GET", "models");
-  return data.map((model) => model.id);
+/**
+ * @typedef {object} Models
+ * @property {string[]} names The first answers a request that names none.
+ * @property {string[]} served Those that the server was started with, or that were promoted.
+ * @property {string | null} compare The model of `--compare`.
+ */
+
+/** @returns {Promise<Models>} */
+export async function listModels() {
+  const { data, served, compare } = await call("GET", "models");
+  return { names: data.map((/** @type {{id: string}} */ model) => model.id), served, compare };
 }
 
 /** @param {number} entry */

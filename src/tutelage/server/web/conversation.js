@@ -1,8 +1,9 @@
 // The open chat, and the changes that can be made to it. Each is stored at once.
 
-import { ApiError, modelNames, streamAnswer } from "./api.js";
+import { ApiError, listModels, streamAnswer } from "./api.js";
 import { messageOf } from "./dom.js";
 import { addChat, newChat, saveTurn, updateChat } from "./history.js";
+import { BEFORE, comparedModels } from "./pickers.js";
 import { answersOf, contextOf, mapAnswers, nextKey, settled, withTurn } from "./turns.js";
 
 /** @import { Chat } from "./history.js" */
@@ -126,6 +127,9 @@ export class Conversation {
     /** @type {Turn} */
     const turn = { ...blank, writing: true, earlier: regenerating ? [...earlier, last] : [] };
     if (this.page.comparing()) Object.assign(turn, { side: 0, rival: { ...blank, side: 1 } });
+    if (turn.rival && chat.against === chat.model + BEFORE) {
+      Object.assign(turn, { side: 1, label: "After", rival: { ...blank, side: 0, label: "Before" } });
+    }
 
     const writing = new AbortController();
     Object.assign(this, { writing, failure: "", overflowed: false });
@@ -146,7 +150,7 @@ export class Conversation {
   }
 
   /**
-   * Fills a turn's answer, and its rival's. A comparison's two models take their sides at random.
+   * Fills a turn's answer, and its rival's. A comparison's two models take their sides at random, unless those are labelled.
    * @param {Turn} turn
    * @param {AbortSignal} signal
    * @param {boolean} resample
@@ -154,8 +158,8 @@ export class Conversation {
   async stream(turn, signal, resample) {
     const { turns, temperature, maxTokens } = this.chat;
     const answers = answersOf(turn);
-    const models = turn.rival ? (await modelNames()).slice(0, 2) : [""];
-    if (Math.random() < 0.5) models.reverse();
+    const models = turn.rival ? [...new Set(comparedModels(this.chat, await listModels()))] : [this.chat.model];
+    if (!turn.label && Math.random() < 0.5) models.reverse();
     const mustDiffer = resample || answers.length > models.length;
     const body = {
       messages: contextOf(turns, turn),

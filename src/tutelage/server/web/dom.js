@@ -7,7 +7,7 @@
 export const byId = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
 
 /**
- * The `input`, `textarea` or `output` with this id.
+ * The `input`, `textarea`, `select` or `output` with this id.
  * @param {string} id
  */
 export const field = (id) => /** @type {HTMLInputElement} */ (byId(id));
@@ -54,7 +54,7 @@ export function keepingFocus(change) {
   if (!before || before.checkVisibility()) return;
   /** @param {Element} control */
   const name = (control) => control.ariaLabel ?? control.textContent;
-  const controls = document.querySelectorAll(`[data-key="${CSS.escape(key)}"] :is(button, textarea, summary)`);
+  const controls = document.querySelectorAll(`[data-key="${CSS.escape(key)}"] :is(button, textarea, select, summary)`);
   const twin = [...controls].find((control) => name(control) === name(before));
   const after = twin instanceof HTMLElement ? twin : byId(byId("composer").hidden ? "title" : "message");
   after.focus({ preventScroll: true });
@@ -78,6 +78,8 @@ const ICONS = {
   sliders: "M4 7h16M4 17h16M9 4v6M15 14v6",
   inbox: "M3 13l3-8h12l3 8v6H3zM3 13h5l1 3h6l1-3h5",
   columns: "M3 5h18v14H3zM12 5v14",
+  curve: "M4 4v16h16M8 7c1 6 4 9 12 9",
+  download: "M12 4v11M7 11l5 5 5-5M5 20h14",
   send: "M12 19V5M6 11l6-6 6 6",
   stop: "M7 7h10v10H7z",
 };
@@ -100,6 +102,18 @@ export function icon(name) {
  */
 export function iconButton(name, label, onclick, attributes = {}) {
   return el("button", { "aria-label": label, title: label, onclick, ...attributes }, icon(name));
+}
+
+/**
+ * A table that scrolls sideways if it must, by keyboard too.
+ * @param {string} label
+ * @param {Child[][]} rows The first is the heading.
+ */
+export function table(label, [heading, ...body]) {
+  /** @type {(tag: "th" | "td", cells: Child[]) => HTMLElement} */
+  const row = (tag, cells) => el("tr", {}, ...cells.map((cell) => el(tag, {}, cell)));
+  const rows = [row("th", heading), ...body.map((cells) => row("td", cells))];
+  return el("div", { class: "table", role: "region", "aria-label": label, tabindex: 0 }, el("table", {}, rows));
 }
 
 /**

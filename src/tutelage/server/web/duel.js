@@ -1,4 +1,4 @@
-// Two answers side by side. Which model wrote which is shown only after the vote.
+// Two answers side by side. Unless they are labelled, which model wrote which is shown only after the vote.
 
 import { textView } from "./answer.js";
 import { el } from "./dom.js";
@@ -35,9 +35,10 @@ export function duelView(conversation, turn) {
     return el("button", attributes, label, shortcut && el("kbd", { "aria-hidden": "true" }, shortcut.symbol));
   };
   const texts = answers.map((answer) => textView(answer, writing));
-  const sides = texts.map(({ element }, side) =>
-    el("div", { class: "side" }, element, choice(`${"AB"[side]} is better`, side, "better")),
-  );
+  const sides = answers.map(({ label }, side) => {
+    const better = choice(`${label ?? "AB"[side]} is better`, side, "better");
+    return el("div", { class: "side" }, label && el("h2", { class: "quiet" }, label), texts[side].element, better);
+  });
   const neither = el("div", { class: "row spaced" }, choice("Tie", 0, "tie"), choice("Both are bad", 0, "bad"));
   /** @param {Turn} latest */
   const update = (latest) => {

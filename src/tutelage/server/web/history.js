@@ -10,6 +10,8 @@ import { mapAnswers, settled, withTurn } from "./turns.js";
  * @property {string} system
  * @property {number | null} temperature Null leaves it to the model.
  * @property {number | null} [maxTokens]
+ * @property {string} [model] If it is empty, the server chooses.
+ * @property {string} [against] The second model of a comparison. If it is empty, that of `--compare`, or else the first.
  */
 
 /**
@@ -50,9 +52,9 @@ function write(key, value) {
  * @param {Partial<Settings>} settings
  * @returns {Chat}
  */
-export function newChat({ system = "", temperature = null, maxTokens = null } = {}) {
+export function newChat({ system = "", temperature = null, maxTokens = null, model = "", against = "" } = {}) {
   const id = `${Date.now()}-${Math.random().toString(36).slice(2)}`;
-  return { version: VERSION, id, system, temperature, maxTokens, turns: [] };
+  return { version: VERSION, id, system, temperature, maxTokens, model, against, turns: [] };
 }
 
 /** Each stored chat's id and title, newest first. */

@@ -1,23 +1,31 @@
 // The frame around a conversation: the list of chats, the settings and the box to write in.
 
-import { modelNames } from "./api.js";
+import { listModels } from "./api.js";
 import { Conversation } from "./conversation.js";
 import { byId, field, icon, isComposing, keepingFocus, notify, reporting } from "./dom.js";
 import { pressShortcut } from "./duel.js";
 import { showFeedback } from "./feedback.js";
 import { changeSavedAnswers, deleteChat, loadChat, newChat, updateChat, watchOtherTabs } from "./history.js";
+import { followJob, leaveJob } from "./job.js";
+import { BEFORE, drawPickers } from "./pickers.js";
 import { drawChats } from "./sidebar.js";
+import { dropFile, showTraining } from "./training.js";
 import { Transcript } from "./transcript.js";
 import { mapAnswers, withTurn } from "./turns.js";
 import { afterDeleting } from "./votes.js";
 
 /** @import { Chat, Settings } from "./history.js" */
 
+const TITLES = { turns: "", feedback: "Feedback", training: "Train a model", job: "Training" };
+
+/** @type {keyof typeof TITLES} */
+let view = "turns";
 /** @type {Conversation} */
 let conversation;
 /** @type {Transcript} */
 let transcript;
-let model = "";
+/** @type {import("./api.js").Models} */
+let models = { names: [], served: [], compare: null };
 let drawPending = false;
 
 /**
@@ -54,12 +62,35 @@ function load(chat) {
   draw();
 }
 
-/** @param {"turns" | "feedback"} view */
-function show(view) {
-  byId("turns").hidden = byId("composer").hidden = view !== "turns";
-  byId("feedback").hidden = view !== "feedback";
+/** @param {keyof typeof TITLES} wanted */
+function show(wanted) {
+  view = wanted;
+  leaveJob();
+  for (const name in TITLES) byId(name).hidden = name !== view;
+  byId("composer").hidden = byId("show-settings").hidden = view !== "turns";
   document.body.classList.remove("menu-open");
+  sessionStorage.setItem("tutelage-view", view);
   drawFrame();
+}
+
+function openTraining() {
+  keepingFocus(() => show("training"));
+  byId("scroller").scrollTop = 0;
+  return showTraining(openJob);
+}
+
+/** @param {string} id */
+function openJob(id) {
+  keepingFocus(() => show("job"));
+  byId("scroller").scrollTop = 0;
+  sessionStorage.setItem("tutelage-job", id);
+  return followJob(id, { back: openTraining, compare: openBeforeAndAfter, modelsChanged: loadModels });
+}
+
+/** @param {string} model A job's. */
+function openBeforeAndAfter(model) {
+  byId("compare").ariaPressed = "true";
+  open(newChat({ model, against: model + BEFORE }));
 }
 
 function draw() {
@@ -80,9 +111,10 @@ function drawSoon() {
 }
 
 function drawFrame() {
-  const chatting = !byId("turns").hidden;
-  byId("title").textContent = chatting ? model : "Feedback";
-  drawChats({ current: chatting ? conversation.chat.id : "", open: openSaved, deleted: chatDeleted });
+  const { chat } = conversation;
+  byId("title").textContent = TITLES[view] || chat.model || (models.names[0] ?? "");
+  drawPickers(chat, models, comparing());
+  drawChats({ current: view === "turns" ? chat.id : "", open: openSaved, deleted: chatDeleted });
 }
 
 /** @param {string} id */
@@ -107,8 +139,16 @@ function entryDeleted(entry) {
 
 /** Stores what a reload would otherwise lose, including the settings of a chat that has no turns yet. */
 function rememberTab() {
-  const { id, system, temperature, maxTokens } = conversation.chat;
-  const tab = { system, temperature, maxTokens, message: field("message").value, comparing: comparing() };
+  const { id, system, temperature, maxTokens, model, against } = conversation.chat;
+  const tab = {
+    system,
+    temperature,
+    maxTokens,
+    model,
+    against,
+    message: field("message").value,
+    comparing: comparing(),
+  };
   sessionStorage.setItem("tutelage-open", id);
   sessionStorage.setItem("tutelage-tab", JSON.stringify(tab));
 }
@@ -128,11 +168,11 @@ async function send() {
   const answered = conversation.say(text);
   byId("scroller").scrollTop = byId("scroller").scrollHeight;
   await answered;
-  if (!conversation.failure) await nameModel(); // a promotion may have changed it
+  if (!conversation.failure) await loadModels(); // a promotion may have changed them
 }
 
-async function nameModel() {
-  [model] = await modelNames();
+async function loadModels() {
+  models = await listModels();
   drawFrame();
 }
 
@@ -169,7 +209,15 @@ on("message", "keydown", (event) => {
 on("compare", "click", () => {
   byId("compare").ariaPressed = String(!comparing());
   rememberTab();
+  drawFrame();
 });
+for (const setting of ["model", "against"]) {
+  on(setting, "change", () => {
+    changeSettings({ [setting]: field(setting).value });
+    drawFrame();
+  });
+}
+on("show-training", "click", openTraining);
 on("new-chat", "click", () => open(newChat(conversation.chat)));
 on("show-feedback", "click", () => {
   keepingFocus(() => show("feedback"));
@@ -201,7 +249,7 @@ on("theme", "click", () => {
 
 // A character that is typed outside any field starts a message. Space still presses buttons, and scrolls.
 document.addEventListener("keydown", ({ key, target, ctrlKey, metaKey, altKey }) => {
-  const inField = target instanceof Element && target.closest("textarea, input, dialog");
+  const inField = target instanceof Element && target.closest("textarea, input, select, dialog");
   if (/^\S$/u.test(key) && !(inField || ctrlKey || metaKey || altKey)) byId("message").focus();
 });
 // A double click's second click would undo the first, or land on whatever replaced the button, as Stop replaces Send.
@@ -211,6 +259,14 @@ document.addEventListener(
     event.detail > 1 && event.target instanceof Element && event.target.closest("button") && event.stopPropagation(),
   { capture: true },
 );
+// Left to itself, the browser would leave the page to show a file that is dropped beside the drop zone.
+for (const type of /** @type {const} */ (["dragover", "drop"])) {
+  document.addEventListener(type, (event) => {
+    if (view !== "training" || !event.dataTransfer?.types.includes("Files")) return;
+    event.preventDefault();
+    if (type === "drop") reporting(dropFile)(event.dataTransfer.files[0]);
+  });
+}
 addEventListener("pagehide", () => conversation.stop());
 watchOtherTabs(
   (id, saved) => {
@@ -231,9 +287,15 @@ watchOtherTabs(
 document.documentElement.dataset.theme = localStorage.getItem("tutelage-theme") ?? "";
 for (const button of document.querySelectorAll("[data-icon]"))
   button.prepend(icon(button.getAttribute("data-icon") ?? ""));
+const [lastView, lastJob] = ["tutelage-view", "tutelage-job"].map((key) => sessionStorage.getItem(key));
 const tab = JSON.parse(sessionStorage.getItem("tutelage-tab") ?? "{}");
 field("message").value = tab.message ?? "";
 byId("compare").ariaPressed = String(Boolean(tab.comparing));
 open(loadChat(sessionStorage.getItem("tutelage-open") ?? "") ?? newChat(tab));
 messageChanged();
-reporting(nameModel)();
+if (lastView === "training") reporting(openTraining)();
+if (lastView === "job" && lastJob) reporting(openJob)(lastJob);
+reporting(async () => {
+  await loadModels();
+  if (!lastView && view === "turns" && !models.served.length) await openTraining();
+})();

@@ -23,6 +23,7 @@
  * @property {string | null} [correction]
  * @property {Turn[]} [earlier] The answers that it was regenerated from, oldest first.
  * @property {Turn} [rival] The answer that it is compared with.
+ * @property {string} [label] What is shown above it, in a comparison that is not blind.
  * @property {number} [side] 0 for a comparison's A, and 1 for its B.
  * @property {"better" | "tie" | "bad" | "deleted"} [vote] How it fared against its rival.
  * @property {string} [note] What a chat of version 1 has in place of `rival` and `vote`.
