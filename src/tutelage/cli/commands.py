@@ -257,7 +257,7 @@ def chat(
 
 @app.command(sort_key=9)
 def serve(*models: str, options: Annotated[ServeOptions, FLAGS] = ServeOptions()) -> None:
-    """Serve models on the OpenAI API, with a page on which to chat and rate their answers.
+    """Serve models on the OpenAI API, with a page on which to chat, rate answers and train.
 
     Args:
         models: Hugging Face names or folders. With none, it serves what its fine-tuning jobs make.

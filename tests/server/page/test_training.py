@@ -1,6 +1,7 @@
 """From a spreadsheet to a promoted model, in a browser. The tests share one server, and where they can one job."""
 
 import io
+import json
 import os
 import re
 import shutil
@@ -16,6 +17,7 @@ from serving import running
 from tiny import chat
 
 import tutelage
+from tutelage.server.jobs import process
 
 PATIENCE = 600  # seconds, for a job on a busy machine
 HTML = "<img src=x onerror=window.ran=1>"
@@ -130,7 +132,7 @@ def test_the_whole_job_from_another_machine_with_keys_and_reloads(server, visit,
     page.reload()
     expect(page.locator("#rows dd")).to_have_text(list(ROWS[0][1:]))
     expect(page.locator("#rows")).to_contain_text("orders.xlsx:42: Paint is empty")
-    expect(page.locator("#bases .failure")).to_contain_text("not a folder")
+    expect(page.locator("#bases label:has(:disabled)")).to_contain_text("not a folder")
     expect(page.locator("#bases label:has(:checked)")).to_contain_text(re.compile(r"weights · .*minute.* GB of memory"))
     check_legible(page)
     press(page, "Start training")
@@ -182,7 +184,12 @@ def test_a_phone_in_the_dark_follows_the_curve_stops_the_job_and_reads_a_verdict
     assert get(server, f"jobs/{endless['id']}")["status"] == "cancelled"
     assert server.http.get(f"/v1/fine_tuning/jobs/{endless['id']}/model.zip").status_code == 409
 
-    button(page, "Train another").click()
+    folder = server.workspace / "jobs" / endless["id"]
+    pid = json.loads((folder / "object.json").read_text())["internal"]["pid"]
+    wait_for(lambda: not process.find(pid, folder / "model"))
+    button(page, "Delete").click()
+    expect(page.locator("h1")).to_have_text("Train a model")
+    assert endless["id"] not in str(get(server, "jobs"))
     page.get_by_role("button", name=job["fine_tuned_model"]).click()
     page.get_by_text("Figures", exact=True).click()
     expect(page.locator("#job table").first).to_contain_text("95% interval")
@@ -260,12 +267,13 @@ def firefox(tmp_path, monkeypatch):
     if not (binary := shutil.which("firefox-esr") or shutil.which("firefox")):
         pytest.skip("Firefox is not installed")
     marionette = pytest.importorskip("marionette_driver.marionette")
-    monkeypatch.setenv("HOME", str(tmp_path))
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     prefs = {"browser.download.dir": str(tmp_path), "browser.download.folderList": 2}
     files = {"workspace": str(tmp_path), "gecko_log": str(tmp_path / "firefox.log")}
-    driver = marionette.Marionette(bin=binary, port=port, headless=True, prefs=prefs, startup_timeout=PATIENCE, **files)
+    with monkeypatch.context() as patch:  # only for Firefox: in a new home, a job would compile every kernel
+        patch.setenv("HOME", str(tmp_path))
+        driver = marionette.Marionette(bin=binary, port=port, headless=True, prefs=prefs, startup_timeout=120, **files)
     try:
         driver.start_session({"unhandledPromptBehavior": "accept"})
         yield driver

@@ -22,7 +22,7 @@ from tutelage.train.memory import parameter_counts
 
 MAX_ROWS = 20_000  # that are tokenized. More would get one epoch too, so the steps grow in proportion.
 MEASURE_SECONDS = 0.25
-MATMUL_SHARE = 0.6  # of a step's time. The rest is attention, LoRA, the optimizer and the held-out rows.
+MATMUL_SHARE = 0.55  # of a step's time, for SmolLM2-135M on a CPU. The rest is attention, LoRA and held-out rows.
 
 
 def estimate(data: Path, given: Json) -> Json:
@@ -58,7 +58,7 @@ def _step_flops(job: Job[SftOptions]) -> float:
 
 def _matmul_speed(options: SftOptions) -> float:
     """Operations a second, in the fastest of many tries, so that other work on the machine does not count."""
-    tokens, inputs, outputs = 256, 1024, 2048
+    tokens, inputs, outputs = 128, 512, 1024  # small enough to fit between two interruptions by the scheduler
     x, weight = (
         torch.ones(shape, dtype=DTYPES[options.precision], device=options.device)
         for shape in [(tokens, inputs), (outputs, inputs)]

@@ -32,7 +32,7 @@ export async function drawBases(job, chosen, choose, signal) {
       radio.checked ||= !chosenBase();
     } catch (error) {
       estimate.textContent = messageOf(error);
-      estimate.classList.add("failure");
+      Object.assign(radio, { checked: false, disabled: true });
     }
   }
 }

@@ -27,9 +27,9 @@ export function curveView(steps) {
   /** @param {string[]} labels */
   const axis = (...labels) => el("div", { class: "axis quiet" }, ...labels.map((label) => el("span", {}, label)));
   const caption = [
-    "Loss, where lower is better: ",
-    el("span", { class: "train" }, "━ on the rows that it learns from"),
-    valid.length > 0 && el("span", { class: "valid" }, " ● on held-out rows, which it never learns from"),
+    "Loss, where lower is better:",
+    el("span", { class: "train" }, "━ training rows"),
+    valid.length > 0 && el("span", { class: "valid" }, "● held-out rows"),
   ];
   const [y, x] = [axis(height.toFixed(1), "0"), axis("0", `step ${width}`)];
   return el("figure", { class: "curve" }, y, chart, x, el("figcaption", { class: "quiet" }, caption));

@@ -16,7 +16,7 @@ import { afterDeleting } from "./votes.js";
 
 /** @import { Chat, Settings } from "./history.js" */
 
-const TITLES = { turns: "", feedback: "Feedback", training: "Train a model", job: "Training" };
+const TITLES = { turns: "", feedback: "Feedback", training: "Train a model", job: "Your model" };
 
 /** @type {keyof typeof TITLES} */
 let view = "turns";
@@ -213,7 +213,7 @@ on("compare", "click", () => {
 });
 for (const setting of ["model", "against"]) {
   on(setting, "change", () => {
-    changeSettings({ [setting]: field(setting).value });
+    changeSettings({ model: field("model").value, [setting]: field(setting).value });
     drawFrame();
   });
 }
@@ -297,5 +297,6 @@ if (lastView === "training") reporting(openTraining)();
 if (lastView === "job" && lastJob) reporting(openJob)(lastJob);
 reporting(async () => {
   await loadModels();
-  if (!lastView && view === "turns" && !models.served.length) await openTraining();
+  const hasModel = (lastView ? models.names : models.served).length > 0; // a reload stays in a chat with a job's model
+  if (!hasModel && view === "turns" && !conversation.chat.turns.length) await openTraining();
 })();

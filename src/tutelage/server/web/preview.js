@@ -96,7 +96,7 @@ export function rowsView(preview, parts) {
   const folded = (summary, lines, open) =>
     el("details", { class: "quiet", open }, el("summary", {}, summary), ...lines.map((line) => el("p", {}, line)));
   return [
-    el("p", {}, el("strong", {}, `${count(rows, "row")} can be used.`), ` The task: ${task}. The first reads:`),
+    el("p", {}, el("strong", {}, `${count(rows, "row")} can be used.`), ` The task: ${task}. The first row reads:`),
     sampleView(examples[0].map(({ role, content }) => [ROLES[role] ?? role, content])),
     unusable_rows > 0 && folded(`${count(unusable_rows, "row")} will be left out`, unusable, unusable_rows <= 3),
     folded("More about the file", notes, false),
