@@ -19,7 +19,7 @@ from tutelage.formats.hf_model import load_model
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import locate
 from tutelage.methods.general_rows import exchange
-from tutelage.methods.task_loss import DECIDING_WEIGHT, PROBE_SCALE, _directions, task_loss
+from tutelage.methods.reply_loss import DECIDING_WEIGHT, PROBE_SCALE, _directions, reply_loss
 from tutelage.train.logprobs import target_logprobs
 
 OPEN = "when do you open", "what are your hours today"
@@ -73,7 +73,7 @@ def test_a_call_trades_only_the_arguments_that_stand_once_in_its_question():
 def test_the_tokens_that_choose_a_reply_weigh_more_in_training_only(tiny):
     replies = [Example([9, *reply], [1, 2, 3, 4]) for reply in ([5, 6, 7, 2], [5, 6, 8, 2], [4, 6, 7, 2])]
     two_turns = Example([9, 3, 6, 7, 9, 5, 6, 8, 2], [1, 2, 3, 5, 6, 7, 8])  # a general answer, and then a reply
-    model, batch, loss = load_model(locate(tiny())), pack([two_turns]), task_loss(replies, 0)
+    model, batch, loss = load_model(locate(tiny())), pack([two_turns]), reply_loss(replies, 0)
     logprobs, more = target_logprobs(model, batch), DECIDING_WEIGHT
     assert loss(model.train(), batch)[0] == pytest.approx(-logprobs @ torch.tensor([more, 1, 1, more, 1, more, 1]))
     assert loss(model.eval(), batch)[0] == pytest.approx(-logprobs.sum())
@@ -112,7 +112,7 @@ def test_the_probe_reads_the_mean_state_of_each_span_where_rows_share_a_prefix(t
         for start, stop, label in own:
             cosines = torch.cosine_similarity(states[start:stop, None], directions, dim=2).mean(0)
             expected -= (PROBE_SCALE * cosines).log_softmax(0)[label]
-    assert task_loss([], 3)(model, batch) == (pytest.approx(expected.item(), rel=1e-4), 2)
+    assert reply_loss([], 3)(model, batch) == (pytest.approx(DECIDING_WEIGHT * expected.item(), rel=1e-4), 2)
 
 
 @pytest.fixture
@@ -130,7 +130,7 @@ def weights(result):
 
 def test_a_run_with_recombined_rows_resumes_to_the_same_weights(sft, during_step):
     options = {"steps": 4, "recombine": 0.5}
-    unbroken, plain = sft("whole", **options), sft("plain", steps=4, recombine=0)
+    unbroken, plain = sft("whole", **options), sft("plain", steps=4)
     during_step(2, lambda: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         sft("broken", **options)

@@ -1,4 +1,4 @@
-"""Marks each question of an example with the class of its answer, for a task of labels or stock replies."""
+"""Marks each question of an example with the class of its answer, for a task of stock replies."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence

@@ -18,7 +18,7 @@ from tutelage.errors import UserError
 
 def read_workbook(source: Source, data: bytes, title: str | None, known: Collection[str]) -> None:
     with _explained(source.name):
-        tabs = list(_tabs(data))
+        tabs = list(tabs_of(data))
         if not tabs:
             raise ValueError("it has no worksheet, or is Strict Open XML")
         wanted = [tab for tab in tabs if (tab.visible if title is None else _folded(tab.title) == _folded(title))]
@@ -47,7 +47,7 @@ def _folded(title: str) -> str:
     return title.strip().casefold()
 
 
-def _tabs(data: bytes) -> Iterator[Tab]:
+def tabs_of(data: bytes) -> Iterator[Tab]:
     if not data.startswith(b"PK"):
         return xls_tabs(data)
     archive = ZipFile(io.BytesIO(data))  # which unpacks no member beyond the size that it declares

@@ -14,7 +14,7 @@ from tutelage.batch import Batch, common_length
 from tutelage.console import Reporter, count
 from tutelage.data.question_spans import QuestionMarker
 from tutelage.data.rows import Row
-from tutelage.data.task_kind import TaskKind, final_answer, structured_outputs, task_kind
+from tutelage.data.task_kind import TaskKind, structured_outputs, task_kind
 from tutelage.distributed import world
 from tutelage.distributed.launch import on_ranks
 from tutelage.distributed.placement import Objective
@@ -26,8 +26,8 @@ from tutelage.evals.report import EvalReport
 from tutelage.methods.general_rows import SMALL_TALK, exchange, off_topic_prompts, replayed
 from tutelage.methods.job import Job, Result, Weights
 from tutelage.methods.mixture import Mixture
+from tutelage.methods.reply_loss import reply_loss
 from tutelage.methods.stages import SFT, Data
-from tutelage.methods.task_loss import task_loss
 from tutelage.models.transformer import Transformer
 from tutelage.options import EvalOptions, LoadOptions, SftOptions
 from tutelage.train.folder import latest_record
@@ -38,9 +38,8 @@ MAX_REPLAYED = 200  # answers that the starting model writes, which takes time
 # Accuracy goes on rising long after the held-out loss has turned up. So a task with right answers trains for longer.
 MAX_EPOCHS, TOKENS_TO_SEE = 10, 250_000
 SCORED_TOKENS = 8
-FEW_ROWS, FEW_FOR_A_CLASS = 500, 20  # a task with right answers and no more rows than this has them made to go further
+FEW_ROWS = 500  # a task with right answers and no more rows than this has them made to go further
 RECOMBINE = 0.6
-_CLOSED_SETS = "labels", "stock replies"
 _ASSISTANTS = "stock replies", "tool calls", "free text"  # which people also talk to about other things
 
 
@@ -65,7 +64,7 @@ def sft(data: Data, options: SftOptions, reporter: Reporter) -> Result:
         kind, job.options = "free text", replace(job.options, replay=0)
     elif job.chats:
         reporter.say(f"The task: {kind}.")
-    job.plan(len(job.train.groups()), len(job.held.examples), **_defaults(job, kind))
+    job.plan(len(job.train.groups()), len(job.held.examples), **task_defaults(job, kind))
     if options.decline or not job.options.replay:  # or else it also answers general questions
         declined = [options.decline.strip()] if options.decline else []
         job.model = replace(job.model, structured_outputs=structured_outputs(job.train.distinct_rows(), *declined))
@@ -96,7 +95,7 @@ def _resumes_a_run_without_kinds(job: Job[SftOptions]) -> bool:
     return bool(earlier and "replay" not in earlier)
 
 
-def _defaults(job: Job[SftOptions], kind: TaskKind) -> dict[str, Any]:
+def task_defaults(job: Job[SftOptions], kind: TaskKind) -> dict[str, Any]:
     options, defaults = job.options, dict[str, Any]()
     if options.replay is None:
         remembers = kind in _ASSISTANTS and job.chats and job.original.template and job.original.has_turn_end_token
@@ -105,26 +104,21 @@ def _defaults(job: Job[SftOptions], kind: TaskKind) -> dict[str, Any]:
         rows = [example.tokens for example in job.train.examples]
         tokens = sum(map(len, rows)) - len(rows) * common_length(min(rows), max(rows))  # the shared prefix is free
         defaults["epochs"] = max(SFT.epochs(len(job.train.groups())), min(MAX_EPOCHS, TOKENS_TO_SEE // max(1, tokens)))
-    is_few = kind != "free text" and _are_few([*job.train_rows, *job.held_rows], kind)
+    is_few = kind != "free text" and len(job.train_rows) + len(job.held_rows) <= FEW_ROWS
     if is_few and options.patience is None:
         defaults["patience"] = 0  # a few dozen held-out rows stall by chance, while the rate is still high
     if options.recombine is None:
-        defaults["recombine"] = RECOMBINE if is_few else 0.0
+        defaults["recombine"] = RECOMBINE if is_few and kind != "labels" else 0.0
     return defaults
-
-
-def _are_few(rows: list[Row], kind: TaskKind) -> bool:
-    classes = len(set(map(final_answer, rows))) if kind in _CLOSED_SETS else 0
-    return len(rows) <= max(FEW_ROWS, FEW_FOR_A_CLASS * classes)
 
 
 def _objective(job: Job[SftOptions], kind: TaskKind, general: list[Row]) -> tuple[QuestionMarker | None, Objective]:
     """The loss, and what marks the questions that it needs."""
-    if kind not in _CLOSED_SETS:
+    if kind != "stock replies":
         return None, negative_log_likelihood
     declined = [row for row in general if row.messages[-1]["content"] == job.options.decline]
     marker = QuestionMarker([*job.train.distinct_rows(), *declined], job.encoder.tokenizer)
-    return marker, task_loss(job.train.examples if kind == "stock replies" else [], len(marker.classes))
+    return marker, reply_loss(job.train.examples, len(marker.classes))
 
 
 def _general_rows(job: Job[SftOptions], kind: TaskKind) -> list[Row]:

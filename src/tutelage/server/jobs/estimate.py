@@ -14,7 +14,7 @@ from tutelage.data.split import sample
 from tutelage.data.task_kind import task_kind
 from tutelage.hardware import DTYPES
 from tutelage.methods.job import Job, read_rows
-from tutelage.methods.sft import _defaults
+from tutelage.methods.sft import task_defaults
 from tutelage.methods.stages import SFT
 from tutelage.options import SftOptions
 from tutelage.server.exchange import Json
@@ -32,7 +32,7 @@ def estimate(data: Path, given: Json) -> Json:
         rows = read_rows(SFT.kinds, [data], options, SILENT)
         job = Job(SFT, rows._replace(train=sample(rows.train, MAX_ROWS, 0)), options, SILENT)
         job.encode(job.original.for_training(job.chats, options.system))
-        defaults = _defaults(job, task_kind(job.train.distinct_rows()))
+        defaults = task_defaults(job, task_kind(job.train.distinct_rows()))
         job.plan(len(job.train.groups()), len(job.held.examples), **defaults)
     assert job.model.plan
     steps = options.steps or round(job.schedule.steps * len(rows.train) / len(job.train_rows))

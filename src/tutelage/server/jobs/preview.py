@@ -10,7 +10,7 @@ from tutelage.data.reader import read
 from tutelage.data.records import cell_text
 from tutelage.data.rows import Row
 from tutelage.data.task_kind import task_kind
-from tutelage.data.workbooks import _tabs
+from tutelage.data.workbooks import tabs_of
 from tutelage.errors import UserError
 from tutelage.evals.matching import as_text
 from tutelage.methods.stages import SFT
@@ -63,6 +63,6 @@ def preview(path: Path, filename: str, options: CommandOptions) -> Json:
 
 def _sheets(data: bytes) -> list[str]:
     try:
-        return [tab.title for tab in _tabs(data) if tab.visible] if data.startswith((ZIP, OLE)) else []
+        return [tab.title for tab in tabs_of(data) if tab.visible] if data.startswith((ZIP, OLE)) else []
     except Exception:  # the parsers raise errors of every type for a damaged file, which `read_source` explains
         return []

@@ -1,4 +1,4 @@
-"""The loss for labels and stock replies: -log p, and two additions that make a few rows teach more.
+"""The loss for stock replies: -log p, and two additions that make a few rows teach more.
 
 Only a stock reply's first few tokens depend on the question. The rest is recitation, which would take most of the
 gradient, so the deciding tokens weigh more.
@@ -26,11 +26,11 @@ DECIDING_WEIGHT = 10.0  # against 1 for any other token
 PROBE_SCALE = 30.0  # turns cosines into logits
 
 
-def task_loss(replies: Sequence[Example], classes: int) -> Objective:
-    """`replies` are examples of all the stock replies, or none. `classes` is the number of different answers."""
+def reply_loss(replies: Sequence[Example], classes: int) -> Objective:
+    """`replies` are examples of all the stock replies. `classes` is the number that their questions are marked with."""
     answers = sorted({answer for example in replies for answer in _answers(example)})
-    forks = {first[:at] for first, second in pairwise(answers) for at in (0, common_length(first, second))}
-    deepest, span_weight = max(map(len, forks), default=0), DECIDING_WEIGHT if forks else 1.0
+    forks = {(), *(first[: common_length(first, second)] for first, second in pairwise(answers))}
+    deepest = max(map(len, forks))
 
     def loss(model: Transformer, batch: Batch) -> tuple[Tensor, int]:
         if not model.training:  # the held-out loss stays the usual one, which the verdict compares with its own
@@ -40,7 +40,7 @@ def task_loss(replies: Sequence[Example], classes: int) -> Objective:
         decides = [at <= deepest and answer[:at] in forks for answer in own for at in range(len(answer))]
         logprobs = logprobs_of(model, hidden.index_select(0, batch.sources), batch.targets)
         weights = logprobs.new_tensor([DECIDING_WEIGHT if each else 1.0 for each in decides])
-        return span_weight * _probe_loss(hidden, batch, classes) - (weights * logprobs).sum(), len(decides)
+        return DECIDING_WEIGHT * _probe_loss(hidden, batch, classes) - (weights * logprobs).sum(), len(decides)
 
     return loss
 
