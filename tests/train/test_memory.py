@@ -1,9 +1,10 @@
 import pytest
 import torch
-from tiny import ours, random_tokens, whole
+from tiny import ours, random_tokens, whole, write_rows
 
 import tutelage
-from tutelage.batch import ForwardOptions
+from tutelage.backends.cpu.backend import CpuBackend
+from tutelage.batch import ForwardOptions, pack
 from tutelage.distributed.placement import Placement
 from tutelage.formats.hf_config import parse_config
 from tutelage.models.lora import add_lora
@@ -103,6 +104,17 @@ def test_a_plan_gives_up_speed_only_as_it_must_and_a_refusal_names_a_cure_that_f
     assert plan(10, quant="int8").bytes < 10e9
     with pytest.raises(tutelage.UserError, match="a smaller model"):
         plan(2)
+
+
+def test_a_system_prompt_longer_than_a_usual_micro_batch_is_computed_once_in_a_step(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(CpuBackend, "micro_batch_tokens", 32)
+    sizes = []
+    monkeypatch.setattr("tutelage.batch.pack", lambda items, **how: sizes.append(len(items)) or pack(items, **how))
+    data = write_rows(tmp_path / "a.jsonl", [{"prompt": f"Dock {n}?", "completion": f"Open {n}."} for n in range(4)])
+    tutelage.sft(
+        data, model=tiny(), out=tmp_path / "m", system="Answer with care. " * 15, steps=1, replay=0, eval_rows=0
+    )
+    assert sizes == [4]
 
 
 def test_a_run_says_its_plan_and_one_that_cannot_fit_writes_nothing(tiny, colours, tmp_path, capsys):

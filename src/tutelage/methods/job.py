@@ -4,12 +4,14 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise, starmap
 from pathlib import Path
+from statistics import median_low
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tutelage.batch import Item
+from tutelage.batch import Item, common_length
 from tutelage.console import Reporter
 from tutelage.data.account import announce
 from tutelage.data.examples import Encoded, choose_max_length, encode_rows
@@ -115,7 +117,9 @@ class Job[Options: TrainOptions]:
         lengths = ([len(example.tokens) for example in examples] for examples in self.train.by_row())
         rows = zip(self.train.distinct_rows(), lengths, strict=True)
         longest = max(sum(own) if row.ranked else max(own) for row, own in rows)  # a ranking is never split
-        self.reporter.say(str(plan := plan_memory(self.config, options, written + longest, others)))
+        starts = sorted(examples[0].tokens for examples in self.train.by_row())
+        prefix = median_low([0, *starmap(common_length, pairwise(starts))])
+        self.reporter.say(str(plan := plan_memory(self.config, options, written + longest, others, prefix)))
         self.model = TrainableModel(
             self.source, self.original, self.encoder, options, self.stage.scalar, plan, self.stage.temperature(options)
         )

@@ -20,6 +20,7 @@ from tutelage.train.divergence import MIN_ROWS
 from tutelage.train.logprobs import CHUNK_LOGITS
 
 FEWEST_TOKENS = 128  # below this micro-batch, activation checkpointing is the cheaper way to save memory
+PREFIXES = 3  # a micro-batch is at least this many times as long as the prefix that its rows share
 SLACK = 1.3  # what the allocator holds, for each byte of activations
 _QUANTIZED_BYTES = {"int8": 1 + 2 / 32, "int4": 0.5 + 2 / 32}
 
@@ -39,8 +40,13 @@ class MemoryPlan:
         )
 
 
-def plan_memory(config: ModelConfig, options: TrainOptions, longest: int, others: float = 0) -> MemoryPlan:
-    """The fastest plan that fits. `longest` is the largest item's tokens, and `others` is other models' bytes."""
+def plan_memory(
+    config: ModelConfig, options: TrainOptions, longest: int, others: float = 0, prefix: int = 0
+) -> MemoryPlan:
+    """The fastest plan that fits. `longest` is the largest item's tokens, and `others` is other models' bytes.
+
+    `prefix` is the tokens that rows usually share, such as their tools. Each micro-batch computes those again.
+    """
     backend = BACKENDS[options.device]
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if backend.uses_host_memory else 1
     limit = min(world.all_gather(1e9 * options.memory if options.memory else backend.memory() / neighbours))
@@ -48,7 +54,7 @@ def plan_memory(config: ModelConfig, options: TrainOptions, longest: int, others
     def best(options: TrainOptions, longest: int) -> MemoryPlan:
         plans = [
             MemoryPlan(*candidate, others + estimate(config, options, max(candidate[0], longest), candidate[1]), limit)
-            for candidate in _candidates(config, options)
+            for candidate in _candidates(config, options, prefix)
         ]
         return next((plan for plan in plans if plan.bytes <= limit), min(plans, key=lambda plan: plan.bytes))
 
@@ -62,10 +68,11 @@ def plan_memory(config: ModelConfig, options: TrainOptions, longest: int, others
     )
 
 
-def _candidates(config: ModelConfig, options: TrainOptions) -> Iterator[tuple[int, str]]:
+def _candidates(config: ModelConfig, options: TrainOptions, prefix: int) -> Iterator[tuple[int, str]]:
     for saver in ["none", "checkpoint"] if options.saver == "auto" else [options.saver]:
         # Each micro-batch adds to the gradient of every trained weight, so fewer are faster when all are trained.
-        tokens = options.micro_batch or BACKENDS[options.device].usual_micro_batch(config) * (1 + options.full)
+        usual = BACKENDS[options.device].usual_micro_batch(config) * (1 + options.full)
+        tokens = options.micro_batch or max(usual, PREFIXES * prefix)
         yield tokens, saver
         while not options.micro_batch and (tokens := tokens // 2) >= FEWEST_TOKENS:
             yield tokens, saver
