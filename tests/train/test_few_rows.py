@@ -18,7 +18,7 @@ from tutelage.data.rows import Row
 from tutelage.formats.hf_model import load_model
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import locate
-from tutelage.methods.general_rows import exchange
+from tutelage.methods.general_rows import exchange, small_talk
 from tutelage.methods.reply_loss import DECIDING_WEIGHT, PROBE_SCALE, _directions, reply_loss
 from tutelage.train.logprobs import target_logprobs
 
@@ -113,6 +113,14 @@ def test_the_probe_reads_the_mean_state_of_each_span_where_rows_share_a_prefix(t
             cosines = torch.cosine_similarity(states[start:stop, None], directions, dim=2).mean(0)
             expected -= (PROBE_SCALE * cosines).log_softmax(0)[label]
     assert reply_loss([], 3)(model, batch) == (pytest.approx(DECIDING_WEIGHT * expected.item(), rel=1e-4), 2)
+
+
+def test_small_talk_gives_way_to_the_rows_own():
+    def replies(*rows):
+        return {row.messages[0]["content"]: row.messages[1]["content"] for row in small_talk(rows, 100, 0)}
+
+    assert replies(exchange("Hi, when do you open? Thanks", "At nine"))["Thanks!"] == "You're welcome!"
+    assert set(replies(exchange("THANK YOU.", "Ride on")).values()) == {"Hello! How can I help?", "Goodbye!"}
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""General conversations to train on beside a user's rows: the base model's own answers, or else a refusal.
+"""General conversations to train on beside a user's rows: the base model's own answers or a refusal, and small talk.
 
 Training on a model's own answers holds it to what it knew (self-synthesized rehearsal; Huang et al., 2024).
 """
@@ -16,7 +16,13 @@ from tutelage.text.chat import ChatEncoder
 
 ANSWER_TOKENS = 48  # an answer's start is what tells it from a stock reply, and each token is trained many times
 NEAR_SHARE = 0.1  # of the general prompts: those most like the user's are left out, as they may be in scope
-SMALL_TALK = ["Thanks!", "Thank you, that helps.", "great, thanks", "Perfect, thank you very much.", "Goodbye!", "Hi!"]
+_PLEASANTRIES = {  # the replies are fixed, since a small model may answer "Thanks!" with an apology
+    "You're welcome!": "Thanks!|thank you|great, thanks|Thank you, that helps.|Perfect, thank you very much.|thx|"
+    "ok thanks|Thanks a lot.|cheers|Got it, thanks for your help!|much appreciated|thanks",
+    "Hello! How can I help?": "Hi!|hello|Good morning|hey there|Hello, is anyone there?|hi",
+    "Goodbye!": "Goodbye!|bye|That's all, bye.|see you|Have a nice day!",
+}
+SMALL_TALK = {said: reply for reply, wordings in _PLEASANTRIES.items() for said in wordings.split("|")}
 
 
 def off_topic_prompts(rows: Sequence[Row], count: int, seed: int) -> list[str]:
@@ -39,6 +45,14 @@ def off_topic_prompts(rows: Sequence[Row], count: int, seed: int) -> list[str]:
 
     far = sorted(prompts, key=nearness)[: round((1 - NEAR_SHARE) * len(prompts))]
     return [typed_like(prompt, generator.choice(asked)) for prompt in generator.sample(far, min(count, len(far)))]
+
+
+def small_talk(rows: Sequence[Row], count: int, seed: int) -> list[Row]:
+    """Up to `count` thanks, greetings and goodbyes, but none of a kind to which the rows have their own answer."""
+    asked = {frozenset(_words(turn["content"])) for row in rows for turn in row.messages if turn["role"] == "user"}
+    taken = {reply for said, reply in SMALL_TALK.items() if frozenset(_words(said)) in asked}
+    free = [exchange(said, reply) for said, reply in SMALL_TALK.items() if reply not in taken]
+    return random.Random(seed).sample(free, min(count, len(free)))
 
 
 def replayed(llm: LLM, encoder: ChatEncoder, prompts: Sequence[str]) -> list[Row]:

@@ -23,7 +23,7 @@ from tutelage.errors import UserError
 from tutelage.evals.answers import evaluate_answers
 from tutelage.evals.calibration import calibrate
 from tutelage.evals.report import EvalReport
-from tutelage.methods.general_rows import SMALL_TALK, exchange, off_topic_prompts, replayed
+from tutelage.methods.general_rows import SMALL_TALK, exchange, off_topic_prompts, replayed, small_talk
 from tutelage.methods.job import Job, Result, Weights
 from tutelage.methods.mixture import Mixture
 from tutelage.methods.reply_loss import reply_loss
@@ -116,8 +116,8 @@ def _objective(job: Job[SftOptions], kind: TaskKind, general: list[Row]) -> tupl
     """The loss, and what marks the questions that it needs."""
     if kind != "stock replies":
         return None, negative_log_likelihood
-    declined = [row for row in general if row.messages[-1]["content"] == job.options.decline]
-    marker = QuestionMarker([*job.train.distinct_rows(), *declined], job.encoder.tokenizer)
+    fixed = [row for row in general if row.messages[-1]["content"] in (job.options.decline, *SMALL_TALK.values())]
+    marker = QuestionMarker([*job.train.distinct_rows(), *fixed], job.encoder.tokenizer)
     return marker, reply_loss(job.train.examples, len(marker.classes))
 
 
@@ -127,11 +127,11 @@ def _general_rows(job: Job[SftOptions], kind: TaskKind) -> list[Row]:
         return []
     prompts = off_topic_prompts(job.train_rows, wanted if options.decline else min(wanted, MAX_REPLAYED), options.seed)
     chats = job.original.template and job.original.has_turn_end_token
-    small_talk = SMALL_TALK[: len(prompts) // 10] if chats and kind in _ASSISTANTS else []
-    declined = [exchange(prompt, options.decline) for prompt in prompts] if options.decline else []
-    asked = small_talk if declined else small_talk + prompts
-    llm = LLM(job.source, LoadOptions(device=options.device), job.reporter) if asked else None
-    rows = declined + (replayed(llm, job.encoder, asked) if llm else [])
-    how = "declined" if declined else "answered by the starting model, so that it keeps what it knew"
+    rows = small_talk(job.train_rows, len(prompts) // 10, options.seed) if chats and kind in _ASSISTANTS else []
+    if options.decline:
+        rows += [exchange(prompt, options.decline) for prompt in prompts]
+    else:
+        rows += replayed(LLM(job.source, LoadOptions(device=options.device), job.reporter), job.encoder, prompts)
+    how = "declined" if options.decline else "answered by the starting model, so that it keeps what it knew"
     job.reporter.say(f"Mixed in: {count(len(prompts), 'general prompt')}, {how}.")
     return random.Random(options.seed).sample(rows, len(rows))
