@@ -16,11 +16,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GroupKFold
 from sklearn.preprocessing import scale
 
-import tutelage
 from tutelage.evals.intervals import clustered_proportion, wins
-from tutelage.options import DEFAULT_MODEL
-
-READ = 150  # the first questions, which a language model also reads
 
 
 def _answers(row: dict) -> list[str]:
@@ -75,12 +71,3 @@ def measure(data: Path) -> None:
     _show("N-grams that the passages have", rows, copied)
     _show("Those, and words shared with the reference answer", rows, np.hstack([copied, correct]))
     _show("Which of the four places in the file the answer has", rows, np.tile(np.eye(4), (len(rows), 1)))
-
-    llm, rows = tutelage.load(DEFAULT_MODEL), rows[:READ]
-    for title, context in ("without", lambda _: ""), ("with", lambda row: f"{_passages(row)}\n\n"):
-        found = []
-        for row in rows:
-            asked = [{"role": "user", "content": context(row) + row["question"]}]
-            found += llm.engine.score([llm.encoder.continuation(asked, answer) for answer in _answers(row)])
-        likelihood = scale([[np.mean(own), sum(own)] for own in found])
-        _show(f"The default model's log-likelihood, {title} the passages", rows, likelihood)

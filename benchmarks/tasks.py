@@ -88,8 +88,10 @@ def _show_slots(found: list[tuple[Any, Any]], test: list[dict]) -> None:
         Counter((i, key, str(value)) for i, slots in enumerate(each) for key, value in slots.items())
         for each in ([slots for _, slots in found], [row["slots"] for row in test])
     )
-    intents = statistics.mean(intent == row["intent"] for (intent, _), row in zip(found, test, strict=True))
-    print(f"F1 of slots: {2 * (ours & right).total() / (ours + right).total():.3f}; intents right: {intents:.1%}")
+    intents = sum(intent == row["intent"] for (intent, _), row in zip(found, test, strict=True))
+    hits, total = (ours & right).total(), (ours + right).total()
+    print(f"F1 of slots: {2 * hits / total:.3f}; intents right: {intents / len(test):.1%}")
+    print(f"F1 with the intent as a field: {2 * (hits + intents) / (total + 2 * len(test)):.3f}")
 
 
 def _record(text: str) -> dict:
