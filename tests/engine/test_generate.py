@@ -16,7 +16,7 @@ def test_seeded_answers_equal_the_streamed_ones_also_at_a_stop_string(llm, monke
     prompts, sampling = [llm.encoder.prompt(chat(text)) for text in ("Hi", "Bye", "Hi")], SamplingParams(seed=3)
     stop = generate(llm.engine, llm.encoder, prompts, 20, sampling, first_stream=5)[0].text[-4:]
     monkeypatch.setattr(type(llm.encoder), "stop_strings", [stop])
-    replies = [llm.reply(prompt, Sampler(sampling, 5 + i), 20) for i, prompt in enumerate(prompts)]
+    replies = [llm.reply([], prompt, Sampler(sampling, 5 + i), 20) for i, prompt in enumerate(prompts)]
     llm.answers(replies)
     found = generate(llm.engine, llm.encoder, prompts, 20, sampling, first_stream=5)
     assert [(own.text, own.finish, len(own.tokens)) for own in found] == [(r.text, r.finish, r.tokens) for r in replies]

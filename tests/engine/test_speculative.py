@@ -171,6 +171,6 @@ def test_a_real_model_quotes_in_fewer_steps_and_still_obeys_stop_strings_and_sch
         stopped = llm.chat(question, temperature=0, stop="first frost", max_tokens=40)
         prompt, shape = llm.encoder.prompt([{"role": "user", "content": question}]), OutputSpec(schema)
         sampler = Sampler(SamplingParams(0.5, seed=0), constraint=llm.grammars.compile(shape))
-        found.append((stopped, *llm.answers([llm.reply(prompt, sampler, 40, spec=shape)])))
+        found.append((stopped, *llm.answers([llm.reply([], prompt, sampler, 40, spec=shape)])))
     assert found[0] == found[1] and found[1][0].endswith("mended before the ")
     assert llm.engine.accepted_tokens > 15

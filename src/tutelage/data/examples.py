@@ -11,7 +11,8 @@ from tutelage.console import Reporter, count
 from tutelage.data.account import list_unusable
 from tutelage.data.rows import Row, Unusable
 from tutelage.errors import UserError
-from tutelage.text.chat import ChatEncoder, plain_text, spaced
+from tutelage.text.chat import ChatEncoder, spaced
+from tutelage.text.messages import plain_text
 
 DEFAULT_MAX_LENGTH = 2048
 _PART, _THREADS = 64, 4  # rows per task, and threads: templates hold the GIL, so more threads do not help

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from tutelage.data.rows import Row
-from tutelage.text.chat import plain_text
+from tutelage.text.messages import plain_text
 from tutelage.text.record_grammar import is_quote
 
 type TaskKind = Literal["labels", "stock replies", "JSON records", "tool calls", "free text"]

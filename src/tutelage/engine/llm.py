@@ -28,8 +28,8 @@ from tutelage.models.quant.rounding import BITS
 from tutelage.models.transformer import Transformer
 from tutelage.options import LoadOptions, Thinking, is_on
 from tutelage.text.calls import CallReader
-from tutelage.text.chat import ChatEncoder, plain_text
-from tutelage.text.messages import Message, parse_messages
+from tutelage.text.chat import ChatEncoder
+from tutelage.text.messages import Message, parse_messages, plain_text
 from tutelage.text.record_grammar import MAX_QUOTED
 from tutelage.text.stream import StreamDecoder
 

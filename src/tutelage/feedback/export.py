@@ -34,6 +34,12 @@ def _for_kto(entry: Entry) -> Iterator[Row]:
         yield from thumb(entry, entry.rejected, False)
 
 
+def _settled(rows: list[Row]) -> list[Row]:
+    """Thumbs follow the majority, so that no answer is both good and bad."""
+    thumbs = majority_votes(row for row in rows if row.kind == "thumb")
+    return [row for row in rows if row.kind != "thumb"] + [row for same in thumbs for row in same]
+
+
 _ROWS = {"sft": _for_sft, "dpo": _for_dpo, "kto": _for_kto}
 _FITS = {"sft": "correction", "dpo": "rejected"}  # a stage is the default if all but ties have this field
 
@@ -44,8 +50,7 @@ def export(options: ExportFeedbackOptions, reporter: Reporter) -> Path:
         raise UserError(f"Feedback is exported as JSON lines. Name the file {out.stem or 'feedback'}.jsonl.")
     fitting = (name for name, part in _FITS.items() if all(getattr(entry, part) or entry.tie for entry in entries))
     stage: str = next(fitting, "kto") if options.stage is None else options.stage
-    found = {name: [row for entry in entries for row in rows(entry)] for name, rows in _ROWS.items()}
-    found["kto"] = [row for same in majority_votes(found["kto"]) for row in same]  # no answer is both good and bad
+    found = {name: _settled([row for entry in entries for row in rows(entry)]) for name, rows in _ROWS.items()}
     sizes = {name: len(rows) for name, rows in found.items()}
     others = "".join(f" --stage {name} gives {size:,}." for name, size in sizes.items() if size and name != stage)
     if not sizes[stage]:

@@ -9,7 +9,7 @@ from functools import cached_property
 
 from tutelage.batch import Example
 from tutelage.errors import UserError
-from tutelage.text.messages import Message, Tool
+from tutelage.text.messages import Message, Tool, plain_text
 from tutelage.text.probes import PROBE, QUESTION
 from tutelage.text.renderer import Renderer
 from tutelage.text.stream import StreamDecoder
@@ -269,10 +269,6 @@ class ChatEncoder:
     def _plain(self, text: str) -> list[int]:
         """An empty text becomes the end token, so that the model has something to condition on."""
         return self.tokenizer.encode(self._guard(text), with_start=True).ids or [self.end_of_text]
-
-
-def plain_text(messages: list[Message]) -> str:
-    return "\n\n".join(message["content"] for message in messages)
 
 
 def spaced(before: str, answer: str) -> str:

@@ -229,3 +229,7 @@ def _function(raw: object, what: str) -> dict[str, Any]:
         raise UserError(f"{what} needs a function with a name")
     as_text(function["name"], f"the name of {what}")
     return function
+
+
+def plain_text(messages: list[Message]) -> str:
+    return "\n\n".join(message["content"] for message in messages)

@@ -84,7 +84,7 @@ class JobRequest(Body):
             if getattr(self.method, other):
                 raise ApiError(400, f"method.type is {kind}, so method.{other} has no effect.", "method")
         settings = getattr(self.method, kind) or MethodSettings()
-        names = ["n_epochs", "batch_size", "learning_rate_multiplier", *["beta"] * (kind == "dpo")]
+        names = ["n_epochs", "batch_size", "learning_rate_multiplier", *["beta"] * hasattr(self.stage.options, "beta")]
         chosen: Json = dict.fromkeys(names, "auto")
         for given in filter(None, [self.hyperparameters, settings.hyperparameters]):
             chosen |= given.model_dump(exclude_none=True)
