@@ -8,6 +8,7 @@ from pathlib import Path
 from huggingface_hub import ModelCardData
 
 from tutelage.evals.report import EvalReport
+from tutelage.formats.hf_model import load_config
 from tutelage.formats.hub import Source
 from tutelage.formats.quantized import stored_bits
 from tutelage.formats.record import Record, read_record
@@ -20,7 +21,7 @@ def model_card(source: Source, repo: str) -> str:
     runs = list(_runs(folder))
     start = _start(runs[-1]) if runs else source.base and source.base.name
     base = start if start and not Path(start).is_absolute() else None  # a path is this machine's business
-    bits, scores = stored_bits(source), bool(runs) and runs[0]["stage"] == "reward"
+    bits, scores = stored_bits(source), load_config(source).scalar
     data = ModelCardData(
         base_model=base,
         library_name="peft" if source.base else "tutelage" if bits else "transformers",
