@@ -41,6 +41,8 @@ def test_a_field_quotes_only_if_every_row_shows_it():
         return fixed | {"verb": "go" if at else "travel"}
 
     rows = [exchange(f"Please go to {city}, {at}", json.dumps(record(at, city))) for at, city in enumerate(CITIES * 2)]
+    for row in rows:
+        row.messages.insert(0, {"role": "system", "content": "The kind is trip or stay."})
     assert structured_outputs(rows) == {"json": {"type": ["object"]}, "quoting": ["city"]}
     assert structured_outputs(rows, '{"city": "none"}') == {"json": {"type": ["object"]}}
 

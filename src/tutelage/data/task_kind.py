@@ -64,8 +64,9 @@ def _quoting_fields(rows: Sequence[Row], more: Sequence[str]) -> list[str]:
     """The fields whose every value is null or stands in its prompt, and which have enough values to show that."""
     prompted = [(answer, "") for answer in more]
     for row in rows:
-        turns = (at for at, turn in enumerate(row.messages) if turn["role"] == "assistant")
-        prompted += [(row.messages[at]["content"], plain_text(row.messages[:at])) for at in turns]
+        turns = [turn for turn in row.messages if turn["role"] != "system"]  # an app may send another system prompt
+        answers = (at for at, turn in enumerate(turns) if turn["role"] == "assistant")
+        prompted += [(turns[at]["content"], plain_text(turns[:at])) for at in answers]
     quotes, others = Counter[str](), set()
     for answer, text in prompted:
         for key, value in json.loads(answer.strip()).items():
