@@ -114,10 +114,11 @@ class Job[Options: TrainOptions]:
         """
         self.options = options = resolve(self.stage, replace(self.options, **decided), self.config, items)
         self.schedule = Schedule(items, held, options)
-        lengths = ([len(example.tokens) for example in examples] for examples in self.train.by_row())
+        by_row = self.train.by_row()
+        lengths = ([len(example.tokens) for example in examples] for examples in by_row)
         rows = zip(self.train.distinct_rows(), lengths, strict=True)
         longest = max(sum(own) if row.ranked else max(own) for row, own in rows)  # a ranking is never split
-        starts = sorted(examples[0].tokens for examples in self.train.by_row())
+        starts = sorted(examples[0].tokens for examples in by_row)
         prefix = median_low([0, *starmap(common_length, pairwise(starts))])
         self.reporter.say(str(plan := plan_memory(self.config, options, written + longest, others, prefix)))
         self.model = TrainableModel(
