@@ -11,6 +11,7 @@ from tiny import random_tokens, whole
 from tutelage.backends import kernels
 from tutelage.backends.cpu.backend import tree_of
 from tutelage.backends.cpu.train import autograd as fused
+from tutelage.backends.cpu.train.call import Word
 from tutelage.batch import lineage, pack
 
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 2e-2}
@@ -20,7 +21,7 @@ in_both_types = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 @pytest.fixture(autouse=True)
 def on_any_processor_and_three_threads(monkeypatch):
     monkeypatch.setattr(fused, "SHARES_THREADS", True)
-    monkeypatch.setattr(fused, "OWN_MATMUL", True)
+    monkeypatch.setattr(fused, "WORDS", {torch.float32: Word.FP32, torch.bfloat16: Word.BF16})
     threads = torch.get_num_threads()
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     yield
@@ -40,8 +41,10 @@ def assert_same(ours, theirs, *inputs):
         torch.testing.assert_close(found.double(), expected, atol=tolerance * expected.abs().max().item(), rtol=0)
 
 
-@in_both_types
-def test_matmuls_of_every_layout_and_edge(dtype):
+@pytest.mark.parametrize("word", Word, ids=lambda word: word.name)
+def test_matmuls_of_every_layout_and_edge(word):
+    dtype = torch.float32 if word == Word.FP32 else torch.bfloat16
+    fused.WORDS[dtype] = word
     shapes = [(16, 16, 16), (9, 48, 80), (48, 37, 16), (1043, 16, 48), (16, 4112, 32), (80, 1, 176)]
     taken = 0
     for (rows, depth, columns), trans_a, trans_b, b_type, out_type, add in product(
@@ -51,6 +54,7 @@ def test_matmuls_of_every_layout_and_edge(dtype):
         b = torch.randn(columns, depth).to(b_type).T if trans_b else torch.randn(depth, columns).to(b_type)
         around = torch.randn(rows + 1, columns + 16).to(out_type)
         expected = around.double()
+        b = b.to(dtype).to(b_type) if word == Word.INT16 or not fused.supports_matmul(a, b) else b
         expected[:rows, :columns].mul_(add).add_(a.double() @ b.to(dtype).double(), alpha=0.5)
         if add:
             fused.matmul(a, b, onto=around[:rows, :columns], scale=0.5)
@@ -58,8 +62,31 @@ def test_matmuls_of_every_layout_and_edge(dtype):
             around[:rows, :columns] = fused.matmul(a, b, scale=0.5, dtype=out_type)
         taken += fused.supports_matmul(a, b)
         rounded = torch.bfloat16 in (out_type, out_type if fused.supports_matmul(a, b) else dtype)
-        torch.testing.assert_close(around.double(), expected, atol=1e-3 + 0.1 * rounded, rtol=2**-7 * rounded)
+        tolerance = 1e-3 + 0.1 * rounded + 4e-5 * depth * (word == Word.INT16)
+        torch.testing.assert_close(around.double(), expected, atol=tolerance, rtol=2**-7 * rounded)
     assert taken == 120
+
+
+@pytest.mark.parametrize("size", [1e-12, 1.0, 1e12])
+def test_integer_products_never_overflow_and_round_less_than_bf16_does(size):
+    fused.WORDS[torch.bfloat16] = Word.INT16
+    a = torch.randn(16, 2560)
+    a[0], a[1], a[2, 7], a[3] = 1, 0, 1e4, torch.eye(2560)[5]  # the largest sum, no norm, an outlier, the largest value
+    a = (size * a).bfloat16()
+    for b in a.T, -a.T.contiguous():
+        errors = fused.matmul(a, b, dtype=torch.float32) - a.double() @ b.double()
+        assert (errors.abs() <= 2**-9 * a.double().norm(dim=1, keepdim=True) * b.double().norm(dim=0)).all()
+    b = torch.randn(2560, 32).bfloat16()
+    exact = a[4:].double() @ b.double()
+    assert (fused.matmul(a[4:], b, dtype=torch.float32) - exact).norm() < (exact.bfloat16() - exact).norm() / 2
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_integer_products_hide_no_number_that_is_not_finite(bad):
+    fused.WORDS[torch.bfloat16] = Word.INT16
+    a, b = torch.randn(2, 16, 16).bfloat16()
+    a[3, 5] = b[2, 9] = bad
+    assert torch.equal(fused.matmul(a, b).isfinite(), (a.float() @ b.float()).isfinite())
 
 
 @in_both_types

@@ -40,7 +40,7 @@ class CpuBackend(Backend):
         return None
 
     def training_precision(self) -> Precision:
-        return "bf16" if any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16"))) else "fp32"
+        return "bf16" if fused.NATIVE_BF16 or torch.bfloat16 in fused.WORDS else "fp32"
 
     def serving_precision(self) -> Precision:
         return "fp32"
@@ -69,8 +69,9 @@ class CpuBackend(Backend):
     matmul = staticmethod(fused.matmul)
 
     def bmm(self, a: Tensor, b: Tensor, *, onto: Tensor, scale: float = 1.0) -> Tensor:
-        """A loop over our matmul beats torch's batched one only in fp32, and not for tiny matrices."""
-        if a.itemsize < 4 or a.shape[1] < 192 or not fused.supports_matmul(a[0], b[0]):
+        """A loop over our matmul beats torch's batched one in fp32, but for tiny matrices, and in emulated bf16."""
+        gains = a.itemsize == 4 and a.shape[1] >= 192 and fused.supports_matmul(a[0], b[0])
+        if not (gains or fused.is_emulated(a)):
             return onto.baddbmm_(a, b, alpha=scale)
         for left, right, total in zip(a, b, onto, strict=True):
             fused.matmul(left, right, onto=total, scale=scale)
@@ -79,7 +80,7 @@ class CpuBackend(Backend):
     def linear(self, x: Tensor, weight: Tensor | QuantizedWeight, bias: Tensor | None) -> Tensor:
         if not isinstance(weight, Tensor):
             return super().linear(x, weight, bias)
-        if fused.supports_matmul(x, weight.T):
+        if fused.supports_matmul(x, weight.T) or (x.ndim == 2 and fused.is_emulated(x)):
             y = fused.Linear.apply(x, weight)
             return y if bias is None else y + bias.to(x.dtype)
         weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)

@@ -70,6 +70,28 @@ class Emitter:
         return self.b.shuffle_vector(one, one, ir.Constant(INTS, None))
 
 
+def pick(e: Emitter, first: Any, second: Any, lanes: range) -> Any:
+    return e.b.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes)))
+
+
+def in_parts(e: Emitter, name: str, element: Any, *operands: Any, width: int = 256) -> Any:
+    """Apply an instruction of `width` bits to each part of wider operands."""
+    count = operands[0].type.count * operands[0].type.element.width // element.width
+    if count * element.width == width:
+        return e.call(name, ir.VectorType(element, count), *operands)
+    low, high = (
+        in_parts(
+            e,
+            name,
+            element,
+            *(pick(e, x, x, range(x.type.count // 2 * i, x.type.count // 2 * (i + 1))) for x in operands),
+            width=width,
+        )
+        for i in (0, 1)
+    )
+    return pick(e, low, high, range(count))
+
+
 def primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
     """Make `emit(emitter, *values)` callable from kernels. A parameter typed None takes any type."""
 

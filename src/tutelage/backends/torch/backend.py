@@ -59,7 +59,7 @@ class Backend:
         return 2**30
 
     def training_precision(self) -> Precision:
-        """Never a type that the hardware only emulates, which is several times slower than fp32."""
+        """The fastest type. One that torch only emulates on this hardware is several times slower than fp32."""
         return "fp32"
 
     def serving_precision(self) -> Precision:

@@ -11,7 +11,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from tutelage.backends.cpu.simd import F32, FLOATS, I8, I16, I32, I64, INTS, Emitter, primitive, vector
+from tutelage.backends.cpu.simd import F32, FLOATS, I8, I16, I32, I64, INTS, Emitter, in_parts, pick, primitive, vector
 from tutelage.packing import GROUP, LANES
 
 RECORD = GROUP + 8
@@ -20,28 +20,6 @@ BYTES = ir.VectorType(I8, 4 * LANES)
 
 def _all(byte: int) -> Any:
     return ir.Constant(BYTES, [byte] * BYTES.count)
-
-
-def _pick(e: Emitter, first: Any, second: Any, lanes: range) -> Any:
-    return e.b.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes)))
-
-
-def _in_parts(e: Emitter, name: str, element: Any, *operands: Any, width: int = 256) -> Any:
-    """Apply an instruction of `width` bits to each part of wider operands."""
-    count = operands[0].type.count * operands[0].type.element.width // element.width
-    if count * element.width == width:
-        return e.call(name, ir.VectorType(element, count), *operands)
-    low, high = (
-        _in_parts(
-            e,
-            name,
-            element,
-            *(_pick(e, x, x, range(x.type.count // 2 * i, x.type.count // 2 * (i + 1))) for x in operands),
-            width=width,
-        )
-        for i in (0, 1)
-    )
-    return _pick(e, low, high, range(count))
 
 
 # Each takes 8 vectors of weights (int8, or 0 to 15 with 4 bits), 8 of inputs and the correction, and returns INTS.
@@ -54,19 +32,19 @@ def _vnni(e: Emitter, bits: int, weights: list[Any], inputs: list[Any], correcti
         if "avx512vnni" in e.features:
             sums = e.call("llvm.x86.avx512.vpdpbusd.512", INTS, *operands)
         else:
-            sums = _in_parts(e, "llvm.x86.avx512.vpdpbusd.256", I32, *operands)
+            sums = in_parts(e, "llvm.x86.avx512.vpdpbusd.256", I32, *operands)
     return sums
 
 
 def _avx2(e: Emitter, bits: int, weights: list[Any], inputs: list[Any], correction: Any) -> Any:
     def pairs(unsigned: Any, signed: Any) -> Any:
-        return _in_parts(e, "llvm.x86.avx2.pmadd.ub.sw", I16, unsigned, signed)
+        return in_parts(e, "llvm.x86.avx2.pmadd.ub.sw", I16, unsigned, signed)
 
     def widen(shorts: Any) -> Any:
-        return _in_parts(e, "llvm.x86.avx2.pmadd.wd", I32, shorts, ir.Constant(shorts.type, [1] * 2 * LANES))
+        return in_parts(e, "llvm.x86.avx2.pmadd.wd", I32, shorts, ir.Constant(shorts.type, [1] * 2 * LANES))
 
     def signed_like(w: Any, x: Any) -> Any:
-        return _in_parts(e, "llvm.x86.avx2.psign.b", I8, x, w)
+        return in_parts(e, "llvm.x86.avx2.psign.b", I8, x, w)
 
     if bits == 4:  # sixteen products of at most 15 * 127 fit in 16 bits
         return e.b.add(correction, widen(reduce(e.b.add, map(pairs, weights, inputs))))
@@ -78,7 +56,7 @@ def _avx2(e: Emitter, bits: int, weights: list[Any], inputs: list[Any], correcti
 def _arm(e: Emitter, bits: int, weights: list[Any], inputs: list[Any], correction: Any) -> Any:
     sums = correction if bits == 4 else ir.Constant(INTS, None)  # both operands are signed
     for w, x in zip(weights, inputs, strict=True):
-        sums = _in_parts(e, "llvm.aarch64.neon.sdot.v4i32.v16i8", I32, sums, w, x, width=128)
+        sums = in_parts(e, "llvm.aarch64.neon.sdot.v4i32.v16i8", I32, sums, w, x, width=128)
     return sums
 
 
@@ -87,7 +65,7 @@ def _portable(e: Emitter, bits: int, weights: list[Any], inputs: list[Any], corr
     products = [e.b.mul(e.b.sext(w, shorts), e.b.sext(x, shorts)) for w, x in zip(weights, inputs, strict=True)]
     pairs = map(e.b.add, products[::2], products[1::2])  # two products of at most 127 * 127 fit in 16 bits
     sums = reduce(e.b.add, (e.b.sext(pair, ints) for pair in pairs))
-    sums = reduce(e.b.add, (_pick(e, sums, sums, range(first, BYTES.count, 4)) for first in range(4)))
+    sums = reduce(e.b.add, (pick(e, sums, sums, range(first, BYTES.count, 4)) for first in range(4)))
     return e.b.add(sums, correction) if bits == 4 else sums
 
 

@@ -21,7 +21,7 @@ from tutelage.backends.cpu.simd import (
     splat,
     store,
 )
-from tutelage.backends.cpu.train.call import PANEL
+from tutelage.backends.cpu.train.call import PANEL, Word
 from tutelage.backends.cpu.train.matrix import PANEL_ROW, Matrix, aligned, pack_columns, part, read, write
 from tutelage.backends.cpu.train.tile import tiles
 from tutelage.packing import LANES
@@ -57,7 +57,7 @@ def _block(tree: Matrix, start: int, tokens: int, window: int) -> _Block:
 @kernel
 def _against_keys(out: Matrix, keys: Matrix, x: Matrix, block: _Block, width: int, scale: float, spare: int) -> None:
     """out[key, query] = scale * keys[key] . x[query]."""
-    pack_columns(spare, part(x, block.start, 0), width, block.size, 0)
+    pack_columns(spare, part(x, block.start, 0), width, block.size, Word.FP32.value)
     for run in range(len(block.runs)):
         first, length, row = block.runs[run, 0], block.runs[run, 1], block.runs[run, 2]
         tiles(part(out, row, 0), part(keys, first, 0), Matrix(spare, PANEL_ROW, 4), length, block.size, width, scale, 0)

@@ -9,14 +9,20 @@ import torch
 from torch import Tensor, nn
 
 from tutelage import ops
-from tutelage.backends.cpu.train.call import MATRICES, PANEL, ROWS, Kind
+from tutelage.backends.cpu.train.call import MATRICES, PANEL, ROWS, Kind, Word
 from tutelage.packing import LANES
 
 _BAND = 1024  # rows of `a` that reuse one packed panel of `b`
 _DEPTH = 4096  # a longer inner dimension is split, or its panel would outgrow the cache
 _CAPABILITIES = torch.cpu.get_capabilities()
-# Our matmul is for AMD's processors since Zen 4, where MKL leaves AVX-512 unused and oneDNN's calls are slow to start.
-OWN_MATMUL = bool(_CAPABILITIES.get("avx512_bf16") and not _CAPABILITIES.get("amx_bf16"))
+NATIVE_BF16 = any(map(_CAPABILITIES.get, ("avx512_bf16", "amx_bf16")))
+# The types that our matmul takes on this processor, and how it holds each.
+WORDS: dict[torch.dtype, Word] = {}
+if NATIVE_BF16 and not _CAPABILITIES.get("amx_bf16"):
+    # AMD's since Zen 4, where MKL leaves AVX-512 unused and oneDNN's calls are slow to start.
+    WORDS = {torch.float32: Word.FP32, torch.bfloat16: Word.BF16}
+elif _CAPABILITIES.get("avx2") and not NATIVE_BF16:
+    WORDS = {torch.bfloat16: Word.INT16}
 # Only on Linux does Numba share torch's OpenMP threads. Switching between two pools this often would undo the gain.
 SHARES_THREADS = sys.platform == "linux"
 
@@ -43,10 +49,15 @@ def _call(kind: Kind, items: int, matrices: Sequence[Tensor | None], sizes: Sequ
 
 def supports_matmul(a: Tensor, b: Tensor) -> bool:
     """Whether our kernel takes a @ b. Either may be transposed."""
-    if not OWN_MATMUL or a.shape[1:] != b.shape[:1] or a.shape[0] < ROWS or b.shape[1] % LANES:
+    if a.dtype not in WORDS or a.shape[1:] != b.shape[:1] or a.shape[0] < ROWS or b.shape[1] % LANES:
         return False
     a, b = a if a.stride(1) == 1 else a.T, b if b.stride(1) == 1 else b.T
     return a.stride(1) == b.stride(1) == 1 and supports(a, b)
+
+
+def is_emulated(x: Tensor) -> bool:
+    """Torch multiplies bf16 matrices many times as slowly as fp32 ones, on a processor with no instruction for it."""
+    return x.dtype == torch.bfloat16 and not NATIVE_BF16
 
 
 def _is_target(onto: Tensor, a: Tensor, b: Tensor) -> bool:
@@ -58,8 +69,8 @@ def matmul(
 ) -> Tensor:
     """`ops.matmul`, by our kernel where it supports the operands."""
     if not supports_matmul(a, b) or not (onto is None or _is_target(onto, a, b)):
-        return ops.matmul(a, b, onto=onto, scale=scale, dtype=dtype)
-    (rows, depth), columns, paired = a.shape, b.shape[1], a.itemsize == 2
+        return ops.matmul(a.float() if is_emulated(a) else a, b, onto=onto, scale=scale, dtype=dtype or a.dtype)
+    (rows, depth), columns = a.shape, b.shape[1]
     out = a.new_empty(rows, columns, dtype=dtype) if onto is None else onto
     if depth > _DEPTH and out.itemsize == 4:
         out = out.zero_() if onto is None else out
@@ -67,14 +78,18 @@ def matmul(
             matmul(left, right, onto=out, scale=scale)
         return out
     trans_a, trans_b = a.stride(1) != 1, b.stride(1) != 1
+    word, words = WORDS[a.dtype], -(-depth * a.itemsize // 4)
     if trans_a:
-        a, transposed = a.new_empty(-(-rows // PANEL), (depth + paired >> paired) * PANEL, dtype=torch.float32), a.T
-        _call(Kind.PACK, len(a), (a, transposed), (depth, rows, paired))
+        a, transposed = a.new_empty(-(-rows // PANEL), (words + 1) * PANEL, dtype=torch.float32), a.T
+        _call(Kind.PACK, len(a), (a, transposed), (depth, rows, word))
+    elif word == Word.INT16:
+        a, exact = a.new_empty(rows, words + LANES, dtype=torch.float32), a
+        _call(Kind.QUANTIZE, rows, (a, exact), [depth])
     panels, threads, bands = -(-columns // PANEL), torch.get_num_threads(), -(-rows // _BAND)
     if panels * bands < 8 * threads and panels * bands % threads:
         bands = -(-bands // threads) * threads
     band = -(-rows // (bands * ROWS)) * ROWS
-    sizes = rows, columns, depth, band, paired, trans_a, trans_b, onto is not None
+    sizes = rows, columns, depth, band, word, trans_a, trans_b, onto is not None
     _call(Kind.MATMUL, panels * -(-rows // band), (out, a, b.T if trans_b else b), sizes, scale)
     return out
 

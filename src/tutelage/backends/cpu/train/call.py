@@ -12,8 +12,17 @@ MATRICES = 8
 ROWS, PANEL = 8, 2 * LANES  # the tile of a matmul that is accumulated in registers
 
 
+class Word(IntEnum):
+    """What a matmul keeps in each 32 bits of its operands."""
+
+    FP32 = auto()
+    BF16 = auto()  # two numbers
+    INT16 = auto()  # two numbers, for processors that multiply these twice as fast as fp32, and bf16 not at all
+
+
 class Kind(IntEnum):
     PACK = auto()
+    QUANTIZE = auto()
     MATMUL = auto()
     ATTENTION = auto()
     RMS_NORM = auto()

@@ -7,7 +7,7 @@ from tutelage.backends.cpu.jit import dispatch, worker
 from tutelage.backends.cpu.simd import inlined, kernel
 from tutelage.backends.cpu.train import attention, gemm, rowwise
 from tutelage.backends.cpu.train.call import MATRICES, Kind
-from tutelage.backends.cpu.train.matrix import Matrix
+from tutelage.backends.cpu.train.matrix import Matrix, quantize_rows
 
 
 @inlined
@@ -25,6 +25,8 @@ def _work(call: np.ndarray, number: float, thread: int, threads: int) -> None:
         gemm.matmul(m[0], m[1], m[2], sizes, number, items)
     elif kind == Kind.PACK:
         gemm.pack(m[0], m[1], sizes, items)
+    elif kind == Kind.QUANTIZE:
+        quantize_rows(m[0], m[1], sizes[0], items)
     elif kind == Kind.ATTENTION:
         attention.attend(m, sizes, number, items)
     elif kind == Kind.RMS_NORM:

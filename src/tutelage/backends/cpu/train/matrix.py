@@ -1,10 +1,16 @@
 """Matrices of fp32 or bf16 as a kernel sees them, and the panels into which one is packed for a matmul.
 
-A panel holds 32 columns as rows of 32 words. A word is one fp32 or, in a `paired` panel, the bf16 of two rows.
+A panel holds 32 columns as rows of 32 words. A `Word` is one fp32, or the 16-bit numbers of two rows. With INT16, one
+more row gives each column's step: what 1 stands for.
+
+The step comes from the column's L2 norm, not its largest value. By the Cauchy-Schwarz inequality, no dot product of
+two such vectors can then overflow 32 bits. Up to a depth of 16,000 the rounding error is still less than bf16's.
 """
 
+import math
 from typing import Any, NamedTuple
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 
@@ -16,19 +22,23 @@ from tutelage.backends.cpu.simd import (
     Emitter,
     Vector,
     floats_at,
+    fma,
     inlined,
     kernel,
     load,
     primitive,
     splat,
     store,
+    total,
     vector,
 )
-from tutelage.backends.cpu.train.call import PANEL
+from tutelage.backends.cpu.train.call import PANEL, Word
 from tutelage.packing import LANES
 
 PANEL_ROW = 4 * PANEL  # bytes
 _HALVES = ir.VectorType(I16, LANES)
+_INT16_NORM = 32760  # a little under the largest INT16
+_LEAST_SQUARES = 1e-30  # gives a vector of zeros a step
 
 
 class Matrix(NamedTuple):
@@ -67,6 +77,14 @@ _write_narrow = primitive(types.void, types.int64, vector)(
     lambda e, address, value: emit_write(e, address, value, True)
 )
 _rounded = primitive(vector, vector)(lambda e, value: e.b.bitcast(_rounded_bits(e, value), FLOATS))
+_square_root = primitive(vector, vector)(lambda e, value: e.call("llvm.sqrt.v16f32", FLOATS, value))
+
+
+@primitive(vector, vector)
+def _rounded_to_integer(e: Emitter, value: Any) -> Any:
+    """Integers whose upper halves are the nearest INT16. Adding 1.5 * 2^23 leaves that in a float's lowest bits."""
+    bits = e.b.bitcast(e.b.fadd(value, ir.Constant(FLOATS, [1.5 * 2**23] * LANES)), INTS)
+    return e.b.bitcast(e.b.shl(bits, _every(16)), FLOATS)
 
 
 def _upper_halves(order: list[int]) -> Any:
@@ -119,38 +137,88 @@ def write(matrix: Matrix, row: int, column: int, value: Vector) -> None:
 
 
 @inlined
-def _read_for_pair(matrix: Matrix, row: int, column: int) -> Vector:
-    return read(matrix, row, column) if matrix.size == 2 else _rounded(read(matrix, row, column))
+def _read_for_pair(matrix: Matrix, row: int, column: int, word: int, factor: Vector) -> Vector:
+    """Each number is in the upper half of its lane. `factor` takes an INT16 one to its range."""
+    value = read(matrix, row, column)
+    if word == Word.INT16:
+        return _rounded_to_integer(value * factor)
+    return value if matrix.size == 2 else _rounded(value)
+
+
+@inlined
+def _steps(matrix: Matrix, depth: int, column: int) -> Vector:
+    """The INT16 step of each of 16 columns."""
+    squares = splat(_LEAST_SQUARES)
+    for row in range(depth):
+        value = read(matrix, row, column)
+        squares = fma(value, value, squares)
+    return _square_root(squares) / splat(_INT16_NORM)
+
+
+@inlined
+def _step(matrix: Matrix, row: int, depth: int) -> float:
+    """The INT16 step of a row."""
+    squares = splat(_LEAST_SQUARES)
+    for column in range(0, depth, LANES):
+        value = read(matrix, row, column)
+        squares = fma(value, value, squares)
+    return math.sqrt(total(squares)) / _INT16_NORM
+
+
+@inlined
+def _row_words(matrix: Matrix, row: int, column: int, depth: int, word: int, factor: Vector) -> Vector:
+    """16 words of a row, from `column` on."""
+    if word == Word.FP32:
+        return read(matrix, row, column)
+    second = _read_for_pair(matrix, row, column + LANES, word, factor) if column + LANES < depth else splat(0)
+    return _joined(_read_for_pair(matrix, row, column, word, factor), second)
 
 
 @kernel
-def pack_rows(panel: int, matrix: Matrix, depth: int, count: int, paired: int) -> None:
+def pack_rows(panel: int, matrix: Matrix, depth: int, count: int, word: int) -> None:
     """The panel of matrix[:depth, :count]."""
-    for row in range(0, depth, 1 + paired):
-        for column in range(0, count, LANES):
+    paired = int(word != Word.FP32)
+    for column in range(0, count, LANES):
+        step = _steps(matrix, depth, column) if word == Word.INT16 else splat(1)
+        factor = splat(1) / step
+        for row in range(0, depth, 1 + paired):
             if paired:
-                second = _read_for_pair(matrix, row + 1, column) if row + 1 < depth else splat(0)
-                words = _zipped(_read_for_pair(matrix, row, column), second)
+                second = _read_for_pair(matrix, row + 1, column, word, factor) if row + 1 < depth else splat(0)
+                words = _zipped(_read_for_pair(matrix, row, column, word, factor), second)
             else:
                 words = read(matrix, row, column)
             store(floats_at(panel), (row >> paired) * PANEL + column, words)
+        if word == Word.INT16:
+            store(floats_at(panel), (depth + 1) // 2 * PANEL + column, step)
 
 
 @kernel
-def pack_columns(panel: int, matrix: Matrix, depth: int, count: int, paired: int) -> None:
+def pack_columns(panel: int, matrix: Matrix, depth: int, count: int, word: int) -> None:
     """The panel of the transpose of matrix[:count, :depth]. The last row is repeated to fill a vector."""
+    paired, integers = int(word != Word.FP32), word == Word.INT16
+    steps = floats_at(panel + (depth // 2 + LANES) * PANEL_ROW)  # kept past the reach of the last transpose
     for first in range(0, count, LANES):
+        for lane in range(LANES * integers):
+            steps[lane] = _step(matrix, min(first + lane, count - 1), depth)
         for column in range(0, depth, LANES << paired):
             corner = panel + (column >> paired) * PANEL_ROW + 4 * first
             for lane in range(LANES):
-                row = min(first + lane, count - 1)
-                if paired:
-                    second = _read_for_pair(matrix, row, column + LANES) if column + LANES < depth else splat(0)
-                    words = _joined(_read_for_pair(matrix, row, column), second)
-                else:
-                    words = read(matrix, row, column)
-                store(floats_at(corner), lane * PANEL, words)
+                row, factor = min(first + lane, count - 1), splat(np.float32(1) / steps[lane] if integers else 1)
+                store(floats_at(corner), lane * PANEL, _row_words(matrix, row, column, depth, word, factor))
             _transpose(corner)
+        if integers:
+            store(floats_at(panel), depth // 2 * PANEL + first, load(steps, 0))
+
+
+@kernel
+def quantize_rows(out: Matrix, matrix: Matrix, depth: int, rows: range) -> None:
+    """Each row as INT16 words, followed by its step."""
+    for row in rows:
+        words, step = floats_at(at(out, row, 0)), _step(matrix, row, depth)
+        factor = splat(1 / step)
+        for column in range(0, depth, 2 * LANES):
+            store(words, column // 2, _row_words(matrix, row, column, depth, Word.INT16.value, factor))
+        words[depth // 2] = step
 
 
 @inlined
