@@ -52,7 +52,7 @@ def serve(tokenizer_of: str, scratch: Path, family: str) -> list[Comparison]:
 
     model, gguf = _model(family, tokenizer_of, scratch), scratch / f"{family}.gguf"
     run([*TUTELAGE, "export", model, "--gguf", gguf, "--quant", "none", "--overwrite"])
-    return serving.compare(model, gguf, rounds=3, brief=True)
+    return serving.compare(model, gguf, rounds=3, works={"int8": [serving.ONE, serving.MANY, serving.PROMPT]})
 
 
 if __name__ == "__main__":

@@ -1,16 +1,17 @@
-"""The peer for inference: llama.cpp, built for this machine and driven through `llama_decode`.
+"""A peer for inference: llama.cpp, built for this machine and driven through `llama_decode`.
 
 It does no sampling, detokenizing or HTTP, all of which count on our side.
 """
 
 import ctypes
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import llama_cpp as llama
 import numpy as np
 from common import THREADS
+from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
 BATCH = 2048  # llama.cpp's own default
 
@@ -27,14 +28,17 @@ def quantize(source: Path, kind: str) -> Path:
 
 
 class Llama:
-    def __init__(self, path: Path, streams: int, flash_attention: bool, context: int = 1024) -> None:
+    def __init__(
+        self, path: Path, streams: int, flash_attention: bool, context: int = 1024, draft_tokens: int = 0
+    ) -> None:
+        """`draft_tokens` come from prompt lookup, in `answer` only."""
         self._model = llama.llama_model_load_from_file(bytes(path), llama.llama_model_default_params())
         settings = llama.llama_context_default_params()
         settings.n_ctx, settings.n_seq_max, settings.flash_attn_type = context * streams, streams, int(flash_attention)
         settings.n_threads = settings.n_threads_batch = THREADS
         self._context = llama.llama_init_from_model(self._model, settings)
         self._batch = llama.llama_batch_init(BATCH, 0, 1)
-        self._streams = streams
+        self._streams, self._lookup = streams, LlamaPromptLookupDecoding(3, draft_tokens)
         self._prompt: list[int] = []  # that the cache starts with
 
     def _decode(self, entries: Sequence[tuple[int, int, int, bool]]) -> None:
@@ -70,6 +74,25 @@ class Llama:
         for step in range(tokens):
             self._decode([(1000 + step + s, len(prompt) + step, s, True) for s in range(self._streams)])
         return tokens * self._streams / (time.perf_counter() - start)
+
+    def answer(self, prompt: list[int], tokens: int, stops: Collection[int]) -> tuple[int, float]:
+        """The tokens of a greedy answer after its first, and their seconds."""
+        size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self._model))
+
+        def likeliest(row: int) -> int:
+            return int(np.ctypeslib.as_array(llama.llama_get_logits_ith(self._context, row), (size,)).argmax())
+
+        self.prefill_speed(prompt)
+        text, start = [*prompt, likeliest(-1)], time.perf_counter()
+        while text[-1] not in stops and len(text) < len(prompt) + tokens:
+            drafts = self._lookup(np.array(text)).tolist() if self._lookup.num_pred_tokens else []
+            self._decode([(token, len(text) - 1 + i, 0, True) for i, token in enumerate([text[-1], *drafts])])
+            for row, draft in enumerate([*drafts, None]):
+                text.append(likeliest(row))
+                if text[-1] != draft or draft in stops:
+                    break
+            llama.llama_memory_seq_rm(llama.llama_get_memory(self._context), 0, len(text) - 1, -1)
+        return len(text) - len(prompt) - 1, time.perf_counter() - start
 
     def logits(self, tokens: list[int], first: int, vocab_size: int) -> np.ndarray:
         self.prefill_speed(tokens, first)

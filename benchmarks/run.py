@@ -39,6 +39,15 @@ def _parts(data: Path, model: str, scratch: Path, precision: str) -> dict[str, C
             return serving.compare(model, gguf)
         return quality.compare(model, data / "wikitext2/wiki.test.raw", gguf)
 
+    def tuned() -> list[Comparison]:
+        import serving
+
+        found = []
+        for folder, asked in tasks.unseen_prompts(data, scratch):
+            gguf = tutelage.export(folder, gguf=scratch / "tuned.gguf", quant="none", overwrite=True)
+            found += serving.compare(str(folder), gguf, works={"int8": [serving.OWN_TASK]}, asked=asked)
+        return found
+
     def starting() -> list[Comparison]:
         import startup
 
@@ -67,6 +76,7 @@ def _parts(data: Path, model: str, scratch: Path, precision: str) -> dict[str, C
         "kills": partial(kills.compare, scratch),
         "load": partial(load.load, data, model, scratch),
         **{f"task-{task.__name__.replace('_', '-')}": partial(task, data, model, scratch) for task in tasks.TASKS},
+        "serving-tuned": tuned,
         "learn-sentiment": partial(learning.sentiment, data, scratch),
         "learn-rule": partial(learning.rule, data, model, scratch, "int8"),
         "learn-rule-exact": partial(learning.rule, data, model, scratch, "exact"),

@@ -21,7 +21,12 @@ def show(folder: Path, chart: Path | None) -> None:
     saved = (Comparison(**line) for line in public_data.read(folder / "figures.jsonl"))
     latest = {(row.work, _model(row), row.unit): row for row in saved}
     memory = {key[:2]: latest.pop(key) for key, row in list(latest.items()) if row.unit == "MB" and row.theirs}
-    if not (rows := sorted(latest.values(), key=lambda row: ("llama" in row.peer, UNITS.index(row.unit), row.work))):
+    if not (
+        rows := sorted(
+            latest.values(),
+            key=lambda row: (row.peer.startswith(("llama", "OpenVINO")), UNITS.index(row.unit), row.work),
+        )
+    ):
         return
     table = [["Work", "Model", "Unit", "Tutelage", "Peer", "Its figure", "Ratio", "Peak MB, ours and its"]]
     for row in rows:

@@ -1,18 +1,21 @@
-"""`tutelage serve`, over HTTP, beside llama.cpp. INT4 is rounded to nearest on both sides."""
+"""`tutelage serve`, over HTTP, beside the faster of llama.cpp and OpenVINO. INT4 is rounded plainly on all sides."""
 
 import http.client
 import json
 import random
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import quoting
 from common import Comparison, print_table, rounded_int4, server, spread
 from llama_cpp_peer import Llama, quantize
+from openvino_peer import OpenVino
 
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import locate
@@ -22,11 +25,14 @@ NEW_TOKENS, STREAMS, PREFILL, LONG, ROUNDS = 128, 16, 512, 4000, 5
 QUOTED_TOKENS = 160  # at most, in an answer that ends when the model ends it
 PEER_TOKENS = 64  # its speed does not depend on the tokens, and is at its best on the first of them
 QUESTION = [{"role": "user", "content": "Write a long story about a cat."}]
-QUANTS = {"int8": "Q8_0", "int4": "Q4_0"}
+QUANTS = {"int8": "Q8_0", "int4": "Q4_0", "none": "F16"}
 
 ONE, MANY, PROMPT = "Decode, 1 stream, no speculation", f"Decode, {STREAMS} streams", f"Prefill, {PREFILL} tokens"
 FAR, QUOTES = f"Decode at {LONG:,} tokens of context, no speculation", "Answers that quote their prompt"
 ORDINARY, GREEDY = "Decode, 1 stream", f"{QUOTES}, at temperature 0"
+OWN_TASK = "Unseen prompts of its own task, at temperature 0"
+_QUANTIZED = [ONE, ORDINARY, MANY, PROMPT, FAR, QUOTES, GREEDY]
+WORKS = {"int8": _QUANTIZED, "int4": _QUANTIZED, "none": [ONE]}
 
 
 class Timing(NamedTuple):
@@ -77,20 +83,55 @@ def _fresh_prompt(encoder: ChatEncoder, tokens: int) -> list[dict]:
     return chat(tokens + 1 - len(encoder.prompt(chat(1))))
 
 
-def _at_its_best(path: Path, streams: int, context: int, measure: Callable[[Llama], float]) -> Callable[[], float]:
-    """With flash attention on or off, whichever is faster in two trials."""
-    peers = [partial(measure, Llama(path, streams, flash, context)) for flash in (False, True)]
-    trials = [(peer(), index) for _ in range(2) for index, peer in enumerate(peers)]
-    return peers[max(trials)[1]]
+def _fastest_peer(
+    path: Path, kind: str, streams: int, context: int, measure: Callable[[Any], float], drafts: bool = False
+) -> tuple[str, Callable[[], float]]:
+    """The peer and settings that are fastest in two trials: the kind of attention, and with `drafts` prompt lookup."""
+    lookups = (0, 3, 8) if drafts else (0,)
+    makers = [
+        ("llama.cpp", partial(Llama, path, streams, flash, context, n)) for flash in (False, True) for n in lookups
+    ]
+    makers += [("OpenVINO", partial(OpenVino, path, streams, True, n)) for n in lookups]
+    makers += [("OpenVINO", partial(OpenVino, path, streams, False))]
+    best = 0.0, "", float
+    for name, make in makers:
+        try:
+            peer = partial(measure, make())
+        except RuntimeError as error:  # OpenVINO reads the GGUF files of a few families only
+            print(f"{name} cannot open {path.name}: {error}", file=sys.stderr)
+            continue
+        best = max(best, (speed := max(peer(), peer()), f"{name} {kind}", peer), key=itemgetter(0))
+        print(f"{name} {make.args[1:]}: {speed:.1f} tokens/s", file=sys.stderr)
+    return best[1:]
 
 
-def _beside(model: str, quant: str, path: Path, works: list[str], rounds: int) -> list[Comparison]:
-    encoder = load_encoder(locate(model))
-    far, chats = _fresh_prompt(encoder, LONG), [[{"role": "user", "content": text}] for text in quoting.REQUESTS]
+def _peer_answering(prompts: list[list[int]], encoder: ChatEncoder, peer: Any) -> float:
+    tokens, seconds = zip(*(peer.answer(prompt, QUOTED_TOKENS, encoder.stop_ids) for prompt in prompts), strict=True)
+    return sum(tokens) / sum(seconds)
+
+
+def compare(
+    model: str, fp32_gguf: Path, rounds: int = ROUNDS, works: Mapping[str, list[str]] = WORKS, asked: Sequence[str] = ()
+) -> list[Comparison]:
+    """`works` has those for each quantization. `asked` are the prompts of `OWN_TASK`."""
+    found = [row for quant in works for row in _beside(model, quant, fp32_gguf, works[quant], rounds, asked)]
+    table = [[r.work, r.quant.upper(), spread(r.ours), r.peer, spread(r.theirs), f"{r.ratio:.2f}x"] for r in found]
+    print_table(
+        f"Serving {model}", [["Tokens/s", "Weights", "Tutelage", "Fastest peer", "Its figure", "Ratio"], *table]
+    )
+    return found
+
+
+def _beside(
+    model: str, quant: str, fp32_gguf: Path, works: list[str], rounds: int, asked: Sequence[str]
+) -> Iterator[Comparison]:
+    encoder, path = load_encoder(locate(model)), quantize(fp32_gguf, QUANTS[quant])
+    far, chats = _fresh_prompt(encoder, LONG), [[{"role": "user", "content": q}] for q in asked or quoting.REQUESTS]
     prompt, long_prompt = encoder.prompt(QUESTION), encoder.prompt(_fresh_prompt(encoder, PREFILL))
-    shortest = min(map(encoder.prompt, chats), key=len)
+    prompts = list(map(encoder.prompt, chats))
+    answering, shortest = partial(_peer_answering, prompts, encoder), min(prompts, key=len)
 
-    def decoding(tokens: list[int]) -> Callable[[Llama], float]:
+    def decoding(tokens: list[int]) -> Callable[[Any], float]:
         return lambda peer: peer.decode_speed(tokens, PEER_TOKENS)
 
     served = rounded_int4(model, path.with_name("rounded")) if quant == "int4" else model
@@ -102,30 +143,14 @@ def _beside(model: str, quant: str, path: Path, works: list[str], rounds: int) -
             PROMPT: (partial(_prefill_speed, usual, encoder), 1, 1024, lambda peer: peer.prefill_speed(long_prompt)),
             FAR: (partial(_decode_speed, plain, far, 1, encoder), 1, 4096, decoding(encoder.prompt(far))),
             QUOTES: (partial(_quoting_speed, usual, chats), 1, 1024, decoding(shortest)),
-            GREEDY: (partial(_quoting_speed, usual, chats, temperature=0), 1, 1024, decoding(shortest)),
+            GREEDY: (partial(_quoting_speed, usual, chats, temperature=0), 1, 1024, answering, True),
         }
-        found = []
+        sides[OWN_TASK] = sides[GREEDY]
         for work in works:
-            ours, theirs = sides[work][0], _at_its_best(path, *sides[work][1:])
-            found.append(row := Comparison(work, model, "tokens/s", f"llama.cpp {QUANTS[quant]}", [], [], quant))
+            ours, (name, theirs) = sides[work][0], _fastest_peer(path, QUANTS[quant], *sides[work][1:])
+            row = Comparison(work, model, "tokens/s", name, [], [], quant)
             for _ in range(rounds):  # interleaved, so that a slow spell of the machine falls on both
                 for runs, measure in (row.ours, ours), (row.theirs, theirs):
                     time.sleep(0.1)  # for the other side's threads to stop spinning
                     runs.append(measure())
-        return found
-
-
-def compare(model: str, fp32_gguf: Path, rounds: int = ROUNDS, brief: bool = False) -> list[Comparison]:
-    """`brief` leaves out INT4, and the work that needs a long prompt or a trained model."""
-    works = [ONE, MANY, PROMPT] if brief else [ONE, ORDINARY, MANY, PROMPT, FAR, QUOTES, GREEDY]
-    found = [
-        row
-        for quant in (["int8"] if brief else QUANTS)
-        for row in _beside(model, quant, quantize(fp32_gguf, QUANTS[quant]), works, rounds)
-    ]
-    table = [
-        [row.work, f"{row.quant.upper()}, {row.peer}", spread(row.ours), spread(row.theirs), f"{row.ratio:.2f}x"]
-        for row in found
-    ]
-    print_table(f"Serving {model}", [["Tokens/s", "Weights", "Tutelage", "llama.cpp", "Ratio"], *table])
-    return found
+            yield row

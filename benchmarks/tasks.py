@@ -62,9 +62,13 @@ def banking(data: Path, model: str, scratch: Path, **settings: Any) -> None:
         _show_share("Right", ask(list(map(_said, questions))), labels)
 
 
+def _desk_replies() -> dict[str, str]:
+    return dict(line.split("\t") for line in Path(__file__).with_name("desk_replies.tsv").read_text().splitlines())
+
+
 def desk(data: Path, model: str, scratch: Path, **settings: Any) -> None:
     """20 random intents of Banking77, each with 10 questions and a model-written stock reply."""
-    replies = dict(line.split("\t") for line in Path(__file__).with_name("desk_replies.tsv").read_text().splitlines())
+    replies = _desk_replies()
     train, test = ([(q, replies[k]) for q, k in _banking(data, part) if k in replies] for part in ("train", "test"))
     generator, (questions, expected) = random.Random(0), zip(*test, strict=True)
     rows = [row for reply in replies.values() for row in generator.sample([r for r in train if r[1] == reply], 10)]
@@ -125,6 +129,15 @@ def snips_calls(data: Path, model: str, scratch: Path, **settings: Any) -> None:
     with _tuned("snips-calls", rows, model, scratch, **settings) as ask:
         calls = [answer.tool_calls for answer in ask([_said(row["text"]) for row in test], tools=tools)]
     _show_slots([(c[0].function.name, _record(c[0].function.arguments)) if c else (None, {}) for c in calls], test)
+
+
+def unseen_prompts(data: Path, scratch: Path) -> Iterator[tuple[Path, list[str]]]:
+    """The desk and record models that earlier parts have left in `scratch`, each with 16 of its test prompts."""
+    questions = [question for question, intent in _banking(data, "test") if intent in _desk_replies()]
+    commands = [row["text"] for row in read(data / "snips/test.jsonl")]
+    for name, prompts in ("desk", questions), ("snips-records", commands):
+        if (scratch / name).exists():
+            yield scratch / name, random.Random(0).sample(prompts, 16)
 
 
 TASKS = banking, desk, clinc, snips_records, snips_calls

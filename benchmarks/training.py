@@ -4,7 +4,7 @@ import json
 import random
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +12,7 @@ import public_data
 from common import TUTELAGE, Comparison, run
 from public_data import write
 
-from tutelage.backends import choose_precision
+from tutelage.backends.cpu.train.autograd import NATIVE_BF16
 from tutelage.data.reader import read
 from tutelage.data.rows import Row
 from tutelage.data.stages import PROMPTS
@@ -45,6 +45,7 @@ TRL_SETTINGS = {
 KEEP_PAGES = {"MALLOC_MMAP_THRESHOLD_": str(2**32 - 1), "MALLOC_TRIM_THRESHOLD_": str(2**32 - 1)}
 LAST_TRL_WITH_PPO = "trl==1.12.0"
 PAIRS, TRIAL_SHARE = 32, 8
+COMPILE_SECONDS = 900  # after which a trial of torch.compile is given up
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,11 @@ def ours(stage: str, rows: Path, model: str, settings: dict) -> Timing:
 
 
 def _tuned_trl(stage: str, rows: Path, model: str, precision: str, fixed: dict, path: dict) -> Callable[[], Timing]:
-    """TRL with its fastest batch shape and allocator setting, as found on a part of the work."""
-    bf16, lines = choose_precision(precision, "cpu") == "bf16", public_data.read(rows)
+    """TRL with its fastest batch shape, allocator setting and `torch.compile` or none, as found on a part of the work.
+
+    It takes bf16 only where the processor has instructions for it, since torch's emulation is far slower than fp32.
+    """
+    bf16, lines = precision != "fp32" and NATIVE_BF16, public_data.read(rows)
     fixed = fixed | {"dtype": "bfloat16" if bf16 else "float32", "bf16": bf16}
     online = stage in ("grpo", "ppo")
     part = rows if online else write(rows.with_name("part.jsonl"), lines[: max(8, len(lines) // TRIAL_SHARE)])
@@ -80,7 +84,11 @@ def _tuned_trl(stage: str, rows: Path, model: str, precision: str, fixed: dict, 
 
     best = trl(part, [each | brief for each in TRL_SETTINGS[stage]], KEEP_PAGES)
     allocator = KEEP_PAGES if best.seconds < trl(part, [best.settings | {"limit": best.seconds}], {}).seconds else {}
-    return lambda: trl(rows, [{key: value for key, value in best.settings.items() if key not in brief}], allocator)
+    compiled = best.settings | {"torch_compile": True}
+    if trl(part, [compiled | {"limit": COMPILE_SECONDS}, compiled], allocator).seconds < best.seconds:
+        best = replace(best, settings=compiled)
+    settings = {key: value for key, value in best.settings.items() if key not in brief}
+    return lambda: trl(rows, [settings] * (1 + ("torch_compile" in settings)), allocator)  # the first run compiles
 
 
 def _compare(
