@@ -1,5 +1,6 @@
 """What each stage refuses. None of it may cost a byte of what is there."""
 
+import json
 import os
 import shutil
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import tutelage
+from tutelage.backends.cpu.backend import CpuBackend
 from tutelage.errors import UserError
 
 
@@ -35,6 +37,14 @@ def test_resuming_with_other_options_or_data_names_the_difference(train, stage, 
         train(stage, finished, resume=True, rows=3)
     with refused(finished, f"it is a run of `tutelage {stage}`"):
         train("dpo" if stage == "sft" else "sft", finished, resume=True)
+
+
+def test_a_run_that_began_in_fp32_resumes_in_it_on_any_processor(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(CpuBackend, "training_precision", lambda _: "fp32")
+    train("sft", tmp_path / "out", precision="auto")
+    monkeypatch.setattr(CpuBackend, "training_precision", lambda _: "bf16")
+    train("sft", tmp_path / "out", precision="auto", resume=True)
+    assert json.loads((tmp_path / "out/run.json").read_text())["options"]["precision"] == "fp32"
 
 
 def test_resuming_from_other_weights_is_refused(train, copy, tmp_path, refused):

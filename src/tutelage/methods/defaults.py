@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 from tutelage.backends import choose_device, choose_precision
 from tutelage.config import ModelConfig
@@ -9,7 +11,8 @@ from tutelage.console import count
 from tutelage.distributed import world
 from tutelage.errors import UserError
 from tutelage.methods.stages import Stage
-from tutelage.options import TrainOptions
+from tutelage.options import Precision, TrainOptions
+from tutelage.train.folder import latest_record
 
 LORA_RANK = 16
 PATIENCE = 3
@@ -26,13 +29,19 @@ def resolve[Options: TrainOptions](stage: Stage, options: Options, config: Model
     return replace(
         options,
         device=device,
-        precision=choose_precision(options.precision, device),
+        precision=choose_precision(world.from_leader(partial(_wanted_precision, options)), device),
         epochs=None,
         steps=options.steps or epochs * math.ceil(examples / options.batch_size),
         lr=options.lr or lr,
         patience=PATIENCE if options.patience is None else options.patience,
         lora_rank=None if options.full else options.lora_rank or LORA_RANK,
     )
+
+
+def _wanted_precision(options: TrainOptions) -> Precision:
+    """A run that began in fp32 resumes in it, though `auto` would now choose another type."""
+    earlier = latest_record(Path(options.out).expanduser()).get("options", {}) if options.resume else {}
+    return "fp32" if options.precision == "auto" and earlier.get("precision") == "fp32" else options.precision
 
 
 def _check_model_parallel(stage: Stage, options: TrainOptions, config: ModelConfig) -> None:
