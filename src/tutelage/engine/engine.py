@@ -20,7 +20,7 @@ from tutelage.engine.kv_cache import plan_kv_cache
 from tutelage.engine.sampling import Sampler, log_probabilities
 from tutelage.engine.scheduler import Scheduler, Sequence, Span
 from tutelage.engine.scoring import Loglikelihood, loglikelihoods
-from tutelage.engine.speculative import MAX_DRAFT_TOKENS, MAX_SPECULATIVE_ROWS, DraftModel, Proposer
+from tutelage.engine.speculative import MAX_DRAFT_TOKENS, MAX_SPECULATIVE_ROWS, Draft, DraftModel, Proposer
 from tutelage.errors import ContextOverflow, UserError
 from tutelage.models.quant.rounding import Quantized
 from tutelage.models.transformer import Transformer
@@ -41,6 +41,7 @@ class Request:
     top_logprobs: int | None = None  # how many alternatives come with each log-probability; None for neither
     score_from: int | None = None
     adapter: int = -1  # which of a `MultiLoRA` model's adapters, or none
+    draft: Draft | None = None  # proposes its tokens, if the engine has no draft model
     cached_tokens: int = 0  # set by the engine: the prompt's tokens that were in the cache
     failure: Exception | None = None  # set by the engine, with an output whose finish is "error"
 
@@ -165,7 +166,10 @@ class Engine:
             return []
         request = self._requests[sequence]
         left = len(request.prompt) + request.max_tokens - sequence.dropped - len(sequence.tokens)
-        return self._proposers[sequence].propose(sequence.tokens, min(most, left - 1, MAX_DRAFT_TOKENS), rows)
+        most = min(most, left - 1, MAX_DRAFT_TOKENS)
+        constraint = request.sampler.constraint if isinstance(request.sampler, Sampler) else None
+        forced = constraint.forced()[:most] if constraint else []
+        return max(forced, self._proposers[sequence].propose(sequence.tokens, most, rows), key=len)
 
     def _launch(self) -> list[Span]:
         spans = self.scheduler.plan()
@@ -255,7 +259,7 @@ class Engine:
             if token in request.stop_ids:
                 finish = "stop"
             if self._speculates and sequence not in self._proposers:
-                self._proposers[sequence] = Proposer(self._draft)
+                self._proposers[sequence] = Proposer(self._draft or request.draft)
         if finish:
             self.abort(request)
         if request.top_logprobs is None or isinstance(result, tuple):

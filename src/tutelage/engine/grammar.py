@@ -57,6 +57,10 @@ class Constraint:
             raise _unenforceable(self._matcher.get_error())
         return bits[: -(-vocab_size // 8)]
 
+    def forced(self) -> list[int]:
+        """The next tokens, as far as the grammar leaves no choice."""
+        return self._matcher.compute_ff_tokens()
+
     def take(self, token: int) -> None:
         self._matcher.consume_token(token)
 

@@ -14,10 +14,12 @@ from tutelage.engine.classifier import Classification, Classifier, Probabilities
 from tutelage.engine.engine import Engine, Request
 from tutelage.engine.grammar import Constraint, Grammars, OutputSpec
 from tutelage.engine.loading import choose_quant, load_for_serving
+from tutelage.engine.ngram_draft import NgramDraft
 from tutelage.engine.prepacked import prepack
 from tutelage.engine.reply import Delta, Reply
 from tutelage.engine.sampling import Sampler, SamplingParams
 from tutelage.errors import ContextOverflow, UserError
+from tutelage.formats.draft_ngrams import load_ngrams
 from tutelage.formats.generation_config import load_label_temperature, load_sampling, load_structured_outputs
 from tutelage.formats.hf_model import announce_text_only, check_head, load_config
 from tutelage.formats.hf_text import load_encoder
@@ -71,7 +73,7 @@ class LLM:
             weights, cache_bytes, window=options.window, speculate=speculate, draft=draft, adapter_ids=ids
         )
         self._adapter, self._thinking = -1, is_on(options.thinking)
-        self._defaults, self._structured = load_sampling(source), load_structured_outputs(source)
+        self._read_decoding()
         self._live: dict[Request, Reply] = {}
         self._lock = threading.RLock()
 
@@ -79,10 +81,17 @@ class LLM:
         """One of the adapters as a model of its own, on this engine. A step of either advances the replies of both."""
         view = copy(self)
         view.name, view.source, view.encoder = source.short_name, source, encoder.with_thinking(self._thinking)
-        view._adapter, view._defaults, view._structured = index, load_sampling(source), load_structured_outputs(source)
+        view._adapter = index
+        view._read_decoding()
         for cached in "grammars", "_constraint", "classifier":
             vars(view).pop(cached, None)
         return view
+
+    def _read_decoding(self) -> None:
+        """What the model's folder says of how to choose its tokens."""
+        self._defaults, self._structured = load_sampling(self.source), load_structured_outputs(self.source)
+        ngrams = load_ngrams(self.source, self.engine.vocab_size)
+        self._ngrams = NgramDraft(ngrams) if ngrams else None
 
     def _weights(self, source: Source, wanted: str, precision: str) -> tuple[Transformer, str]:
         """The model on its device, and the name of its quantization or precision."""
@@ -243,7 +252,8 @@ class LLM:
         room = engine.model.config.max_seq_len if engine.shifts_context else max(1, engine.max_seq_len - len(prompt))
         engine.check_fits(len(prompt), limit or 1, scored=bool(score_from))
         sampler.observe(prompt)
-        return Request(prompt, sampler, limit or room, self.encoder.stop_ids, top, score_from, self._adapter)
+        stops = self.encoder.stop_ids
+        return Request(prompt, sampler, limit or room, stops, top, score_from, self._adapter, self._ngrams)
 
     @cached_property
     def grammars(self) -> Grammars:

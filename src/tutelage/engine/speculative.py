@@ -6,6 +6,7 @@ if it equals that draw. So speculation saves time and never changes an answer.
 
 from itertools import takewhile
 from operator import eq
+from typing import Protocol
 
 import numpy as np
 
@@ -81,11 +82,21 @@ def _character(token: int) -> str:
     return chr(token % 0x110000)
 
 
+class Draft(Protocol):
+    cost: float  # of one guess, relative to a step of the target model
+
+    def after(self, tokens: list[int]) -> tuple[int, float] | None:
+        """The likeliest next token and its probability, if it has a guess."""
+
+    def helps(self, tokens: list[int], rows: int) -> bool:
+        """Whether to ask it, in a step that has `rows` rows already."""
+
+
 class DraftModel:
     """A smaller model. It follows one sequence at a time, since a batch has no spare compute to verify drafts."""
 
     def __init__(self, model: Transformer, runner: type[Runner], target: Transformer, max_seq_len: int) -> None:
-        self.cost = _bytes(model) / _bytes(target)  # of one step, relative to the target model's
+        self.cost = _bytes(model) / _bytes(target)
         self._max_seq_len = min(max_seq_len, model.config.long_rope_after or model.config.max_seq_len)
         self._vocab_size = min(model.config.vocab_size, target.config.vocab_size)
         cache = KVCacheConfig(-(-self._max_seq_len // PAGE))
@@ -94,7 +105,7 @@ class DraftModel:
         self._runner, self._cached = runner(model, scheduler), Sequence([], 0, slot=0)
 
     def after(self, tokens: list[int]) -> tuple[int, float] | None:
-        """The greedy next token and its probability. None while it is catching up, or past its context."""
+        """None while it is catching up, or past its context."""
         if len(tokens) > self._max_seq_len:
             return None
         start = sum(takewhile(bool, map(eq, self._cached.tokens, tokens[:-1])))
@@ -109,6 +120,9 @@ class DraftModel:
         peak = float(logits[token])
         return (token, 1 / blockwise_softmax(logits, peak)[0].sum()) if np.isfinite(peak) else None
 
+    def helps(self, tokens: list[int], rows: int) -> bool:
+        return rows == 1
+
 
 def _bytes(model: Transformer) -> int:
     return sum(tensor.numel() * tensor.itemsize for tensor in (*model.parameters(), *model.buffers()))
@@ -122,7 +136,7 @@ def _threshold(rows: int) -> float:
 class Proposer:
     """Proposes tokens for one answer, when their expected gain exceeds the cost of verifying them."""
 
-    def __init__(self, draft: DraftModel | None) -> None:
+    def __init__(self, draft: Draft | None) -> None:
         self._ngram, self._draft = NgramProposer(), draft
         self._rates = AcceptanceRate(0.25, 0.45, 0.7, 0.9)  # by quartile of the draft's own probability
         self._overall = AcceptanceRate(0.8)
@@ -132,15 +146,16 @@ class Proposer:
         """The step has `rows` rows already."""
         threshold = _threshold(rows)
         proposed = self._ngram.propose(tokens, most, threshold)
-        if self._draft and rows == 1 and len(proposed) < 2:
+        if self._draft and len(proposed) < 2 and self._draft.helps(tokens, rows):
             return self._from_draft(self._draft, tokens, most, threshold) or proposed
         return proposed
 
     def is_hopeful(self, tokens: list[int], rows: int) -> bool:
         """Whether `propose` is likely to have a guess once one more token is known."""
-        return bool(self._draft and rows == 1) or len(self._ngram.propose(tokens, 2, _threshold(rows))) == 2
+        drafts = bool(self._draft and self._draft.helps(tokens, rows))
+        return drafts or len(self._ngram.propose(tokens, 2, _threshold(rows))) == 2
 
-    def _from_draft(self, draft: DraftModel, tokens: list[int], most: int, threshold: float) -> list[int]:
+    def _from_draft(self, draft: Draft, tokens: list[int], most: int, threshold: float) -> list[int]:
         for position, token, bucket in self._drafted:
             accepted = tokens[position : position + 1] == [token]
             self._rates.update(bucket, accepted)

@@ -9,11 +9,13 @@ from tutelage.errors import UserError, hub_errors
 from tutelage.formats.files import STAGING, read_json
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+DRAFT_NGRAMS = "draft_ngrams.json"
 _TOKENIZER_SETTINGS = "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json"
 # Nothing else is ever fetched but safetensors weights: no pickle and no code.
 SMALL_FILES = [
     "config.json",
     "generation_config.json",
+    DRAFT_NGRAMS,
     "tokenizer.json",
     *_TOKENIZER_SETTINGS,
     ADAPTER_CONFIG,

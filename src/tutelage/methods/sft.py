@@ -19,6 +19,7 @@ from tutelage.distributed import world
 from tutelage.distributed.launch import on_ranks
 from tutelage.distributed.placement import Objective
 from tutelage.engine.llm import LLM
+from tutelage.engine.ngram_draft import NgramDraft
 from tutelage.errors import UserError
 from tutelage.evals.answers import evaluate_answers
 from tutelage.evals.calibration import calibrate
@@ -68,6 +69,8 @@ def sft(data: Data, options: SftOptions, reporter: Reporter) -> Result:
     if options.decline or not job.options.replay:  # or else it also answers general questions
         declined = [options.decline.strip()] if options.decline else []
         job.model = replace(job.model, structured_outputs=structured_outputs(job.train.distinct_rows(), *declined))
+    if job.chats:
+        job.model = replace(job.model, ngrams=NgramDraft.fit(job.train.examples).ngrams)
 
     def train() -> Weights:
         job.folder.update(task=kind)

@@ -16,7 +16,7 @@ from tutelage.errors import Changed, UserError
 from tutelage.formats import files, private, version_1
 from tutelage.formats.files import STAGING
 from tutelage.formats.hf_model import check_weights
-from tutelage.formats.hub import Source
+from tutelage.formats.hub import DRAFT_NGRAMS, Source
 from tutelage.formats.record import FORMAT_VERSION, RECORD, Record, read_record
 from tutelage.options import FitOptions, FolderOptions, flag
 from tutelage.train import checkpoints
@@ -24,7 +24,7 @@ from tutelage.train import checkpoints
 LOCK = ".lock"
 EVENTS_SUFFIX = ".tutelage"  # tells our TensorBoard files from other programs'
 
-_TOKENIZER = "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+_TEXT_FILES = "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", DRAFT_NGRAMS
 _WEIGHTS = "model.safetensors", "model-{0}-of-{0}.safetensors".format("[0-9]" * 5), "model.safetensors.index.json"
 _LITTER = {LOCK, ".DS_Store", "Thumbs.db", "desktop.ini", ".run.json.partial"}
 # Options that a resumed run may change. Data is compared by its hashes, wherever it is stored.
@@ -172,11 +172,11 @@ def _written(record: Record) -> list[str]:
     if not record:
         return []
     if "full" not in record["options"]:  # it trains nothing, and only quantizes
-        return ["config.json", *_TOKENIZER, "model.quantized.safetensors"]
-    names = ["config.json", *_TOKENIZER, *_WEIGHTS, "metrics.jsonl", "report.html"]
+        return ["config.json", *_TEXT_FILES, "model.quantized.safetensors"]
+    names = ["config.json", *_TEXT_FILES, *_WEIGHTS, "metrics.jsonl", "report.html"]
     names += [f"checkpoints/{checkpoints.PATTERN}", f"tensorboard/events.out.tfevents.*{EVENTS_SUFFIX}"]
     if not (record["options"]["full"] or record["options"].get("student_layers")):
-        names += [f"adapter/{name}" for name in ("adapter_config.json", "adapter_model.safetensors", *_TOKENIZER)]
+        names += [f"adapter/{name}" for name in ("adapter_config.json", "adapter_model.safetensors", *_TEXT_FILES)]
     return names + version_1.extra_files(record)
 
 

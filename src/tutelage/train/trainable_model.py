@@ -1,7 +1,7 @@
 """The model being tuned: how it is made trainable, and how the result is saved."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from tutelage.batch import ForwardOptions
 from tutelage.distributed import world
 from tutelage.distributed.placement import Placement
+from tutelage.formats.draft_ngrams import Ngrams, save_ngrams
 from tutelage.formats.hf_model import load_model, raw_config, save_model
 from tutelage.formats.hf_text import save_encoder
 from tutelage.formats.hub import Source
@@ -49,6 +50,7 @@ class TrainableModel:
     plan: MemoryPlan | None = None
     temperature: float = 0.0  # the tuned model's default for sampling
     structured_outputs: dict[str, Any] | None = None  # all that the tuned model may answer, when it is served
+    ngrams: Ngrams = field(default_factory=dict)  # of its answers, for speculative decoding
 
     @property
     def shards(self) -> bool:
@@ -126,7 +128,9 @@ class TrainableModel:
         if not (self.options.full or self.source.layers or self.source.base):  # PEFT could load no such base
             save_adapter(folder / "adapter", model, self.source, facts)
             save_encoder(folder / "adapter", self.encoder, self.source, *decoding)  # for PEFT's vocabulary size
+            save_ngrams(folder / "adapter", self.ngrams)
         stops = save_encoder(folder, self.encoder, self.source, *decoding)
+        save_ngrams(folder, self.ngrams)
         save_model(folder, model, config | {"eos_token_id": stops if len(stops) > 1 else stops[0]})
 
     def _assemble(self, base: Base) -> Transformer:

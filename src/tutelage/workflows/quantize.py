@@ -7,6 +7,7 @@ from tutelage.console import Reporter
 from tutelage.engine.loading import calibrated_int4, load_for_serving
 from tutelage.errors import UserError
 from tutelage.evals.quantization_error import QuantizationReport, evaluate_quantization
+from tutelage.formats.draft_ngrams import load_ngrams, save_ngrams
 from tutelage.formats.hf_model import announce_text_only, check_head, raw_config
 from tutelage.formats.hf_text import load_encoder, save_encoder
 from tutelage.formats.hub import Source, locate
@@ -28,6 +29,7 @@ def quantize(model: str | Path, options: QuantizeOptions, reporter: Reporter) ->
         announce_text_only(source, reporter)
         small, measure = quantized(source, bits, options, reporter)
         save_encoder(folder.path, load_encoder(source), source)
+        save_ngrams(folder.path, load_ngrams(source, small.config.vocab_size))
         save_quantized(folder.path, small, raw_config(source), bits)
         folder.publish()
         result = measure(folder.out / WEIGHTS)
