@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import distillation
+import documents
 import families
 import kills
 import learning
@@ -67,6 +68,7 @@ def _parts(data: Path, model: str, scratch: Path, precision: str) -> dict[str, C
         "kills": partial(kills.compare, scratch),
         "load": partial(load.load, data, model, scratch),
         **{f"task-{task.__name__.replace('_', '-')}": partial(task, data, model, scratch) for task in tasks.TASKS},
+        **{f"generate-{name}": partial(part, data, model, scratch) for name, part in documents.PARTS.items()},
         "learn-sentiment": partial(learning.sentiment, data, scratch),
         "learn-rule": partial(learning.rule, data, model, scratch, "int8"),
         "learn-rule-exact": partial(learning.rule, data, model, scratch, "exact"),

@@ -123,7 +123,7 @@ def _check_results(arguments, printed):
             assert json.loads(Path(value, "run.json").read_text("utf-8"))["finished"]
             assert list(Path(value).glob("model*.safetensors"))
             assert f"Saved in {Path(value)}" in printed
-        elif flag in ("--gguf", "--report") or (flag == "--out" and command in ("answer", "feedback")):
+        elif flag in ("--gguf", "--report") or (flag == "--out" and command in ("answer", "feedback", "generate")):
             assert Path(value).stat().st_size
 
 

@@ -20,6 +20,7 @@ from unittest import mock
 import openpyxl
 import pytest
 from dialects import model_of
+from document_files import HANDBOOK, depot_questions, pdf
 from manual import PAGES, ROOT
 from stand_in_hub import parquet
 from terminal import Terminal
@@ -59,6 +60,7 @@ def home(tiny, tmp_path_factory):
     write_rows(home / "worked.jsonl", [row | {"reasoning": "Count on."} for row in SUMS])
     text = (ROOT / "LICENSE").read_text("utf-8")
     write_rows(home / "manuals.jsonl", [{"text": text}] * 2)
+    (home / "handbook.pdf").write_bytes(pdf(*([(line, 10, 700)] for line in HANDBOOK.splitlines() if "vans" in line)))
     (home / "plays").mkdir()
     for name in "articles.txt", "plays/first.txt", "plays/second.txt":
         (home / name).write_text(text * 2, "utf-8")
@@ -83,11 +85,18 @@ class LargeModel(BaseHTTPRequestHandler):
     """An endpoint, for teachers, judges and --upstream."""
 
     def do_POST(self):
-        self.rfile.read(int(self.headers["Content-Length"]))
+        asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"][-1]["content"]
+        text = (
+            depot_questions(asked)
+            if "\nText: " in asked
+            else f"1. So: {asked.splitlines()[0]}"
+            if "other ways" in asked
+            else "A"
+        )
         self.send_response(200)
         self.send_header("Content-Type", "application/json")
         self.end_headers()
-        choice = {"message": {"role": "assistant", "content": "A"}, "finish_reason": "stop"}
+        choice = {"message": {"role": "assistant", "content": text}, "finish_reason": "stop"}
         self.wfile.write(json.dumps({"id": "a", "model": "large", "choices": [choice]}).encode())
 
 

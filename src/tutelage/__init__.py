@@ -21,6 +21,7 @@ from tutelage.options import (
     EvalOptions,
     ExportFeedbackOptions,
     ExportOptions,
+    GenerateOptions,
     ImproveOptions,
     InspectOptions,
     LoadOptions,
@@ -52,6 +53,7 @@ __all__ = [
     "evaluate",
     "export",
     "export_feedback",
+    "generate",
     "grpo",
     "improve",
     "inspect",
@@ -84,6 +86,13 @@ def audit(data: Data, **options: Any) -> Audit:
     from tutelage.workflows.audit import audit
 
     return audit(_paths(data), AuditOptions.of(options), Terminal())
+
+
+def generate(data: Data, **options: Any) -> Path:
+    """Have a `teacher` write rows to the file `out`: questions on documents, or new wordings of examples."""
+    from tutelage.workflows.generate import generate
+
+    return generate(_paths(data), GenerateOptions.of(options), Terminal())
 
 
 def _training(stage: stages.Stage) -> Callable[..., Result]:

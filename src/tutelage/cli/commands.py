@@ -19,9 +19,11 @@ from tutelage.options import (
     AnswerOptions,
     AuditOptions,
     CompareOptions,
+    DocumentOptions,
     EvalOptions,
     ExportFeedbackOptions,
     ExportOptions,
+    GenerateOptions,
     ImproveOptions,
     InspectOptions,
     LoadOptions,
@@ -128,6 +130,16 @@ def audit(*data: Path, options: Annotated[AuditOptions, FLAGS]) -> None:
         data: Files of training rows, or hf://owner/name.
     """
     _print(tutelage.audit(data, **asdict(options)))
+
+
+@app.command(sort_key=1.7)
+def generate(*data: Path, options: Annotated[GenerateOptions, FLAGS]) -> None:
+    """Have a model write rows. If it is stopped, the same command goes on where it was.
+
+    Args:
+        data: Documents or folders, to get questions and answers on them; or files of examples, to get new wordings.
+    """
+    _print(f"Saved in {tutelage.generate(data, **asdict(options))}.")
 
 
 def _add_training_command(stage: Stage, position: int) -> None:
@@ -238,6 +250,7 @@ def chat(
     max_tokens: int | None = None,
     seed: int | None = None,
     options: Annotated[LoadOptions, FLAGS] = LoadOptions(),
+    reading: Annotated[DocumentOptions, FLAGS] = DocumentOptions(),
 ) -> None:
     """Talk to a model in the terminal.
 
@@ -251,8 +264,11 @@ def chat(
     """
     _preload("tutelage.engine.llm")
     from tutelage.cli.terminal import converse
+    from tutelage.documents.prompt import open_index
 
-    converse(tutelage.load(model, **asdict(options)), prompt, system, max_tokens, temperature=temperature, seed=seed)
+    llm = tutelage.load(model, **asdict(options))
+    documents = open_index(reading.documents, [llm.source], llm.reporter)
+    converse(llm, prompt, system, max_tokens, documents=documents, temperature=temperature, seed=seed)
 
 
 @app.command(sort_key=9)

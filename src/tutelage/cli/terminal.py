@@ -6,6 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from tutelage.console import printable
+from tutelage.documents.index import Index
+from tutelage.documents.prompt import decline_of, grounded, sources_of
 from tutelage.engine.llm import LLM
 from tutelage.errors import ContextOverflow
 from tutelage.text.messages import Message, parse_messages
@@ -14,10 +16,19 @@ from tutelage.text.thoughts import with_thought
 DEFAULT_MAX_TOKENS = 1024  # a small model that repeats itself would otherwise fill its whole context
 
 
-def converse(llm: LLM, prompt: str | None, system: str | None, max_tokens: int | None, **sampling: Any) -> None:
+def converse(
+    llm: LLM,
+    prompt: str | None,
+    system: str | None,
+    max_tokens: int | None,
+    *,
+    documents: Index | None = None,
+    **sampling: Any,
+) -> None:
     opening: list[Message] = [] if system is None else [{"role": "system", "content": system}]
 
     def answer(messages: list[Message]) -> Message:
+        messages, passages = grounded(messages, documents) if documents else (messages, [])
         room = llm.engine.max_seq_len - len(llm.encoder.prompt(parse_messages(messages)))
         usual = llm.encoder.with_thinking_budget(DEFAULT_MAX_TOKENS)
         limit = usual if llm.engine.shifts_context else max(1, min(room, usual))
@@ -36,6 +47,10 @@ def converse(llm: LLM, prompt: str | None, system: str | None, max_tokens: int |
                 text += delta
                 print(printable(delta), end="", flush=True)
         print()
+        for source in dict.fromkeys(
+            own.source for own in passages and sources_of(text, passages, decline_of(llm.source))
+        ):
+            llm.reporter.say(f"Source: {source}")
         return with_thought({"role": "assistant", "content": text}, "".join(thought))
 
     if prompt is not None:

@@ -10,6 +10,7 @@ from tutelage.errors import UserError
 
 ZIP, OLE = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"  # the containers of Office files since and before 2007
 _AS_TEXT = "Save its text as .txt, or its rows as .csv or .jsonl."
+_AS_DOCUMENT = "To answer questions from it, give it to `tutelage sft` with --teacher, or to --documents."
 _UNPACK = "Unpack it first; only gzip is read as it is."
 _WORD, _SLIDES = ("a Word document", _AS_TEXT), ("a PowerPoint presentation", _AS_TEXT)
 
@@ -17,7 +18,7 @@ _WORD, _SLIDES = ("a Word document", _AS_TEXT), ("a PowerPoint presentation", _A
 _ZIP_PARTS = {
     "xl/workbook.bin": ("a binary Excel workbook (.xlsb)", "Save it as .xlsx."),
     "xl/": None,
-    "word/": _WORD,
+    "word/": (_WORD[0], _AS_DOCUMENT),
     "ppt/": _SLIDES,
     "Index/Document.iwa": ("a Numbers, Pages or Keynote document", "Export it as .xlsx or .txt."),
     "META-INF/container.xml": ("an EPUB book", _AS_TEXT),
@@ -34,9 +35,13 @@ _MEDIA = {"image": "an image", "audio": "a sound recording", "video": "a video"}
 
 def check_type(name: str, data: bytes) -> None:
     """Raise a `UserError` that says what the file is, unless it may be text or a workbook."""
-    found = _zipped(data) if data.startswith(ZIP) else _ole(data) if data.startswith(OLE) else _by_signature(data)
-    if found:
+    if found := identify(data):
         raise UserError(f"{name} is {found[0]}, which cannot be read as data. {found[1]}")
+
+
+def identify(data: bytes) -> tuple[str, str] | None:
+    """What a file is and what to do with it, or None if it may be text or a workbook."""
+    return _zipped(data) if data.startswith(ZIP) else _ole(data) if data.startswith(OLE) else _by_signature(data)
 
 
 def _zipped(data: bytes) -> tuple[str, str] | None:
@@ -69,7 +74,7 @@ def _by_signature(data: bytes) -> tuple[str, str] | None:
     if found["encoding"] or mime in ("", "application/octet-stream"):
         return None
     if mime == "application/pdf":
-        return "a PDF", _AS_TEXT
+        return "a PDF", _AS_DOCUMENT
     family, _, subtype = mime.partition("/")
     label = (mimetypes.guess_extension(mime) or subtype).removeprefix("x-")
     if family in _MEDIA:

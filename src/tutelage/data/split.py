@@ -6,6 +6,8 @@ from collections.abc import Iterable
 
 from tutelage.data.rows import Row
 
+REWORDED_FROM = "reworded_from"
+
 
 def prompt_key(row: Row) -> str:
     """Rows that share any prompt share their first user turn. Case and spacing make no new prompt."""
@@ -14,11 +16,17 @@ def prompt_key(row: Row) -> str:
     return " ".join(first.casefold().split())
 
 
+def origin_key(row: Row) -> str:
+    """A wording that `tutelage generate` wrote goes with its original, or one would be a test of the other."""
+    original = row.record.get(REWORDED_FROM)
+    return " ".join(original.casefold().split()) if original and isinstance(original, str) else prompt_key(row)
+
+
 def by_prompt(rows: list[Row], indices: Iterable[int]) -> list[list[int]]:
     """Some rows' indices, in groups that share a prompt. An interval counts each group as one observation."""
     groups = defaultdict(list)
     for index in indices:
-        groups[prompt_key(rows[index])].append(index)
+        groups[origin_key(rows[index])].append(index)
     return list(groups.values())
 
 
@@ -38,5 +46,5 @@ def hold_out(rows: list[Row], count: int, seed: int) -> list[Row]:
 
 
 def without_prompts_of(held: list[Row], rows: list[Row]) -> list[Row]:
-    keys = set(map(prompt_key, held))
-    return [row for row in rows if prompt_key(row) not in keys]
+    keys = {*map(prompt_key, held), *map(origin_key, held)}
+    return [row for row in rows if not {prompt_key(row), origin_key(row)} & keys]

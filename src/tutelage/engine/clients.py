@@ -28,6 +28,7 @@ _FILTERED = "the endpoint's content filter withheld the answer"
 MALFORMED = "the answer or its tool call is cut off or malformed"
 
 Seeds = Sequence[int]  # one for each row
+Usage = tuple[int, int]  # tokens read and written
 
 
 class Answer(NamedTuple):
@@ -36,6 +37,7 @@ class Answer(NamedTuple):
     thought: str = ""
     calls: Sequence[dict[str, Any]] = ()  # tool calls, as `parse_messages` gives them
     probabilities: Probabilities | None = None  # of a label model's labels
+    sources: str = ""  # the documents that it rests on, a line for each
 
     def message(self) -> Message:
         """The answer as an assistant's turn."""
@@ -56,6 +58,7 @@ class LocalClient:
 
     def __init__(self, llm: LLM, *, reads_calls: bool = False) -> None:
         self.llm, self.name, self._reads_calls = llm, llm.name, reads_calls
+        self.usage: list[Usage] = []
 
     def answer(self, rows: Sequence[Row], max_tokens: int, temperature: float, seeds: Seeds) -> Iterator[Answer]:
         """The answers to the rows' prompts, in order."""
@@ -77,6 +80,7 @@ class LocalClient:
             completions = generate(
                 engine, encoder, asked, max_tokens, sampling, call_grammars=grammars, constraints=constraints
             )
+            self.usage.append((sum(map(len, asked)), sum(len(own.tokens) for own in completions)))
             answers |= {i: self._parsed(own, rows[i]) for i, own in zip(prompts, completions, strict=True)}
             yield from (answers[i] for i in chunk)
 
@@ -111,6 +115,7 @@ class EndpointClient:
         self._headers: dict[str, Any] = dict.fromkeys(self._client.default_headers.keys() - plain, openai.omit)
         self._headers["Authorization"] = f"Bearer {key}" if key else openai.omit
         self._reporter = reporter
+        self.usage: list[Usage] = []
         self._rejected: set[str] = set()  # request fields that this endpoint has refused
         self._reasoning_room = 0  # tokens added to each limit, once the model turns out to reason unseen
 
@@ -150,6 +155,7 @@ class EndpointClient:
             # OpenAI answers with this error when reasoning alone uses up the limit.
             exhausted = "output limit was reached" in complaint
             answer, reasoned = (Answer("", "length"), True) if exhausted else _read(response, _answer_in)
+            self.usage += [] if exhausted else _read(response, _usage_in)
             if room or not (answer.ending == "length" and reasoned and not answer.thought):
                 return answer
             self._reasoning_room = THOUGHT_TOKENS
@@ -187,6 +193,11 @@ def _read(response: Any, parse: Callable[[Any], Any]) -> Any:
 
 def _model_names(listing: Any) -> list[str]:
     return [model["id"] for model in listing["data"]]
+
+
+def _usage_in(completion: Any) -> list[Usage]:
+    usage = completion.get("usage") or {}
+    return [(usage["prompt_tokens"], usage.get("completion_tokens") or 0)] if usage.get("prompt_tokens") else []
 
 
 def _answer_in(completion: Any) -> tuple[Answer, bool]:

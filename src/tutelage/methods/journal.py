@@ -1,18 +1,26 @@
 """Logs each answer as it arrives, so that an interrupted job resumes where it stopped."""
 
 import hashlib
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Protocol
 
 from tutelage.console import SILENT, Reporter
 from tutelage.data.rows import Row
-from tutelage.engine.clients import Answer, Client
+from tutelage.engine.clients import Answer, Seeds
 from tutelage.formats.files import add_to_log, read_log, write_log
 
 FORMAT_VERSION = 1
 
 
+class Answerer(Protocol):
+    name: str
+
+    def answer(self, rows: Sequence[Row], max_tokens: int, temperature: float, seeds: Seeds) -> Iterator[Answer]: ...
+
+
 def answer_all(
-    client: Client,
+    client: Answerer,
     rows: list[Row],
     path: Path,
     max_tokens: int,
@@ -20,6 +28,7 @@ def answer_all(
     seed: int,
     identity: object = None,
     reporter: Reporter = SILENT,
+    note: Callable[[], str] = str,
 ) -> list[Answer]:
     """`identity` is whatever else the answers depend on. A journal that another job wrote is discarded."""
     # Stored journals are matched by this repr. It must hold no set, whose order differs between processes.
@@ -35,5 +44,5 @@ def answer_all(
         for answer in client.answer(rows[len(answers) :], max_tokens, temperature, seeds):
             add_to_log(path, answer)
             answers.append(answer)
-            show(len(answers), "")
+            show(len(answers), note())
     return answers

@@ -26,6 +26,7 @@ from tutelage.evals.report import EvalReport
 from tutelage.methods.general_rows import SMALL_TALK, exchange, off_topic_prompts, replayed, small_talk
 from tutelage.methods.job import Job, Result, Weights
 from tutelage.methods.mixture import Mixture
+from tutelage.methods.reading import sft_on_documents
 from tutelage.methods.reply_loss import reply_loss
 from tutelage.methods.stages import SFT, Data
 from tutelage.models.transformer import Transformer
@@ -55,6 +56,8 @@ def negative_likelihood(model: Transformer, batch: Batch) -> tuple[Tensor, int]:
 
 @on_ranks
 def sft(data: Data, options: SftOptions, reporter: Reporter) -> Result:
+    if options.teacher or options.documents:
+        return sft_on_documents(data, options, reporter)
     job = Job(SFT, data, options, reporter)
     if options.decline and not job.chats:
         raise UserError("--decline is an answer, so it needs rows of questions and answers, not plain text.")

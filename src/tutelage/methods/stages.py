@@ -79,7 +79,8 @@ SFT = Stage(
     "sft",
     SftOptions,
     summary="Fine-tune a model on example answers, and say how much better it got.",
-    data="JSONL, JSON, CSV, TSV, Excel, Parquet or text files, or hf://owner/name for a data set on the Hub.",
+    data="JSONL, JSON, CSV, TSV, Excel, Parquet or text files, or hf://owner/name for a data set on the Hub. "
+    "With --teacher: PDF, Word, HTML or Markdown files, or folders of them.",
     kinds=("answer", "text"),
     evaluation="answers:evaluate_answers",
     lr=1e-3,

@@ -119,6 +119,12 @@ class DataOptions(ReadOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class DocumentOptions(Options):
+    documents: Sequence[str | Path] = ()
+    """A PDF, Word, HTML or Markdown file, or a folder of them, in which to look up each question. Repeat to add."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class FolderOptions(Options):
     out: str | Path
     """The folder for the new model."""

@@ -11,6 +11,7 @@ from tutelage.options.base import (
     DEFAULT_MODEL,
     DataOptions,
     Device,
+    DocumentOptions,
     FolderOptions,
     Options,
     ReadOptions,
@@ -61,7 +62,7 @@ class LoadOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalOptions(RolloutOptions, DataOptions, LoadOptions):
+class EvalOptions(DocumentOptions, RolloutOptions, DataOptions, LoadOptions):
     against: str | None = None
     """A second model to compare with, on the same rows."""
     max_rows: int | None = None
@@ -100,10 +101,12 @@ class EvalOptions(RolloutOptions, DataOptions, LoadOptions):
                 raise UserError(f"{flag(name)} compares two models. Name the other with --against.")
         self._one_of("judge", "reward", "teacher")
         self._one_of("shots", "teacher")
+        for name in "shots", "judge", "reward", "teacher", "train_data":
+            self._one_of("documents", name)
 
 
 @dataclass(frozen=True, kw_only=True)
-class AnswerOptions(ReadOptions, LoadOptions):
+class AnswerOptions(DocumentOptions, ReadOptions, LoadOptions):
     out: str | Path
     """The file to write: .jsonl, .csv or .xlsx."""
     system: str | None = None
@@ -114,6 +117,24 @@ class AnswerOptions(ReadOptions, LoadOptions):
     """0 takes the likeliest token each time; 1 samples as the model believes."""
     seed: int = 0
     """Decides sampled answers."""
+    overwrite: bool = False
+    """Replace the file if it exists."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateOptions(ReadOptions):
+    teacher: str
+    """The model that writes the rows, or the address of an OpenAI-compatible endpoint."""
+    out: str | Path
+    """The JSONL file to write."""
+    teacher_model: str | None = None
+    """The teacher's name at its endpoint, if that has several."""
+    max_rows: int | None = None
+    """The most rows to ask the teacher for. Default: 1,000 from documents, or 16 for each example."""
+    seed: int = 0
+    """Decides the sample of passages, and what the teacher writes."""
+    device: Device = "auto"
+    """Where to run the teacher."""
     overwrite: bool = False
     """Replace the file if it exists."""
 
@@ -175,7 +196,7 @@ class ExportOptions(CalibrationOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServeOptions(LoadOptions):
+class ServeOptions(DocumentOptions, LoadOptions):
     host: str = "127.0.0.1"
     """The address to listen on. Any but a loopback one needs --api-key."""
     port: int = 8000

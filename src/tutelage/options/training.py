@@ -1,5 +1,6 @@
 """The options of the commands that train."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -105,10 +106,21 @@ class SftOptions(TrainOptions):
     replay: float | None = None
     """General rows to mix in for each of yours, against forgetting. Default: 0.25, or 0 for labels and JSON records."""
     decline: str | None = None
-    """Teach the model to give this answer to whatever is outside the subject of your rows."""
+    """Teach the model to give this answer to whatever is outside the subject of your rows, or your documents."""
+    teacher: str | None = None
+    """With documents as the data: the model that writes questions on them, or an OpenAI-compatible endpoint."""
+    teacher_model: str | None = None
+    """The teacher's name at its endpoint, if that has several."""
+    documents: Sequence[str | Path] = ()
+    """With questions and answers as the data: a document or a folder, from which to learn to answer them."""
+    answer_style: Literal["quote", "short"] = "quote"
+    """From documents, the model learns to quote the sentence that holds the answer, or to give only the answer."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._one_of("teacher", "documents")
+        for name in "augment", "recombine", "replay", "eval_data":
+            self._one_of("teacher" if self.teacher else "documents", name)
         if self.decline is not None and not self.decline.strip():
             raise UserError('--decline is empty. Give the words to answer with, such as "I only help with orders."')
         if self.decline and self.replay == 0:

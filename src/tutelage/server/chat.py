@@ -5,12 +5,14 @@ from typing import Any
 
 from pydantic import Field
 
+from tutelage.documents.index import Index
 from tutelage.engine.llm import LLM
 from tutelage.engine.reply import Delta, Reply
 from tutelage.server.body import BOOKKEEPING, OTHER_SAMPLERS, TokenLimit
 from tutelage.server.errors import ApiError, as_bad_request
 from tutelage.server.exchange import Exchange, Json, event
 from tutelage.server.recent import Conversation
+from tutelage.server.sources import Sources
 from tutelage.server.turns import TurnRequest
 from tutelage.text.calls import CallPart
 from tutelage.text.messages import parse_messages
@@ -47,12 +49,13 @@ class ChatRequest(TurnRequest):
 class Chat(Exchange):
     chunk_kind = "chat.completion.chunk"
 
-    def __init__(self, llm: LLM, request: ChatRequest) -> None:
+    def __init__(self, llm: LLM, request: ChatRequest, documents: Index | None = None) -> None:
         if request.top_logprobs and not request.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
         self._request, self._tools = request, request.offered()
         with as_bad_request("messages"):
-            self._messages = parse_messages(request.messages)
+            self._sources = Sources(documents, llm, parse_messages(request.messages))
+        self._messages = self._sources.messages
         limit = request.max_completion_tokens or request.max_tokens
         self._top = request.top_logprobs if request.logprobs else None
         params = "messages", "response_format"
@@ -65,7 +68,7 @@ class Chat(Exchange):
         choices = [
             {
                 "index": index,
-                "message": reply.message() | {"refusal": None},
+                "message": reply.message() | {"refusal": None} | self._sources.of(reply),
                 "logprobs": self._logprobs(reply.pieces),
                 "finish_reason": _finish_reason(reply),
             }
@@ -87,7 +90,9 @@ class Chat(Exchange):
         text += self._event(index, fields, logprobs) if fields or (logprobs and logprobs["content"]) else ""
         for part in delta.calls:
             text += self._event(index, {"tool_calls": [_call_delta(reply, part)]})
-        return text + (self._event(index, {}, finish=_finish_reason(reply)) if delta.finish else "")
+        if delta.finish:
+            text += self._event(index, self._sources.of(reply), finish=_finish_reason(reply))
+        return text
 
     def conversation(self) -> Conversation:
         return self._request.conversation(self.llm.name, self._messages, self.replies)

@@ -34,10 +34,10 @@ class Generation:
     ) -> None:
         self._models, self._worker, self._recent, self._store = models, worker, recent, store
         self.routes: dict[str, tuple[type[ModelRequest], Callable[[LLM, Any], Exchange]]] = {
-            "/v1/chat/completions": (ChatRequest, Chat),
+            "/v1/chat/completions": (ChatRequest, partial(Chat, documents=models.documents)),
             "/v1/completions": (CompletionRequest, Completion),
             "/v1/classify": (ClassifyRequest, Classify),
-            "/v1/responses": (ResponseRequest, partial(ResponseExchange, recent=recent)),
+            "/v1/responses": (ResponseRequest, partial(ResponseExchange, recent=recent, documents=models.documents)),
         }
 
     async def respond(self, route: str, body: bytes, model: str | None = None) -> Response:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tutelage.console import Reporter
+from tutelage.documents.prompt import open_index
 from tutelage.engine.llm import LLM
 from tutelage.engine.sharing import load_together
 from tutelage.errors import UserError
@@ -45,6 +46,7 @@ class ServedModels:
             raise UserError("--compare is a second model. Name the first one too.")
         sources, self._options, self._reporter = list(map(locate, models)), options, reporter
         names = _distinct_names(sources)
+        self.documents = open_index(options.documents, sources, reporter)
         if options.workspace or not sources:
             self.workspace = Workspace(options.workspace or WORKSPACE_WITHOUT_MODEL)
         else:

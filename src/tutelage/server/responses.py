@@ -4,6 +4,7 @@ import itertools
 from dataclasses import replace
 from typing import Any
 
+from tutelage.documents.index import Index
 from tutelage.engine.llm import LLM
 from tutelage.engine.reply import Delta
 from tutelage.errors import UserError
@@ -11,10 +12,13 @@ from tutelage.server.errors import ApiError, as_bad_request
 from tutelage.server.exchange import Exchange, Json, event
 from tutelage.server.recent import Conversation, ConversationCache
 from tutelage.server.response_request import ResponseRequest, items_as_messages
+from tutelage.server.sources import Sources
 
 
 class Response(Exchange):
-    def __init__(self, llm: LLM, request: ResponseRequest, recent: ConversationCache) -> None:
+    def __init__(
+        self, llm: LLM, request: ResponseRequest, recent: ConversationCache, documents: Index | None = None
+    ) -> None:
         self._request, self._tools, self._history = request, request.offered(), []
         if request.previous_response_id is not None:
             earlier = recent.response(request.previous_response_id, "previous_response_id")
@@ -24,7 +28,8 @@ class Response(Exchange):
             system = [{"role": "system", "content": request.instructions}] if request.instructions else []
             if not (messages := system + self._history + items_as_messages(request.input, recent)):
                 raise UserError("input is empty.")
-            self._messages = request.fitted(llm, messages, self._tools)
+            self._sources = Sources(documents, llm, messages)
+            self._messages = request.fitted(llm, self._sources.messages, self._tools)
         top = (
             request.top_logprobs if request.top_logprobs or "message.output_text.logprobs" in request.include else None
         )
@@ -41,6 +46,7 @@ class Response(Exchange):
         self._logprobs += [entry for delta in reply.pieces for entry in self._logprobs_of(delta)]
         reply.pieces.clear()
         return self._in_progress() | {
+            **self._sources.of(reply),
             "status": self._status,
             "incomplete_details": {"reason": "max_output_tokens"} if reply.finish == "length" else None,
             "output": [self._item(index, done=True) for index in range(self._item_count)],

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import batched
+from itertools import batched, repeat
 from itertools import count as numbers
 from pathlib import Path
 
@@ -13,6 +13,8 @@ from tutelage.data.reader import position, read
 from tutelage.data.records import Record
 from tutelage.data.rows import Row
 from tutelage.data.stages import PROMPTS
+from tutelage.documents.passages import Passage
+from tutelage.documents.prompt import decline_of, grounded_row, open_index, sources_of
 from tutelage.engine.clients import CHUNK, Answer, LocalClient, Seeds
 from tutelage.engine.llm import LLM
 from tutelage.formats.files import atomic_write, check_free, locked
@@ -66,6 +68,8 @@ def _answer_rows(
     llm = LLM(model, options, reporter)
     llm.encoder = llm.encoder.with_system(options.system)
     rows = [row for dataset in datasets for row in dataset.rows]
+    if index := open_index(options.documents, [llm.source], reporter):
+        rows, passages = map(list, zip(*(grounded_row(row, index) for row in rows), strict=True))
     client = (_LabelClient if llm.classifier else LocalClient)(llm, reads_calls=True)
     identity: tuple[object, ...] = llm.source.identity(), llm.description, options.system
     if llm.classifier:
@@ -74,6 +78,8 @@ def _answer_rows(
             reporter.say(f"{llm.name} was not calibrated on held-out rows, so its probabilities may be too confident.")
     limit = options.max_tokens or llm.encoder.with_thinking_budget(ANSWER_TOKENS)
     answers = iter(answer_all(client, rows, journal, limit, options.temperature, options.seed, identity, reporter))
+    if index:
+        answers = map(_with_sources, repeat(decline_of(llm.source)), answers, passages)
 
     found: list[tuple[Record, Answer]] = []
     for dataset in datasets:  # a row that has no prompt keeps its place, so that the files line up
@@ -81,6 +87,11 @@ def _answer_rows(
         own += [(row.place, row.record or {}, Answer("", row.reason)) for row in dataset.unusable]
         found += [(record, result) for _, record, result in sorted(own, key=lambda item: position(item[0]))]
     return found
+
+
+def _with_sources(decline: str, result: Answer, passages: Sequence[Passage]) -> Answer:
+    names = dict.fromkeys(passage.source for passage in sources_of(result.text, passages, decline))
+    return result._replace(sources="\n".join(names) if result.text else "")
 
 
 def _with_answer_columns(found: list[tuple[Record, Answer]]) -> list[Record]:
@@ -91,6 +102,7 @@ def _with_answer_columns(found: list[tuple[Record, Answer]]) -> list[Record]:
     for name, cells in (
         ("label_probabilities", [result.probabilities for _, result in found]),
         ("tool_calls", [list(result.calls) for _, result in found]),
+        ("model_sources", [result.sources for _, result in found]),
         ("model_reasoning", [result.thought for _, result in found]),
         ("model_note", [_note(result) for _, result in found]),
     ):

@@ -12,8 +12,10 @@ from tutelage.data.reader import read
 from tutelage.data.rows import Dataset, Kind, Row
 from tutelage.data.split import prompt_key, sample
 from tutelage.data.stages import ANSWERS, PROMPTS
+from tutelage.documents.prompt import open_index
 from tutelage.errors import UserError
 from tutelage.evals.answers import evaluate_answers
+from tutelage.evals.documents import evaluate_with_documents
 from tutelage.evals.judge import evaluate_with_judge
 from tutelage.evals.report import EvalReport
 from tutelage.evals.tasks import evaluate_task
@@ -50,6 +52,8 @@ def _evaluate(
         rows = announce(found, reporter).rows
         return _with_shots(rows, lambda row: row, options, lambda paths: dataset(paths, ANSWERS).rows)
 
+    if index := open_index(options.documents, [locate(model)], reporter):
+        return evaluate_with_documents(model, announce(dataset(data, PROMPTS), reporter).rows, index, options, reporter)
     stage = GRPO if options.reward else REWARD if load_config(locate(model)).scalar else None
     if options.judge:
         rows, shots = with_shots(dataset(data, PROMPTS))

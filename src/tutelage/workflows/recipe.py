@@ -92,6 +92,8 @@ class _Recipe:
         given["out"] = self._beside(given["out"]) if "out" in given else self._root / name
         if "eval_data" in given:
             given["eval_data"] = self._beside(given["eval_data"])
+        if "documents" in given:
+            given["documents"] = list(map(self._beside, _listed(given["documents"])))
         if "reward" in given:
             given["reward"] = [anchored(str(spec), self._model) for spec in _listed(given["reward"])]
         self._made[name] = self._latest["reward" if stage.scalar else "model"] = str(given["out"])

@@ -25,7 +25,7 @@ def replay_rows(
     seen = {""}
     while model not in seen and (record := read_record(Path(model))):
         seen.add(model)
-        if STAGES.get(record["stage"]) in stages:
+        if STAGES.get(record["stage"]) in stages and not record.get("reads_documents"):  # whose data is no rows
             options = TrainOptions(**{name: record["options"][name] for name in _SPLIT_OPTIONS})
             if rows := _rows_if_unchanged(record, "data", options, reporter):
                 given = _rows_if_unchanged(record, "eval_data", options, reporter) if record["eval_data"] else None

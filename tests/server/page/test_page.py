@@ -22,6 +22,17 @@ MARKDOWN = """## Steps
 | 1 | *2* |"""
 
 
+def test_an_answer_names_its_source_which_stays_text(serve, visit, script, tmp_path):
+    (tmp_path / "<b>.txt").write_text(f"Vans are red. {HTML}")
+    (tmp_path / "other.txt").write_text("Vans are washed daily.")
+    page = visit(serve(window=512, documents=[tmp_path]))
+    script("Vans are red.")
+    converse(page, "What colour are the vans?")
+    page.reload()
+    page.get_by_text("Source: <b>.txt").click()
+    expect(page.locator(".source > div")).to_have_text([f"Vans are red. {HTML}"], use_inner_text=True)
+
+
 def test_a_person_chats_rates_corrects_and_deletes_and_html_stays_text(serve, visit, script):
     server = serve(window=256)
     page = visit(server)

@@ -6,6 +6,6 @@ from tutelage.evals.results import Metric
 
 _FILES = (
     "teacher_kl loss perplexity task_accuracy judged exact_match classes tool_calls fields free_text forgetting rivals "
-    "reward pair_accuracy agreement"
+    "grounded reward pair_accuracy agreement"
 )
 METRICS: dict[str, Metric] = {m.name: m for file in _FILES.split() for m in import_module(f".{file}", __name__).METRICS}

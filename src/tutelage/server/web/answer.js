@@ -3,6 +3,7 @@
 import { copyButton, el, icon, iconButton, notify } from "./dom.js";
 import { editorView, openEditor } from "./editor.js";
 import { markdown } from "./markdown.js";
+import { sourceViews } from "./sources.js";
 import { thoughtView } from "./thought.js";
 import { rate, undoVote, withdraw } from "./votes.js";
 
@@ -22,7 +23,7 @@ export function textView(answer, writing) {
     text.replaceChildren(...markdown(latest.content));
   };
   update(answer);
-  return { element: el("div", {}, thought.element, text), update };
+  return { element: el("div", {}, thought.element, text, sourceViews(answer.sources ?? [])), update };
 }
 
 /** @param {Turn} answer */

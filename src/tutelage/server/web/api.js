@@ -120,6 +120,7 @@ export async function streamAnswer(answer, body, signal, changed) {
       Object.assign(answer, { id, model, content: answer.content + (delta.content ?? "") });
       if (delta.reasoning_content)
         answer.reasoning_content = (answer.reasoning_content ?? "") + delta.reasoning_content;
+      if (delta.sources) answer.sources = delta.sources;
       answer.finish_reason = finish_reason ?? answer.finish_reason;
     }
     changed();

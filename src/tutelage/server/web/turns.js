@@ -17,6 +17,7 @@
  * @property {boolean} [writing] Whether some tab is still receiving it.
  * @property {string} [id] The completion's id.
  * @property {string} [model]
+ * @property {import("./sources.js").Source[]} [sources]
  * @property {string} [system] The system prompt that it was written with.
  * @property {string} [from] The key of the first turn that the model was sent, if that is not the chat's first.
  * @property {string | null} [rating]

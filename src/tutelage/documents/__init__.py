@@ -1,0 +1,1 @@
+"""Users' documents: read into passages, searched, and put before a question."""
