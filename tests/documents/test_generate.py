@@ -40,7 +40,7 @@ def test_only_new_questions_that_their_passage_answers_are_kept(handbook, remote
             str(handbook),
             f"--teacher={remote.options['teacher']}",
             "--teacher-model=large",
-            "--max-rows=5",
+            "--max-rows=3",
             f"--out={tmp_path / 'rows.jsonl'}",
         ]
     )
@@ -58,7 +58,7 @@ def test_only_new_questions_that_their_passage_answers_are_kept(handbook, remote
 
 def test_a_stopped_job_asks_only_for_what_it_lacks(handbook, remote, tmp_path, monkeypatch):
     monkeypatch.setattr("tutelage.engine.clients.CONCURRENT_REQUESTS", 1)
-    options = remote.options | {"out": tmp_path / "rows.jsonl", "max_rows": 40}
+    options = remote.options | {"out": tmp_path / "rows.jsonl", "max_rows": 24}
     remote.reply = lambda prompt: depot_questions(prompt) if len(remote.prompts) <= 5 else None
     with pytest.raises(UserError, match="401"):
         tutelage.generate(handbook, **options)

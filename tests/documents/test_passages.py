@@ -7,7 +7,7 @@ from tutelage.console import Terminal
 from tutelage.data.file_types import OLE
 from tutelage.documents.index import Index
 from tutelage.documents.passages import PASSAGE_BYTES
-from tutelage.documents.spans import QUOTE_WORDS, contains, length, quotation, sentences
+from tutelage.documents.spans import contains, quotation, sentences
 from tutelage.errors import UserError
 
 
@@ -104,6 +104,7 @@ def test_a_folder_is_searched_and_a_bad_file_in_it_is_reported(tmp_path, capsys)
         "hr/leave.md": b"Ask.",
         "scan.PDF": pdf([(None, 0, 0)]),
         ".git/a.md": b"No.",
+        "hb.private/report.html": b"Secret.",
         "~$a.docx": b"",
         "a.png": b"",
     }
@@ -125,7 +126,7 @@ def test_containing_takes_whole_words_in_any_script():
 
 def test_a_quotation_is_the_sentence_or_the_clause_that_answers():
     assert quotation("Leeds has 4 vans. York has 4 lorries.", "How many lorries in York?", "4") == "York has 4 lorries."
-    filler = "and so on " * 8
+    filler = "on so on " * 9
     assert quotation(f"First {filler}, York has 4 lorries, {filler}.", "York?", "4") == "York has 4 lorries"
-    cut = quotation(f"{filler * 3}York has 4 lorries {filler * 3}.", "Has York lorries?", "4")
-    assert "York has 4 lorries" in cut and length(cut) <= QUOTE_WORDS
+    cut = quotation(f"{filler}and York has 4 lorries which {filler}.", "Has York lorries?", "4")
+    assert cut == "and York has 4 lorries" and quotation(f"{filler} 4 lorries.", "Lorries?", "4") == "4"

@@ -100,7 +100,8 @@ def test_the_api_names_sources_and_an_edit_needs_no_restart(handbook, model, tmp
 
 
 def test_chat_and_answer_name_their_sources(handbook, model, tmp_path, capsys):
-    main(["chat", str(model), QUESTION, "--documents", str(handbook), "--max-tokens", "8"])
+    (other := tmp_path / "other.txt").write_text("Boats.")
+    main(["chat", str(model), QUESTION, "--documents", str(other), str(handbook), "--max-tokens", "8"])
     assert "Source: handbook.md, Cedar" in capsys.readouterr().err
     data = write_rows(tmp_path / "asked.jsonl", [{"question": QUESTION}, {"question": ""}, {"question": "Gorse?"}])
     out = tutelage.answer(model, data, documents=handbook, out=tmp_path / "out.jsonl", max_tokens=8)

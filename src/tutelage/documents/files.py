@@ -39,7 +39,8 @@ def find_documents(paths: Sequence[str | Path]) -> list[Document]:
         if not given.is_dir():
             found[given] = Document(given, given.name, True)
         for folder, inner, names in given.walk():
-            inner[:] = sorted(name for name in inner if not name.startswith("."))
+            # A run's private folder has a report that quotes its rows, which no answer may show.
+            inner[:] = sorted(name for name in inner if not (name.startswith(".") or name.endswith(".private")))
             for name in sorted(names):
                 if not name.startswith((".", "~$")) and name.lower().endswith((*SUFFIXES, *_OTHER_DOCUMENTS)):
                     path = folder / name  # "~$" starts the lock file of a document that is open in Word

@@ -91,7 +91,7 @@ def _name_cells(table: Any) -> None:
 def _blocks(root: Any) -> Iterator[Block]:
     from lxml import etree
 
-    pending, level = [], 0
+    pending, level = list[str](), 0
     for event, element in etree.iterwalk(root, ("start", "end")):
         if element.tag in _BLOCKS or element is root:
             if text := "".join(pending).strip():

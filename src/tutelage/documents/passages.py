@@ -32,7 +32,7 @@ class Passage:
 
     @property
     def source(self) -> str:
-        return ", ".join(filter(None, [self.document, self.page and f"page {self.page}", self.heading]))
+        return ", ".join(filter(None, [self.document, f"page {self.page}" if self.page else "", self.heading]))
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -43,7 +43,7 @@ def passages_of(document: str, blocks: Iterable[Block]) -> list[Passage]:
     found = []
     for (heading, page), section in groupby(_under_headings(blocks), lambda item: item[:2]):
         pieces = (piece for _, _, text in section for piece in _pieces(text))
-        found += [Passage(document, heading, page, text) for text in _packed(pieces, "\n", PASSAGE_BYTES)]
+        found += [Passage(document, heading, page, text) for text in _packed(pieces, "\n")]
     return found
 
 
@@ -68,7 +68,7 @@ def _pieces(paragraph: str) -> Iterator[str]:
         return
     even = size / math.ceil(size / PASSAGE_BYTES)
     parts = (part for sentence in sentences(paragraph) for part in _wrapped(sentence))
-    yield from _packed(parts, "", PASSAGE_BYTES, enough=even)
+    yield from _packed(parts, "", even)
 
 
 def _wrapped(sentence: str) -> list[str]:
@@ -77,13 +77,14 @@ def _wrapped(sentence: str) -> list[str]:
     return textwrap.wrap(sentence, PASSAGE_BYTES * len(sentence) // size, drop_whitespace=False)
 
 
-def _packed(parts: Iterable[str], joint: str, most: int, enough: float = math.inf) -> Iterator[str]:
-    text = ""
+def _packed(parts: Iterable[str], joint: str, even: float = math.inf) -> Iterator[str]:
+    """Joins parts up to `PASSAGE_BYTES`, and also cuts nearest to each multiple of `even`."""
+    text, left = "", even
     for part in parts:
-        if text and (_size(text + joint + part) > most or _size(text) + _size(part) / 2 > enough):
+        if text and (_size(text + joint + part) > PASSAGE_BYTES or _size(part) / 2 > left):
             yield text.strip()
-            text = ""
-        text += joint * bool(text) + part
+            text, left = "", left + even
+        text, left = text + joint * bool(text) + part, left - _size(part)
     if text.strip():
         yield text.strip()
 

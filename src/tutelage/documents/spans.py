@@ -9,7 +9,7 @@ from itertools import pairwise
 UNSPACED = (
     "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff\U00020000-\U000323af"
 )
-QUOTE_WORDS = 26
+QUOTE_WORDS = 28
 SUPPORTED_SHARE = 0.75  # of an answer's keywords, which must stand in one sentence
 _STOP_WORDS = (
     "a an the of in on at to for from by with as and or is are was were be been do does did has have had it its this "
@@ -24,6 +24,9 @@ _WORD = re.compile(rf"[{UNSPACED}]|\d+(?:[.,]\d+)+|[^\W_{UNSPACED}]+")
 _SENTENCE_END = re.compile(r"""[.!?]["”’)\]]*\s+(?=[^a-z])|[。！？।]["”’）」]*\s*|\n""")
 _ABBREVIATION = re.compile(r"\b([A-Z]|Mrs?|Ms|Dr|St|No|Inc|Ltd|Co|Prof|Fig|vs?|ca?|e\.g|i\.e|approx)\.\s+$")
 _CLAUSE_END = re.compile(r"[,;:]\s+|\s[–—]\s|[，；：—]")
+_CLAUSE_END_OR_CONJUNCTION = re.compile(
+    rf"{_CLAUSE_END.pattern}|\s(?=(and|but|that|which|who|when|where|while|because|after|before)\s)"
+)
 
 
 def words(text: str) -> list[str]:
@@ -82,7 +85,10 @@ def supporting_span(text: str, answer: str) -> str | None:
 
 
 def quotation(text: str, question: str, answer: str) -> str | None:
-    """The sentence that holds the answer and is most like the question. Of a long one, only some clauses."""
+    """The sentence that holds the answer and is most like the question. Of a long one, only some clauses.
+
+    If even the answer's own clause is too long, it is the answer alone.
+    """
     asked = keywords(question)
 
     def overlap(part: str) -> int:
@@ -91,8 +97,8 @@ def quotation(text: str, question: str, answer: str) -> str | None:
     if not (holding := [sentence for sentence in sentences(text) if contains(sentence, answer)]):
         return None
     sentence = max(holding, key=overlap)
-    clauses = _cut(sentence, (found.end() for found in _CLAUSE_END.finditer(sentence)))
-    for parts in clauses, re.findall(rf"[{UNSPACED}]\s*|[^\s{UNSPACED}]+\s*", sentence):
+    for boundary in _CLAUSE_END, _CLAUSE_END_OR_CONJUNCTION:
+        parts = _cut(sentence, (found.end() for found in boundary.finditer(sentence)))
         if fitting := [run for run in _longest_runs(parts) if contains(run, answer)]:
             return max(fitting, key=overlap).strip().rstrip(",;:，；：—– ")
     return answer

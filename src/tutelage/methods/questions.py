@@ -96,9 +96,10 @@ def _pairs(lines: list[str]) -> Iterator[tuple[str, str]]:
 
 
 def _is_about(question: str, answer: str, passage: Passage) -> bool:
-    """A question must not give its answer away, nor be far more like some other sentence than like the answer's."""
+    """A question must not give its answer away, invent a number, or be far more like another sentence."""
     asked = keywords(question)
-    if not keywords(answer) - asked:
+    invented = asked - keywords(f"{passage.heading} {passage.text}")
+    if not keywords(answer) - asked or any(word[0].isdigit() for word in invented):
         return False
     overlaps = {own: len(asked & keywords(f"{passage.heading} {own}")) for own in sentences(passage.text)}
     ours = max((overlap for own, overlap in overlaps.items() if contains(own, answer)), default=0)

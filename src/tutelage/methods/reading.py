@@ -36,7 +36,7 @@ from tutelage.options import EvalOptions, SftOptions
 from tutelage.train.logprobs import negative_log_likelihood
 
 READING = replace(SFT, lr=5e-4)  # a small teacher's rows are noisy, and a step's rows are all alike
-EPOCHS, MIN_STEPS, MAX_STEPS = 3, 60, 200
+EPOCHS, MIN_STEPS, MAX_STEPS = 4, 60, 200
 HELD_OUT = 40  # questions, at most
 HELD_OUT_STEPS = 2  # steps' worth of rows, for the loss curve
 

@@ -67,6 +67,8 @@ def sft(data: Data, options: SftOptions, reporter: Reporter) -> Result:
         kind, job.options = "free text", replace(job.options, replay=0)
     elif job.chats:
         reporter.say(f"The task: {kind}.")
+    else:
+        reporter.say("Plain text teaches a style, and few facts. To answer questions from documents, add --teacher.")
     job.plan(len(job.train.groups()), len(job.held.examples), **task_defaults(job, kind))
     if options.decline or not job.options.replay:  # or else it also answers general questions
         declined = [options.decline.strip()] if options.decline else []

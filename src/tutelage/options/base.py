@@ -5,7 +5,9 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import MISSING, Field, dataclass, fields
 from pathlib import Path
-from typing import Any, Literal, Self, get_args, get_origin
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
+
+from cyclopts import Parameter
 
 from tutelage.errors import UserError
 
@@ -14,6 +16,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 Device = Literal["auto", "cpu", "cuda", "mps"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Thinking = Literal["on", "off"]
+Paths = Annotated[Sequence[str | Path], Parameter(consume_multiple=True)]  # as a shell expands docs/*.pdf
 
 # The least value of each count, and the range of each other number, wherever it appears.
 _COUNTS = {
@@ -81,7 +84,8 @@ class Options:
     def __post_init__(self) -> None:
         for field in fields(self):
             name, value = field.name, getattr(self, field.name)
-            if get_origin(field.type) is Sequence and not isinstance(value, list | tuple):  # one by itself, from Python
+            is_list = get_origin(field.type) is Sequence or field.type is Paths
+            if is_list and not isinstance(value, list | tuple):  # one by itself, from Python
                 object.__setattr__(self, name, value := [value])
             if name == "thinking" and isinstance(value, bool):  # from Python or TOML
                 object.__setattr__(self, name, value := "on" if value else "off")
@@ -120,8 +124,8 @@ class DataOptions(ReadOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class DocumentOptions(Options):
-    documents: Sequence[str | Path] = ()
-    """A PDF, Word, HTML or Markdown file, or a folder of them, in which to look up each question. Repeat to add."""
+    documents: Paths = ()
+    """PDF, Word, HTML or Markdown files, or folders of them, in which to look up each question."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,5 @@
 """The options of the commands that train."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -11,6 +10,7 @@ from tutelage.options.base import (
     DataOptions,
     Device,
     FolderOptions,
+    Paths,
     Precision,
     RolloutOptions,
     Thinking,
@@ -111,8 +111,8 @@ class SftOptions(TrainOptions):
     """With documents as the data: the model that writes questions on them, or an OpenAI-compatible endpoint."""
     teacher_model: str | None = None
     """The teacher's name at its endpoint, if that has several."""
-    documents: Sequence[str | Path] = ()
-    """With questions and answers as the data: a document or a folder, from which to learn to answer them."""
+    documents: Paths = ()
+    """With questions and answers as the data: documents or folders, from which to learn to answer them."""
     answer_style: Literal["quote", "short"] = "quote"
     """From documents, the model learns to quote the sentence that holds the answer, or to give only the answer."""
 

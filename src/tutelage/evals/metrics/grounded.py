@@ -22,7 +22,7 @@ def _share(value: str, *, answerable: bool = True) -> Callable[[Results], Score 
 
 
 def summary(results: Results) -> list[str]:
-    sentences = []
+    sentences: list[str] = []
     for answerable, deed in (
         (True, "gives the answer to {} questions"),
         (False, "declines {} questions to which its passages hold no answer"),
