@@ -24,6 +24,7 @@ def test_a_pdf_keeps_headings_and_pages_and_loses_its_footers(load, capsys):
     first = [("Leave", 20, 720), ("Holidays", 14, 690), ("Staff get 25 days a year, by arrange-", 10, 670)]
     first += [("ment with their team.", 10, 658), ("Ask early.", 10, 646), ("Unused days are", 10, 610)]
     second = [("lost in March. Nobody is paid for them.", 10, 720), ("Sick days", 14, 690), ("Call by nine.", 10, 670)]
+    second += [("- Rest.", 10, 658)]
     pages = [[*page, (f"Acme, page {n}", 8, 30)] for n, page in enumerate([first, second, [("Go home.", 10, 700)]], 1)]
     assert load("a.pdf", pdf(*pages, [(None, 0, 0)])) == [
         (
@@ -31,7 +32,7 @@ def test_a_pdf_keeps_headings_and_pages_and_loses_its_footers(load, capsys):
             "Staff get 25 days a year, by arrangement with their team. Ask early.\nUnused days are lost in March.",
         ),
         ("a.pdf, page 2, Leave > Holidays", "Nobody is paid for them."),
-        ("a.pdf, page 2, Leave > Sick days", "Call by nine."),
+        ("a.pdf, page 2, Leave > Sick days", "Call by nine.\n- Rest."),
         ("a.pdf, page 3, Leave > Sick days", "Go home."),
     ]
     assert "a.pdf: 1 page with a picture and no text, from page 4" in capsys.readouterr().err

@@ -19,6 +19,7 @@ HEADING_SIZE = 1.12  # times that of the body's type
 PARAGRAPH_GAP = 1.2  # times the usual distance between lines
 _PDFIUM = threading.Lock()  # the library is not thread-safe, even across documents
 _JOINT = re.compile(f"(?<=[{UNSPACED}，。；：、])\n(?=[{UNSPACED}])")
+_ITEM = re.compile(r"[•◦▪■●\uf0b7\uf0a7]|(-|\d{1,2}[.)]) ")  # Word's bullets are in the private use area
 _ENDED = re.compile(r"""[.!?:。！？：]["”’)）」]*$""")
 
 
@@ -119,7 +120,7 @@ def _paragraphs(lines: list[_Line], leading: float, bookmarks: dict[str, int]) -
     """Each one's text and size."""
     start = 0
     for at, (line, following) in enumerate(pairwise([*lines, _Line("", 0, 0, 0)]), 1):
-        is_apart = line.bottom - following.top > PARAGRAPH_GAP * leading * line.size
+        is_apart = line.bottom - following.top > PARAGRAPH_GAP * leading * line.size or _ITEM.match(following.text)
         if is_apart or following.size != line.size or line.text in bookmarks or following.text in bookmarks:
             yield _joined([each.text for each in lines[start:at]]), line.size
             start = at

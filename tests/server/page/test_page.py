@@ -25,7 +25,7 @@ MARKDOWN = """## Steps
 def test_an_answer_names_its_source_which_stays_text(serve, visit, script, tmp_path):
     (tmp_path / "<b>.txt").write_text(f"Vans are red. {HTML}")
     (tmp_path / "other.txt").write_text("Vans are washed daily.")
-    page = visit(serve(window=512, documents=[tmp_path]))
+    page = visit(serve(window=256, documents=[tmp_path]))
     script("Vans are red.")
     converse(page, "What colour are the vans?")
     page.reload()
