@@ -71,3 +71,11 @@ def test_rewards_on_the_command_line(tiny, colours, tmp_path, capsys):
     capsys.readouterr()
     main(["eval", str(tmp_path / "out"), str(colours), "--json", *rewards])
     assert json.loads(capsys.readouterr().out)["reward"]["model"]["value"] == 2.5
+
+
+def test_a_top_level_teacher_is_for_distilling_and_not_for_sft(tiny, colours, tmp_path):
+    shared = {"model": str(tiny()), "teacher": str(tiny("llama-biases")), "data": str(colours), "steps": 1}
+    shared |= {"max_rows": 4, "eval_rows": 0, "replay": 0, "max_tokens": 2}
+    lines = [f"{key} = {json.dumps(value)}" for key, value in shared.items()]
+    (recipe := tmp_path / "recipe.toml").write_text("\n".join([*lines, "[sft]", "[distill]"]))
+    assert list(tutelage.run(recipe, out=tmp_path / "out")) == ["sft", "distill"]

@@ -80,7 +80,8 @@ class _Recipe:
         if fixed := {"resume", "overwrite"} & {*table, *self._common}:
             raise UserError(f"a recipe always resumes. Leave out {min(fixed)}.")
         known = {"data", *(field.name for field in fields(stage.options))}
-        given = {key: value for key, value in (self._latest | self._common).items() if key in known} | table
+        shared = known - {"teacher", "teacher_model"} if "documents" in known else known  # it would be another teacher
+        given = {key: value for key, value in (self._latest | self._common).items() if key in shared} | table
         if not (data := [self._beside(file) for file in _listed(given.pop("data", []))]):
             raise UserError("it needs data.")
         if missing := [file for file in data if not exists(file)]:
