@@ -56,6 +56,9 @@ _GROWING = _ROPE | {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 1.0, "
 _GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.2, "logits_scaling": 0.6}
 _GRANITE4 = {"num_local_experts": 0, "shared_intermediate_size": 100, "position_embedding_type": "rope"}
 _GRANITE4 |= {"layer_types": ["attention"] * 2, "mamba_n_heads": 4}
+_MAMBA = {"layer_types": ["mamba", "attention", "mamba"], "num_hidden_layers": 3, "mamba_d_state": 12}
+_MAMBA |= {"position_embedding_type": "nope"}
+_LFM2 = {"full_attn_idxs": [1], "num_hidden_layers": 3, "block_multiple_of": 20, "block_ffn_dim_multiplier": 0.9}
 _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 44, "norm_topk_prob": True}
 _DELTA = {
     "linear_num_key_heads": 2,
@@ -76,6 +79,8 @@ NEWER = {
     "phi3": ("phi3", _LLAMA | _PHI | {"rope_parameters": _LONG, "sliding_window": 512, "tie_word_embeddings": True}),
     "granite": ("granite", _LLAMA | _GRANITE),
     "granite4": ("granitemoehybrid", _LLAMA | _GRANITE | _GRANITE4),
+    "granite4-h": ("granitemoehybrid", _LLAMA | _GRANITE | _GRANITE4 | _MAMBA),
+    "lfm2": ("lfm2", _LLAMA | _LFM2),
     "ministral3": ("ministral3", _LLAMA | {"head_dim": 16, "rope_parameters": _GROWING}),
     "qwen3-moe": ("qwen3_moe", _LLAMA | _EXPERTS | {"head_dim": 16}),
     "qwen3.5": (
@@ -143,7 +148,7 @@ def make_model(folder, family="llama", tokenizer=None, **changes):
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):  # from heads that remember for hundreds of tokens to those that forget at once
             parameter.data = torch.linspace(-6, 2, len(parameter))
-        if name.endswith("conv1d.weight"):
+        if name.endswith(("conv1d.weight", "conv.conv.weight")):
             parameter.data *= 6
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)

@@ -1,5 +1,6 @@
 """The shape of a model. One Transformer serves every family: a family only chooses these values."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Literal
 
@@ -111,25 +112,86 @@ class MLAConfig:
         return 1, self.rank + self.rope.dim, 0
 
 
+class RecurrentConfig(ABC):
+    """A mixer with no KV cache. A sequence keeps a causal convolution's last inputs, and may keep state matrices."""
+
+    conv_kernel_size: int  # how many tokens the convolution spans
+    rope = window = source = query_rope = None
+    cached = 0, 0, 0
+
+    @property
+    @abstractmethod
+    def conv_channels(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def state_shape(self) -> tuple[int, int, int]:
+        """(heads, key size, value size)."""
+
+
 @dataclass(frozen=True)
-class GatedDeltaNetConfig:
-    """Gated DeltaNet. It has no KV cache: a sequence has one state [key_dim, value_dim] for each head."""
+class ShortConvConfig(RecurrentConfig):
+    """LFM2's gated short convolution."""
+
+    channels: int
+    conv_kernel_size: int
+
+    @property
+    def conv_channels(self) -> int:
+        return self.channels
+
+    @property
+    def state_shape(self) -> tuple[int, int, int]:
+        return 0, 0, 0
+
+
+@dataclass(frozen=True)
+class Mamba2Config(RecurrentConfig):
+    """Mamba-2 with one group: all heads share B and C."""
+
+    heads: int
+    state_dim: int
+    head_dim: int
+    conv_kernel_size: int
+
+    @property
+    def inner_size(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def conv_channels(self) -> int:
+        return self.inner_size + 2 * self.state_dim
+
+    @property
+    def state_shape(self) -> tuple[int, int, int]:
+        return self.heads, self.state_dim, self.head_dim
+
+
+@dataclass(frozen=True)
+class GatedDeltaNetConfig(RecurrentConfig):
+    """Gated DeltaNet. Neighbouring heads share queries and keys when `key_heads < heads`."""
 
     heads: int
     key_heads: int
     key_dim: int
     value_dim: int
-    conv_kernel_size: int  # how many tokens the causal convolution spans
-    rope = window = source = query_rope = None
-    cached = 0, 0, 0
+    conv_kernel_size: int
 
     @property
     def widths(self) -> list[int]:
         """The sizes of Q, K and V over all heads."""
         return [self.key_heads * self.key_dim] * 2 + [self.heads * self.value_dim]
 
+    @property
+    def conv_channels(self) -> int:
+        return sum(self.widths)
 
-MixerConfig = AttentionConfig | MLAConfig | GatedDeltaNetConfig
+    @property
+    def state_shape(self) -> tuple[int, int, int]:
+        return self.heads, self.key_dim, self.value_dim
+
+
+MixerConfig = AttentionConfig | MLAConfig | RecurrentConfig
 
 
 @dataclass(frozen=True)
@@ -188,6 +250,10 @@ class ModelConfig:
     @property
     def attentions(self) -> list[AttentionConfig]:
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionConfig)]
+
+    @property
+    def recurrent(self) -> list[RecurrentConfig]:
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, RecurrentConfig)]
 
     @property
     def moes(self) -> list[MoEConfig]:

@@ -104,9 +104,9 @@ def softcap(x: Tensor, limit: float) -> Tensor:
     return limit * torch.tanh(x / limit)
 
 
-def log_decay(x: Tensor, dt_bias: Tensor, a_log: Tensor) -> Tensor:
-    """The log of Gated DeltaNet's alpha, the share of its state that each head keeps: [T, H], in fp32."""
-    return -a_log.exp() * F.softplus(x.float() + dt_bias)
+def softplus(x: Tensor, bias: Tensor) -> Tensor:
+    """log(1 + exp(x + bias)), in fp32. It gives the step size dt of each head of a recurrent layer."""
+    return F.softplus(x.float() + bias)
 
 
 def select(x: Tensor, indices: Tensor) -> Tensor:

@@ -108,25 +108,27 @@ def test_a_cap_matches_torch():
     torch.testing.assert_close(compiled(lambda v: kernels.softcap(v, 30.0), x), ops.softcap(x, 30.0), atol=1e-4, rtol=0)
 
 
-def test_the_recurrent_kernels_match_the_chunked_form_across_steps():
+@pytest.mark.parametrize("delta_rule", [True, False])
+def test_the_recurrent_kernels_match_the_chunked_form_across_steps(delta_rule):
     widths, lengths = [2 * 20, 2 * 20, 4 * 36, 4, 4], [50, 1, 37]
     x, taps, offset, rate = random(88, 232) / 4, random(232, 1, 4), random(4), torch.linspace(-5, 1, 4)
+    bias = None if delta_rule else random(232) / 4
 
-    def layer(x, causal_conv1d, gated_delta_rule):
-        q, k, v, write, fade = causal_conv1d(x).split(widths, -1)
+    def layer(x, causal_conv1d, scan):
+        q, k, v, beta, dt = causal_conv1d(x).split(widths, -1)
         q, k = (FixedNorm(20, 1e-6, 20**-0.5)(y.unflatten(-1, (-1, 20))) for y in (q, k))
-        return gated_delta_rule(q, k, v.unflatten(-1, (-1, 36)), write, kernels.log_decay(fade, offset, rate)).flatten(
-            -2
-        )
+        v, dt = v.unflatten(-1, (-1, 36)), kernels.softplus(dt, offset)
+        v = v if delta_rule else v * dt.unflatten(-1, (-1, 1)) * (offset[:, None] / 8)
+        return scan(q, k, v, dt * -rate.exp(), beta if delta_rule else None).flatten(-2)
 
     forest = ChunkedRecurrence([Segment(0, 50, None), Segment(50, 51, None), Segment(51, 88, None)], x.device)
-    expected = layer(x, lambda x: forest.causal_conv1d(0, x, taps), partial(forest.gated_delta_rule, 0))
+    expected = layer(x, lambda x: forest.causal_conv1d(0, x, taps, bias), partial(forest.scan, 0))
     slots, table = torch.arange(3).repeat_interleave(torch.tensor(lengths)).int(), torch.tensor([2, 0, 1]).int()
     tails, states = torch.zeros(3, 3 * 256), torch.zeros(3, 4 * 20 * 64)
     traced = partial(
         layer,
-        causal_conv1d=lambda x: x.causal_conv1d(taps, tails, table),
-        gated_delta_rule=lambda q, *rest: q.gated_delta_rule(*rest, states, table),
+        causal_conv1d=lambda x: x.causal_conv1d(taps, bias, tails, table),
+        scan=lambda q, *rest: q.scan(*rest, states, table),
     )
     for rows in [*range(30), *range(50, 60)], [30, 60], [*range(31, 50), *range(61, 88)]:
         torch.testing.assert_close(compiled(traced, x[rows], slots=slots[rows]), expected[rows], atol=1e-5, rtol=0)

@@ -20,6 +20,7 @@ from tutelage.models.rope import frequencies
 
 WINDOW, SINKS, STRIDE = 128, 16, 32
 TIGHT = {"qwen3.5": KVCacheConfig(14, states=3), "gemma4": KVCacheConfig(40, 21, 7), "phi3": KVCacheConfig(14)}
+TIGHT |= {"lfm2": TIGHT["qwen3.5"]}
 
 
 @pytest.fixture(params=["none", "int8"])
@@ -71,7 +72,7 @@ def test_an_answer_does_not_depend_on_batching_preemption_or_the_prefix_cache(lo
     assert tight.scheduler.preemptions
 
 
-@pytest.mark.parametrize("family", ["qwen3.5", "gemma3"])
+@pytest.mark.parametrize("family", ["qwen3.5", "granite4-h", "gemma3"])
 def test_a_group_a_next_turn_and_a_system_prompt_are_not_computed_again(load, family):
     engine, system = Engine(load(family)), random_tokens(50)
     first, *group = (asking(system + random_tokens(40, 1), 5, seed) for seed in range(4))

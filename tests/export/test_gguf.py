@@ -83,7 +83,8 @@ def test_logits_and_greedy_tokens_are_ours(tiny, tmp_path, family):
 
 
 @pytest.mark.parametrize(
-    ("family", "changes"), [("qwen3.5", EVEN_HEADS), ("gemma4", {"hidden_size_per_layer_input": 32})]
+    ("family", "changes"),
+    [("qwen3.5", EVEN_HEADS), ("gemma4", {"hidden_size_per_layer_input": 32}), ("granite4-h", {}), ("lfm2", {})],
 )
 def test_hybrids_keep_their_quantized_values(tiny, exported, family, changes):
     model, tokens = tiny(family, hidden_size=96, **changes), random_tokens(60)

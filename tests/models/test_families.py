@@ -41,6 +41,7 @@ LATENT = {"q_lora_rank": 48, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "v_head
     [
         *((family, {}) for family in [*NEWER, "llama", "gpt2", "mistral", "qwen2", "qwen3", "deepseek"]),
         *((family, ALIGNED) for family in ["llama", "qwen3.5", "gemma4"]),
+        ("granite4-h", ALIGNED | {"mamba_n_heads": 6, "mamba_d_state": 16}),
         ("qwen3-moe", ALIGNED | {"moe_intermediate_size": 48}),
         ("deepseek", {"hidden_size": 96, "moe_intermediate_size": 48, "qk_rope_head_dim": 32} | LATENT),
         ("gpt2", {"n_embd": 96}),
@@ -136,7 +137,12 @@ _QWEN |= {
     "mtp_num_hidden_layers": 1,
     "mamba_ssm_dtype": "float32",
 }
+_LFM2 = {"block_ff_dim": 6656, "block_dim": 96, "block_norm_eps": 1e-5, "block_use_swiglu": True, "conv_dim_out": 96}
+_LFM2 |= {"full_attn_idxs": [2, 5, 8], "num_heads": 4, "use_pos_enc": True, "tie_embedding": False, "rope_theta": 1e5}
+_MAMBA = {"layer_types": ["mamba", "mamba", "attention"] * 4, "mamba_n_heads": 6, "num_local_experts": 0}
 AS_PUBLISHED = [
+    _USUAL | _LFM2 | {"model_type": "lfm2"},
+    _USUAL | _MAMBA | {"model_type": "granitemoehybrid", "position_embedding_type": "nope", "init_method": "mup"},
     {"model_type": "gemma3", "text_config": _SIZES | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}},
     _USUAL | {"model_type": "gemma3_text", "rope_local_base_freq": 500, "sliding_window_pattern": 3, "rope_theta": 9e4},
     _USUAL | _PHI | {"model_type": "phi3", "rope_scaling": _FACTORS, "original_max_position_embeddings": 512},
@@ -163,8 +169,11 @@ def test_a_config_in_its_published_form_means_what_transformers_makes_of_it(raw)
         ("gemma4", {"num_kv_shared_layers": 3}, "num_kv_shared_layers"),
         ("qwen3.5", {"layer_types": ["full_attention"]}, "layer_types"),
         ("qwen3.5", {"output_gate_type": "sigmoid"}, "output_gate_type"),
-        ("granite4", {"layer_types": ["attention", "mamba"]}, "Mamba layers"),
-        ("granite4", {"layer_types": ["linear_attention", "full_attention"]}, "Mamba layers"),
+        ("granite4-h", {"mamba_n_groups": 2}, "mamba_n_groups"),
+        ("granite4-h", {"mamba_d_head": 8}, "mamba_d_head"),
+        ("granite4-h", {"time_step_limit": [0.001, 0.1]}, "time_step_limit"),
+        ("lfm2", {"conv_bias": True}, "conv_bias"),
+        ("lfm2", {"layer_types": ["conv", "sliding_attention", "conv"]}, "sliding_attention"),
         ("granite4", {"num_local_experts": 4}, "num_local_experts"),
         ("phi3", {"lm_head_bias": True}, "lm_head_bias"),
     ],

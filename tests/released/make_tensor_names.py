@@ -9,7 +9,7 @@ from pathlib import Path
 from tiny import FAMILIES, make_model
 
 NAMES = Path(__file__).with_name("tensor_names.json")
-UNRELEASED = {"granite4"}
+UNRELEASED = {"granite4", "granite4-h", "lfm2"}
 
 
 def stored_names(source, load_model, add_lora, load_for_serving):

@@ -8,13 +8,16 @@ from torch import Tensor
 
 
 class Recurrence(Protocol):
-    """The two stateful operations of a Gated DeltaNet layer."""
+    """The two stateful operations of recurrent layers."""
 
-    def causal_conv1d(self, layer: int, x: Tensor, weight: Tensor) -> Tensor:
+    def causal_conv1d(self, layer: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """A depthwise convolution over the last K tokens: x [T, D] and weight [D, 1, K] -> [T, D]."""
 
-    def gated_delta_rule(self, layer: int, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor) -> Tensor:
-        """q, k [T, H or a divisor of it, dk]; v [T, H, dv]; beta's logits and log_decay [T, H] -> [T, H, dv]."""
+    def scan(self, layer: int, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor | None) -> Tensor:
+        """Linear attention whose state decays: Mamba-2's or, given the logits of `beta`, the gated delta rule.
+
+        q, k [T, H or a divisor of it, dk]; v [T, H, dv]; log_decay and beta [T, H] -> [T, H, dv].
+        """
 
 
 class Attend(Protocol):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from tutelage.config import GatedDeltaNetConfig, MixerConfig, ModelConfig
+from tutelage.config import MixerConfig, ModelConfig, RecurrentConfig
 from tutelage.packing import GROUP, PAGE, round_up
 
 
@@ -34,7 +34,7 @@ def plan_kv_cache(
 ) -> KVCacheConfig:
     """Split `budget` bytes: up to half for states, and up to half of the rest for the sliding-window pool."""
     mixers, most = [layer.mixer for layer in config.layers], slots * -(-config.max_seq_len // PAGE)
-    state_bytes = sum(4 * _state_size(mixer) for mixer in mixers if isinstance(mixer, GatedDeltaNetConfig))
+    state_bytes = 4 * sum(map(_state_size, config.recurrent))
     states = max(1, min(2 * slots, budget // 2 // state_bytes)) if state_bytes else 0
     budget -= states * state_bytes
 
@@ -53,9 +53,9 @@ def plan_kv_cache(
     return KVCacheConfig(pages, window, window_pages, states)
 
 
-def _state_size(mixer: GatedDeltaNetConfig) -> int:
-    conv_state = (mixer.conv_kernel_size - 1) * sum(mixer.widths)
-    return mixer.heads * mixer.key_dim * round_up(mixer.value_dim, GROUP) + conv_state
+def _state_size(mixer: RecurrentConfig) -> int:
+    heads, key_dim, value_dim = mixer.state_shape
+    return heads * key_dim * round_up(value_dim, GROUP) + (mixer.conv_kernel_size - 1) * mixer.conv_channels
 
 
 def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:

@@ -8,7 +8,6 @@ from functools import cached_property, partial
 from typing import Any
 
 from tutelage.backends import BACKENDS, choose_device
-from tutelage.config import GatedDeltaNetConfig
 from tutelage.console import Reporter
 from tutelage.engine.classifier import Classification, Classifier, Probabilities
 from tutelage.engine.engine import Engine, Request
@@ -98,7 +97,7 @@ class LLM:
     def _draft(self, source: Source, quant: str, precision: str) -> Transformer:
         check_head(source, scalar=False)
         for each in self.source, source:
-            if any(isinstance(layer.mixer, GatedDeltaNetConfig) for layer in load_config(each).layers):
+            if load_config(each).recurrent:
                 raise UserError(f"{each.name} has recurrent layers, which cannot undo a guess. Leave out --draft.")
         own = self.encoder.tokenizer.vocabulary()
         shared = own.items() & load_encoder(source).tokenizer.vocabulary().items()

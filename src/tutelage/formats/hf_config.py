@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tutelage.config import GatedDeltaNetConfig, ModelConfig, YarnScaling
+from tutelage.config import ModelConfig, RecurrentConfig, YarnScaling
 from tutelage.errors import UserError
 from tutelage.models.config_reader import FULL, LINEAR, REQUIRED, SLIDING, Keys
 from tutelage.models.family import Family, Json, families
@@ -54,13 +54,12 @@ def with_layers(raw: Json, kept: Sequence[int]) -> Json:
     if whole.layer_scales:
         raise UserError("its layers depend on their places, so none can be left out")
     layers = [whole.layers[index] for index in kept]
-    changed = raw | {family.num_layers_key: len(kept)} | family.layer_keys(layers)
+    changed = raw | {family.num_layers_key: len(kept)}
     kinds = [
-        LINEAR if isinstance(x.mixer, GatedDeltaNetConfig) else SLIDING if x.mixer.window else FULL
-        for x in whole.layers
+        LINEAR if isinstance(x.mixer, RecurrentConfig) else SLIDING if x.mixer.window else FULL for x in whole.layers
     ]
     if raw.get("layer_types") or len(set(kinds)) > 1:
         changed["layer_types"] = [kinds[index] for index in kept]
     for key in {"first_k_dense_replace", "max_window_layers"} & raw.keys():  # the index from which layers differ
         changed[key] = sum(index < raw[key] for index in kept)
-    return changed
+    return changed | family.layer_keys(layers)

@@ -15,6 +15,7 @@ from tutelage.config import (
     LayerConfig,
     Llama3Scaling,
     LongRopeScaling,
+    MixerConfig,
     MLPConfig,
     ModelConfig,
     QueryScaling,
@@ -93,6 +94,7 @@ def llama_like(
     partial_rotary: float | None = None,
     eps: float = 1e-6,
     tied: bool = False,
+    intermediate_size: int = REQUIRED,
     **attention: Any,
 ) -> ModelConfig:
     """Llama's shape, with `attention` as fields of each `AttentionConfig`. The other arguments are keys' defaults."""
@@ -101,7 +103,9 @@ def llama_like(
     rope, _, query_scaling = model_rope(keys, size, max_seq_len, theta, partial_rotary)
     query_rope = replace(rope, growth=query_scaling) if query_scaling.rate else None
     mixer = AttentionConfig(heads, kv_heads, size, rope, query_rope=query_rope, **attention)
-    layer = LayerConfig(mixer, MLPConfig(keys.take("intermediate_size"), keys.activation(), gated=True))
+    layer = LayerConfig(
+        mixer, MLPConfig(keys.take("intermediate_size", intermediate_size), keys.activation(), gated=True)
+    )
     eps, tied = keys.take("rms_norm_eps", eps), keys.take("tie_word_embeddings", tied)
     layers = (layer,) * keys.take("num_hidden_layers")
     return ModelConfig(keys.take("vocab_size"), hidden_size, max_seq_len, layers, norm_eps=eps, tied=tied)
@@ -118,6 +122,12 @@ def change_layers(config: ModelConfig, part: str, **changes: Any) -> ModelConfig
         own = {name: value[index] if isinstance(value, list) else value for name, value in changes.items()}
         layers.append(replace(layer, **{part: replace(getattr(layer, part), **own)}))
     return replace(config, layers=tuple(layers))
+
+
+def with_mixer(config: ModelConfig, mixer: MixerConfig, where: list[bool]) -> ModelConfig:
+    """Put another mixer in place of some layers' attention."""
+    layers = zip(config.layers, where, strict=True)
+    return replace(config, layers=tuple(replace(layer, mixer=mixer) if chosen else layer for layer, chosen in layers))
 
 
 def with_windows(keys: Keys, config: ModelConfig, sliding: list[bool], size: int | None) -> ModelConfig:

@@ -21,12 +21,12 @@ class GgufSpec:
     """What llama.cpp's code for an architecture computes. Export refuses a model that it would compute differently."""
 
     architecture: str
-    names: Names = field(default_factory=dict)  # of a layer's modules, where they are not Llama's
+    names: Names = field(default_factory=dict)  # of modules, where they are not Llama's
     activation: Activation = "silu"
     interleaved_rope: bool = False  # RoPE pairs neighbouring dimensions, where we pair a head's two halves
     rope_scalings: tuple[Literal["factors", "linear", "longrope", "yarn", "yarn_unscaled"], ...] = ("yarn",)
     supports: tuple[Literal["attention_bias", "mlp_bias", "sliding_window", "query_scaling"], ...] = ()
-    recurrent: bool = False  # it has Gated DeltaNet layers, and requires their sizes
+    gated_deltanet: bool = False  # it requires those layers' list and sizes; others give a recurrent layer 0 KV heads
     attention_scale: Callable[[ModelConfig], float] | None = None  # if llama.cpp fixes it; the query norm makes up ours
     tokenizer: str | None = None  # llama.cpp's name for a SentencePiece-style BPE that goes by merges, not by scores
     metadata: Callable[[ModelConfig], Json] = lambda _: {}  # {"x": value} calls GGUFWriter.add_x(value)
@@ -41,6 +41,7 @@ class Family:
     class_prefix: str  # of its classes in transformers
     parse: Callable[[Keys], ModelConfig]
     gguf: GgufSpec
+    recurrent_gguf: GgufSpec | None = None  # if llama.cpp has another architecture for models with recurrent layers
     causal_lm: str = "ForCausalLM"  # how the language model's class ends
     num_layers_key: str = "num_hidden_layers"
     # For a model made of only these layers, the keys of config.json that describe layers by their index.
@@ -57,6 +58,9 @@ class Family:
     rebuilt_tokenizers: Collection[str] = ()  # the classes for which transformers ignores tokenizer.json's splitting
     # For `pretrain --preset`: (hidden size, heads, layers, context length) -> config.json
     presets: Mapping[str, Callable[[int, int, int, int], Json]] = field(default_factory=dict)
+
+    def gguf_for(self, config: ModelConfig) -> GgufSpec:
+        return self.recurrent_gguf if self.recurrent_gguf and config.recurrent else self.gguf
 
     def architecture(self, scalar: bool) -> str:
         """The class in transformers of the language model or, if `scalar`, of the reward model."""

@@ -23,7 +23,7 @@ class GatedDeltaNet(nn.Module):
     def __init__(self, layer: int, config: GatedDeltaNetConfig, model: ModelConfig) -> None:
         super().__init__()
         self.layer, self.config = layer, config
-        channels, values, key_dim = sum(config.widths), config.widths[2], config.key_dim
+        channels, values, key_dim = config.conv_channels, config.widths[2], config.key_dim
         self.qkv: Linear = DenseLinear.empty(channels, model.hidden_size)
         self.gate: Linear = DenseLinear.empty(values, model.hidden_size)
         self.write: Linear = DenseLinear.empty(config.heads, model.hidden_size)
@@ -38,12 +38,12 @@ class GatedDeltaNet(nn.Module):
 
     def forward(self, x: Tensor, _: dict[RopeConfig, Tensor], attend: Attend) -> Tensor:
         config, recurrence = self.config, attend.recurrence
-        qkv, gate, beta, decay = self.qkv.forward_grouped(x, self.gate, self.write, self.fade)
-        qkv = kernels.activate(recurrence.causal_conv1d(self.layer, qkv, self.taps), "silu", None)
+        qkv, gate, beta, dt = self.qkv.forward_grouped(x, self.gate, self.write, self.fade)
+        qkv = kernels.activate(recurrence.causal_conv1d(self.layer, qkv, self.taps, None), "silu", None)
         q, k, v = qkv.split(config.widths, -1)
         q = self.q_norm(q.unflatten(-1, (-1, config.key_dim)).to(torch.float32))
         k = self.k_norm(k.unflatten(-1, (-1, config.key_dim)).to(torch.float32))
         v = v.unflatten(-1, (-1, config.value_dim))
-        decay = kernels.log_decay(decay, self.fade_offset, self.fade_log_rate)
-        y = recurrence.gated_delta_rule(self.layer, q, k, v, beta, decay)
+        log_decay = kernels.softplus(dt, self.fade_offset) * -self.fade_log_rate.exp()
+        y = recurrence.scan(self.layer, q, k, v, log_decay, beta)
         return self.out(kernels.activate(gate, "silu", self.out_norm(y).flatten(-2)))

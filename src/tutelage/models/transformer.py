@@ -16,22 +16,36 @@ from torch import Tensor, nn
 from tutelage.backends import BACKENDS, Backend, kernels
 from tutelage.backends.attention import Attend
 from tutelage.batch import PLAIN, ForwardOptions
-from tutelage.config import AttentionConfig, LayerConfig, MLAConfig, MLPConfig, ModelConfig, RopeConfig
+from tutelage.config import (
+    AttentionConfig,
+    GatedDeltaNetConfig,
+    LayerConfig,
+    Mamba2Config,
+    MLAConfig,
+    MLPConfig,
+    ModelConfig,
+    RopeConfig,
+    ShortConvConfig,
+)
 from tutelage.models.attention import Attention
 from tutelage.models.gated_deltanet import GatedDeltaNet
 from tutelage.models.linear import DenseLinear, Linear, LMHead, has_flat_columns
+from tutelage.models.mamba2 import Mamba2
 from tutelage.models.mla import MLA
 from tutelage.models.mlp import MLP
 from tutelage.models.moe import MoE, Router
 from tutelage.models.norm import Cast, Norm, OutputNorm
 from tutelage.models.per_layer import PerLayerEmbedding, PerLayerInput
 from tutelage.models.rope import RotaryEmbedding
+from tutelage.models.short_conv import ShortConv
 
-
-def _mixer(index: int, layer: LayerConfig, model: ModelConfig) -> nn.Module:
-    if isinstance(config := layer.mixer, AttentionConfig):
-        return Attention(index, config, model)
-    return MLA(index, config, model) if isinstance(config, MLAConfig) else GatedDeltaNet(index, config, model)
+_MIXERS: dict[type, Callable[..., nn.Module]] = {
+    AttentionConfig: Attention,
+    MLAConfig: MLA,
+    GatedDeltaNetConfig: GatedDeltaNet,
+    Mamba2Config: Mamba2,
+    ShortConvConfig: ShortConv,
+}
 
 
 class Layer(nn.Module):
@@ -42,7 +56,7 @@ class Layer(nn.Module):
         mlp, norm = config.mlp, (model.hidden_size, model.norm, model.norm_eps)
         self.residual_scale = model.residual_scale
         self.mixer_norm = Norm(*norm) if model.input_norms else Cast()
-        self.mixer = _mixer(index, config, model)
+        self.mixer = _MIXERS[type(config.mixer)](index, config.mixer, model)
         self.mlp_norm = Norm(*norm) if model.input_norms else Cast()
         self.mlp = MLP(mlp, model) if isinstance(mlp, MLPConfig) else MoE(mlp, model)
         self.mixer_out_norm, self.mlp_out_norm = (OutputNorm(*norm) if model.output_norms else None for _ in range(2))

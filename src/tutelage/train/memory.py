@@ -9,7 +9,15 @@ from typing import Any
 import torch
 
 from tutelage.backends import BACKENDS
-from tutelage.config import GatedDeltaNetConfig, LayerConfig, MLAConfig, MLPConfig, ModelConfig
+from tutelage.config import (
+    GatedDeltaNetConfig,
+    LayerConfig,
+    Mamba2Config,
+    MLAConfig,
+    MLPConfig,
+    ModelConfig,
+    RecurrentConfig,
+)
 from tutelage.distributed import world
 from tutelage.errors import UserError
 from tutelage.hardware import DTYPES
@@ -153,6 +161,10 @@ def _activation_bytes(layer: LayerConfig, hidden_size: int, size: int, options: 
     mixer, mlp = layer.mixer, layer.mlp
     if isinstance(mixer, GatedDeltaNetConfig):  # it saves about as much as attention of this size
         queries = keys = 2 * mixer.heads * (mixer.key_dim + mixer.value_dim)
+    elif isinstance(mixer, Mamba2Config):
+        queries = keys = mixer.heads * (2 * mixer.head_dim + 64)
+    elif isinstance(mixer, RecurrentConfig):  # a convolution alone
+        queries, keys = mixer.conv_channels, mixer.conv_channels
     elif isinstance(mixer, MLAConfig):
         queries = keys = mixer.heads * max(mixer.key_dim + mixer.rope.dim, mixer.value_dim)
     else:
@@ -164,4 +176,5 @@ def _activation_bytes(layer: LayerConfig, hidden_size: int, size: int, options: 
         intermediate = mlp.active * (3 * mlp.expert.intermediate_size + 2 * hidden_size) + 3 * shared
     attention = 2 * (queries + keys)
     narrow = size * (4 * hidden_size + queries + intermediate)
-    return (narrow, 4 * attention) if isinstance(mixer, GatedDeltaNetConfig) else (narrow + size * attention, 0)
+    scans = isinstance(mixer, GatedDeltaNetConfig | Mamba2Config)
+    return (narrow, 4 * attention) if scans else (narrow + size * attention, 0)

@@ -27,7 +27,8 @@ def export(model: str | Path, options: ExportOptions, reporter: Reporter) -> Pat
         raise UserError("--calibration is for --quant int4, on a model that is not yet quantized.")
     for target in path, beside:
         check_free(target, options.overwrite)
-    file = Gguf(source.short_name, load_family(source).gguf, load_config(source), encoder)
+    config = load_config(source)
+    file = Gguf(source.short_name, load_family(source).gguf_for(config), config, encoder)
     recipe = modelfile(path.name, encoder, load_sampling(source), reporter)
     announce_text_only(source, reporter)
     weights, measure = (

@@ -1,10 +1,12 @@
-"""Gated DeltaNet (Yang et al., 2024) over a batch's tree of segments. Each starts from its parent's last state.
+"""Recurrent layers over a batch's tree of segments. Each segment starts from its parent's last state.
 
-A head's state is a matrix S. At each token it decays, is corrected towards mapping k to v, and is read:
+A head's state is a matrix S. At each token it decays, is written to, and is read:
 
-    S <- exp(log_decay) S        u = sigmoid(beta) (v - S^T k)        S <- S + k u^T        y = S^T q
+    S <- exp(log_decay) S        S <- S + k u^T        y = S^T q
 
-This is the paper's chunkwise form: one triangular solve gives all the u of a chunk, so only the chunks are sequential.
+In Mamba-2 (Dao and Gu, 2024), u = v. Gated DeltaNet (Yang et al., 2024) adds the delta rule, which writes only what S
+gets wrong: u = sigmoid(beta) (v - S^T k). This is both papers' chunkwise form, in which only the chunks are sequential.
+One triangular solve gives all the u of a chunk.
 """
 
 from collections.abc import Mapping, Sequence
@@ -57,7 +59,7 @@ class ChunkedRecurrence:
     def _tensor(self, values: object) -> Tensor:
         return torch.tensor(values, device=self._device)
 
-    def causal_conv1d(self, layer: int, x: Tensor, weight: Tensor) -> Tensor:
+    def causal_conv1d(self, layer: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         reach = weight.shape[2] - 1
         if reach not in self._spacings:
             self._spacings[reach] = self._spacing(reach)
@@ -67,7 +69,8 @@ class ChunkedRecurrence:
         spaced = torch.cat([x, before.to(x.dtype)]).index_select(0, gather)
         if cache is not None:
             cache[self._places] = spaced[last].float()
-        return DepthwiseConv1d.apply(spaced, weight.flatten(1).T.to(x.dtype).contiguous()).index_select(0, own)
+        y = DepthwiseConv1d.apply(spaced, weight.flatten(1).T.to(x.dtype).contiguous()).index_select(0, own)
+        return y if bias is None else y + bias.to(y.dtype)
 
     def _spacing(self, reach: int) -> list[Tensor]:
         """Indices that put `reach` earlier tokens before each segment, find its outputs, and find its last inputs."""
@@ -115,33 +118,36 @@ class ChunkedRecurrence:
         real = tokens < stops
         return tokens.minimum(stops - 1), real, real.flatten().nonzero()[tokens[real].argsort(), 0]
 
-    def gated_delta_rule(self, layer: int, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor) -> Tensor:
-        (tokens, real, places), heads = self._layout, v.shape[1]
+    def scan(self, layer: int, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor | None) -> Tensor:
+        tokens, real, places = self._layout
+        real = real[:, None, :, None]
 
         def chunked(x: Tensor) -> Tensor:
-            """[T, heads or fewer, d] -> [N, H, C, d]."""
-            rows = tokens[:, None] * x.shape[1] + torch.arange(heads, device=x.device)[:, None] * x.shape[1] // heads
+            """[T, heads, d] -> [N, heads, C, d]."""
+            rows = tokens[:, None] * x.shape[1] + torch.arange(x.shape[1], device=x.device)[:, None]
             return x.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, rows.shape).float()
 
         q, k, v = map(chunked, (q, k, v))
-        beta, log_decay = (chunked(x[..., None]) * real[:, None, :, None] for x in (beta.float().sigmoid(), log_decay))
-        cumulative = log_decay.cumsum(2)  # since the chunk's start
+        cumulative = (chunked(log_decay[..., None]) * real).cumsum(2)  # since the chunk's start
         decay = (cumulative - cumulative.mT).clamp(MIN_LOG_DECAY, 0).exp().tril()
-        # u_i + sum over j < i of beta_i decay_ij (k_i . k_j) u_j = beta_i (v_i - exp(cumulative_i) S^T k_i)
-        solver = torch.linalg.solve_triangular(
-            beta * decay * (k @ k.mT), beta.squeeze(3).diag_embed(), upper=False, unitriangular=True
-        )
-        parts = q, k, v, solver, decay * (q @ k.mT), cumulative.clamp(min=MIN_LOG_DECAY).exp(), decay[..., -1:, :].mT
         sizes, outputs = list(map(len, self._levels)), []
+        solvers: Sequence[Tensor | None] = [None] * len(sizes)
+        if beta is not None:
+            beta = chunked(beta[..., None]).sigmoid() * real
+            # u_i + sum over j < i of beta_i decay_ij (k_i . k_j) u_j = beta_i (v_i - exp(cumulative_i) S^T k_i)
+            solvers = torch.linalg.solve_triangular(
+                _grouped_mul(k @ k.mT, beta * decay), beta.squeeze(3).diag_embed(), upper=False, unitriangular=True
+            ).split(sizes)
+        kept, to_end = cumulative.clamp(min=MIN_LOG_DECAY).exp(), decay[..., -1:, :].mT * real
+        parts = (part.split(sizes) for part in (q, k, v, _grouped_mul(q @ k.mT, decay), kept, to_end))
         state = None
-        for level, q, k, v, solver, reads, kept, to_end in zip(
-            self._levels, *(part.split(sizes) for part in parts), strict=True
-        ):
+        for level, solver, q, k, u, reads, kept, to_end in zip(self._levels, solvers, *parts, strict=True):
             state = self._start(layer, level, state)
-            u = solver @ (v if state is None else v.addcmul(kept, k @ state, value=-1))
-            outputs.append(reads @ u if state is None else (reads @ u).addcmul(kept, q @ state))
+            if solver is not None:
+                u = solver @ (u if state is None else u.addcmul(kept, _grouped_matmul(k, state), value=-1))
+            outputs.append(reads @ u if state is None else (reads @ u).addcmul(kept, _grouped_matmul(q, state)))
             if count := sum(chunk.continues for chunk in level):
-                written = _first(k * to_end, count).mT @ _first(u, count)
+                written = _grouped_matmul(_first(k, count).mT, _first(u * to_end, count))
                 state = written if state is None else written.addcmul(kept[:count, :, -1:], _first(state, count))
                 if self._cache:
                     self._cache[layer].states[[self._places[chunk.segment] for chunk in level]] = state
@@ -153,6 +159,18 @@ class ChunkedRecurrence:
             parents = [chunk.parent.place for chunk in level if chunk.parent]
             return earlier if parents == list(range(len(earlier))) else earlier.index_select(0, self._tensor(parents))
         return self._cache[layer].states[[self._places[chunk.segment] for chunk in level]] if self._cache else None
+
+
+def _grouped_mul(shared: Tensor, x: Tensor) -> Tensor:
+    """shared [N, G, i, j] * x [N, H, i, j], where each of G groups of neighbouring heads has one matrix of `shared`."""
+    return (shared[:, :, None] * x.unflatten(1, (shared.shape[1], -1))).flatten(1, 2)
+
+
+def _grouped_matmul(shared: Tensor, x: Tensor) -> Tensor:
+    """The same for shared @ x. Broadcasting would copy `shared` for each head, and save that for the backward pass."""
+    if shared.shape[1] == x.shape[1]:
+        return shared @ x
+    return torch.einsum("ngij,nghjk->nghik", shared, x.unflatten(1, (shared.shape[1], -1))).flatten(1, 2)
 
 
 def _first(x: Tensor, count: int) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 from tutelage.backends.attention import Cached
 from tutelage.backends.torch.recurrence import ChunkedRecurrence, StateCache
 from tutelage.batch import Segment
-from tutelage.config import GatedDeltaNetConfig
+from tutelage.config import RecurrentConfig
 from tutelage.ops import LONG_ROPE, attention, causal_mask
 from tutelage.packing import PAGE
 
@@ -34,8 +34,8 @@ class TorchRunner:
         self.kv_cache: dict[int, tuple[Tensor, Tensor]] = {}
         self._state_caches: dict[int, StateCache] = {}
         for layer, mixer in enumerate(self._mixers):
-            if isinstance(mixer, GatedDeltaNetConfig):
-                shapes = (mixer.conv_kernel_size - 1, sum(mixer.widths)), (mixer.heads, mixer.key_dim, mixer.value_dim)
+            if isinstance(mixer, RecurrentConfig):
+                shapes = (mixer.conv_kernel_size - 1, mixer.conv_channels), mixer.state_shape
                 states = (torch.empty(scheduler.cache.states, *shape, device=model.device) for shape in shapes)
                 self._state_caches[layer] = StateCache(*states)
             elif mixer.source is None:
@@ -50,7 +50,7 @@ class TorchRunner:
         device, sizes = self._model.device, [span.stop - span.start for span in spans]
         new = [torch.arange(span.start, span.stop, device=device) for span in spans]
         views = {}  # for each window: where the step's tokens go, and each span's keys and mask
-        by_window = {mixer.window: mixer for mixer in self._mixers if not isinstance(mixer, GatedDeltaNetConfig)}
+        by_window = {mixer.window: mixer for mixer in self._mixers if not isinstance(mixer, RecurrentConfig)}
         for mixer in by_window.values():
             table, places, masks = self._scheduler.pages_of(mixer)[1], [], []
             for span, own in zip(spans, new, strict=True):

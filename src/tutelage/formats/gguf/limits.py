@@ -17,6 +17,7 @@ def check_expressible(spec: GgufSpec, config: ModelConfig) -> None:
 def _lacking(spec: GgufSpec, config: ModelConfig) -> Iterator[tuple[str, object]]:
     """Features that llama.cpp lacks here, each with whether the model has it."""
     yield "a reward model's head", config.scalar
+    yield "a model with no attention layer", len(config.recurrent) == len(config.layers)
     for layer in config.layers:
         mixer, mlp = layer.mixer, layer.mlp.expert if isinstance(layer.mlp, MoEConfig) else layer.mlp
         slides, scaling = "sliding_window" in spec.supports, mixer.rope.scaling if mixer.rope else None

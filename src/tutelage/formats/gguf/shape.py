@@ -29,8 +29,8 @@ def describe(writer: GGUFWriter, spec: GgufSpec, config: ModelConfig) -> None:
         writer.add_leading_dense_block_count(len(dense))
     else:
         _attention(writer, spec, config)
-    if spec.recurrent:
-        _recurrent(writer, config)
+    if spec.gated_deltanet:
+        _gated_deltanet(writer, config)
     if config.moes:
         _moe(writer, config.moes[-1])
     for name, value in spec.metadata(config).items():
@@ -46,7 +46,8 @@ def _attention(writer: GGUFWriter, spec: GgufSpec, config: ModelConfig) -> None:
     mixers = config.attentions
     full, swa = (pick(mixers, key=lambda mixer: bool(mixer.window)) for pick in (min, max))
     writer.add_head_count(full.heads)
-    writer.add_head_count_kv(_each([mixer.kv_heads for mixer in mixers]))
+    listed = mixers if spec.gated_deltanet else [layer.mixer for layer in config.layers]
+    writer.add_head_count_kv(_each([getattr(mixer, "kv_heads", 0) for mixer in listed]))
     writer.add_key_length(full.head_dim)
     writer.add_value_length(full.head_dim)
     if full.rope:
@@ -72,7 +73,7 @@ def _mla(writer: GGUFWriter, mixer: MLAConfig) -> None:
     writer.add_kv_lora_rank(mixer.rank)
 
 
-def _recurrent(writer: GGUFWriter, config: ModelConfig) -> None:
+def _gated_deltanet(writer: GGUFWriter, config: ModelConfig) -> None:
     mixers = [layer.mixer for layer in config.layers]
     delta = next(
         (mixer for mixer in mixers if isinstance(mixer, GatedDeltaNetConfig)), GatedDeltaNetConfig(1, 1, 1, 1, 2)

@@ -10,11 +10,13 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor, nn
 
 from tutelage.config import FactorScaling, Llama3Scaling, LongRopeScaling, MLAConfig, ModelConfig
-from tutelage.models.family import GATE_UP_DOWN, GgufSpec
+from tutelage.models.family import GATE_UP_DOWN, GgufSpec, Names
 from tutelage.models.gated_deltanet import GatedDeltaNet
 from tutelage.models.linear import Linear
+from tutelage.models.mamba2 import Mamba2
 from tutelage.models.quant.rounding import Quantized
 from tutelage.models.rope import frequencies
+from tutelage.models.short_conv import ShortConv
 from tutelage.models.transformer import Transformer
 from tutelage.packing import GROUP, integers_and_scales
 
@@ -30,13 +32,21 @@ _LAYER |= {f"mlp.{x}": f"ffn_{x}" for x in GATE_UP_DOWN} | {f"mlp.shared.{x}": f
 _LAYER |= {"mlp_norm": "ffn_norm", "mlp_out_norm": "post_ffw_norm"}
 _LAYER |= {"inlet.gate": "inp_gate", "inlet.out": "proj", "inlet.norm": "post_norm"}
 _LOW_RANK_QUERY = {"mixer.q": "attn_q_b", "mixer.q_norm": "attn_q_a_norm"}
+_MIXERS: dict[type, Names] = {
+    Mamba2: {"mixer.in_proj": "ssm_in", "mixer.conv": "ssm_conv1d", "mixer.norm": "ssm_norm", "mixer.out": "ssm_out"},
+    ShortConv: {
+        "mixer.in_proj": "shortconv.in_proj",
+        "mixer.conv": "shortconv.conv",
+        "mixer.out": "shortconv.out_proj",
+    },
+}
 
 
 def tensors(spec: GgufSpec, model: Transformer) -> Iterator[Stored]:
     modules = dict(model.named_modules())
     for ours, theirs in _OUTER.items():
         if ours in modules:
-            yield from _stacked(theirs, [modules[ours]])
+            yield from _stacked(spec.names.get(ours, theirs), [modules[ours]])
     for rotary in model.ropes:
         factors = (frequencies(replace(rotary, scaling=None)) / frequencies(rotary)).clamp(max=1e30)
         if isinstance(rotary.scaling, LongRopeScaling):
@@ -57,9 +67,14 @@ def _layer(spec: GgufSpec, prefix: str, modules: dict[str, Any], model: ModelCon
     if model.layer_scales:
         yield _floats(prefix + "layer_output_scale.weight", modules[""].scale)
     if isinstance(mixer, GatedDeltaNet):
-        yield from _recurrent(prefix, mixer)
+        yield from _gated_deltanet(prefix, mixer)
         del modules["mixer.out"], modules["mixer.q_norm"], modules["mixer.k_norm"]
-    names = {**_LAYER, **(_LOW_RANK_QUERY if "mixer.q_down" in modules else {}), **spec.names}
+    if isinstance(mixer, Mamba2):
+        yield _floats(prefix + "ssm_dt.bias", mixer.dt_bias)
+        yield _floats(prefix + "ssm_a", -mixer.a_log.exp()[:, None])
+        yield _floats(prefix + "ssm_d", mixer.skip[:, None])
+    own = _LOW_RANK_QUERY if "mixer.q_down" in modules else _MIXERS.get(type(mixer), {})
+    names = {**_LAYER, **own, **spec.names}
     for name in dict.fromkeys(names.values()):
         if fused := [ours for ours in modules if names.get(ours) == name]:
             yield from _stacked(prefix + name, [modules[ours] for ours in fused], _order(spec, fused[0], modules))
@@ -73,7 +88,7 @@ def _layer(spec: GgufSpec, prefix: str, modules: dict[str, Any], model: ModelCon
             yield name, rows.reshape(len(experts), -1, rows.shape[1]), kind
 
 
-def _recurrent(prefix: str, mixer: GatedDeltaNet) -> Iterator[Stored]:
+def _gated_deltanet(prefix: str, mixer: GatedDeltaNet) -> Iterator[Stored]:
     """Value heads go with key heads in the order 0 0 1 1 here, and 0 1 0 1 in llama.cpp."""
     config = mixer.config
     heads = torch.arange(config.heads).view(config.key_heads, -1).T.flatten()
@@ -119,7 +134,7 @@ def _rows(module: nn.Module) -> tuple[Tensor, Type]:
     """A matrix as GGUF stores it. One whose rows are not whole blocks of 32 is dequantized."""
     if not isinstance(module, Quantized) or module.inputs % GROUP:
         weight = module.dense() if isinstance(module, Linear) else module.get_parameter("weight")
-        return weight.detach().float(), Type.F32
+        return (weight[:, 0] if weight.ndim == 3 else weight).detach().float(), Type.F32  # a convolution's is [D, 1, K]
     integers, scales = integers_and_scales(module.packed)
     if module.packed.bits == 4:  # a byte holds values i and i + 16, each plus 8
         low, high = (integers + 8).view(torch.uint8).chunk(2, dim=2)

@@ -16,7 +16,7 @@ from tutelage.models.transformer import Transformer
 from tutelage.text.chat import ChatEncoder
 
 _FILE_TYPES = {"none": LlamaFileType.ALL_F32, "int8": LlamaFileType.MOSTLY_Q8_0, "int4": LlamaFileType.MOSTLY_Q4_0}
-_ALWAYS_FLOATS = "position_embd.weight", "ffn_gate_inp.weight", "ssm_conv1d.weight"
+_ALWAYS_FLOATS = "position_embd.weight", "ffn_gate_inp.weight", "ssm_conv1d.weight", "conv.weight", "ssm_a", "ssm_d"
 
 
 class Gguf:

@@ -1,10 +1,8 @@
 """Qwen3.5: three Gated DeltaNet layers to each layer of gated attention."""
 
-from dataclasses import replace
-
 from tutelage.config import GatedDeltaNetConfig, ModelConfig
 from tutelage.errors import UserError
-from tutelage.models.config_reader import FULL, LINEAR, Keys, attention_bias, full_every, llama_like
+from tutelage.models.config_reader import FULL, LINEAR, Keys, attention_bias, full_every, llama_like, with_mixer
 from tutelage.models.family import Family, GgufSpec, Json
 from tutelage.packing import GROUP
 
@@ -24,14 +22,13 @@ def parse(keys: Keys) -> ModelConfig:
     if delta.heads % delta.key_heads or delta.conv_kernel_size < 2 or activation != "silu":
         raise UserError("config.json has linear_ sizes or a hidden_act that Gated DeltaNet cannot take")
     usual = full_every(keys.take("full_attention_interval", 4), len(config.layers), LINEAR)
-    layers = zip(config.layers, keys.layer_types(usual, FULL, LINEAR), strict=True)
-    return replace(config, layers=tuple(x if kind == FULL else replace(x, mixer=delta) for x, kind in layers))
+    return with_mixer(config, delta, [kind == LINEAR for kind in keys.layer_types(usual, FULL, LINEAR)])
 
 
 def limits(config: ModelConfig) -> Json:
-    deltas = [layer.mixer for layer in config.layers if isinstance(layer.mixer, GatedDeltaNetConfig)]
+    deltas = [mixer for mixer in config.recurrent if isinstance(mixer, GatedDeltaNetConfig)]
     uneven = any(x.key_dim != x.value_dim or (x.heads > x.key_heads and x.value_dim % GROUP) for x in deltas)
-    return {"these sizes of recurrent heads": uneven, "a model with no attention layer": not config.attentions}
+    return {"these sizes of recurrent heads": uneven}
 
 
 QWEN3_5 = Family(
@@ -41,7 +38,7 @@ QWEN3_5 = Family(
     GgufSpec(
         "qwen35",
         {"mlp_norm": "post_attention_norm"},
-        recurrent=True,
+        gated_deltanet=True,
         metadata=lambda _: {"rope_dimension_sections": [11, 11, 10, 0]},  # an image's axes; text is the same on each
         limits=limits,
     ),

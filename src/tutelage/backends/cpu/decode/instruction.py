@@ -35,9 +35,10 @@ class Kind(IntEnum):
     SOFTCAP = auto()
     SCALE = auto()
     SPLIT = auto()
-    LOG_DECAY = auto()
+    SOFTPLUS = auto()
+    MULTIPLY = auto()
     CAUSAL_CONV1D = auto()
-    GATED_DELTA_RULE = auto()
+    SCAN = auto()
     MULTI_LORA = auto()
 
 
@@ -64,7 +65,7 @@ INSTRUCTION = np.dtype(
         ("kv_heads", "i8"),
         ("window", "i8"),  # also a `QueryScaling`'s period, a convolution's size, a slice's start and LoRA's rank
         ("state", "i8"),  # float32 [states, ...]
-        ("v", "i8"),  # Gated DeltaNet's v, beta and log_decay; x is its q, and y its k
+        ("v", "i8"),  # a scan's v, beta and log_decay; x is its q, and y its k
         ("beta", "i8"),
         ("log_decay", "i8"),
         ("softmax", "i8"),  # from here to `normalised`: the fields of a `MoEConfig`

@@ -51,10 +51,20 @@ class Value:
         self.recorder.emit(kind, self, out=out, out_stride=out.stride, **fields)
         return out if size else replace(out, heads=self.heads, width=self.width)
 
+    def _padded(self, weight: Tensor) -> Tensor:
+        """[..., size] -> [..., stride], in fp32."""
+        return F.pad(weight.float(), (0, self.stride - self.size))
+
     def __add__(self, other: "Value") -> "Value":
         return self._map(Kind.ADD, y=other)
 
-    def __mul__(self, factor: float | Tensor) -> "Value":
+    def __mul__(self, factor: "float | Tensor | Value") -> "Value":
+        if isinstance(factor, Value):
+            assert factor.heads == self.heads and factor.width in (1, self.width)
+            return self._map(Kind.MULTIPLY, y=factor, y_stride=factor.stride, y_width=factor.width)
+        if isinstance(factor, Tensor) and factor.numel() > 1:  # the same for every row
+            row = self._padded(factor.expand(self.heads, self.width).flatten())
+            return self._map(Kind.MULTIPLY, y=row, y_width=self.width)
         return self._map(Kind.SCALE, number=float(factor))
 
     def to(self, _: torch.dtype) -> "Value":
@@ -67,18 +77,18 @@ class Value:
     def softcap(self, limit: float) -> "Value":
         return self._map(Kind.SOFTCAP, number=limit)
 
-    def log_decay(self, dt_bias: Tensor, a_log: Tensor) -> "Value":
-        return self._map(Kind.LOG_DECAY, weight=a_log.float(), bias=dt_bias.float())
+    def softplus(self, bias: Tensor) -> "Value":
+        return self._map(Kind.SOFTPLUS, bias=bias.float())
 
-    def causal_conv1d(self, weight: Tensor, state: Tensor, table: Tensor) -> "Value":
-        weight = F.pad(weight.float().flatten(1).T, (0, self.stride - self.size))
-        return self._map(Kind.CAUSAL_CONV1D, weight=weight, window=len(weight), state=state, table=table)
+    def causal_conv1d(self, weight: Tensor, bias: Tensor | None, state: Tensor, table: Tensor) -> "Value":
+        weight, bias = self._padded(weight.flatten(1).T), None if bias is None else self._padded(bias)
+        return self._map(Kind.CAUSAL_CONV1D, weight=weight, bias=bias, window=len(weight), state=state, table=table)
 
-    def gated_delta_rule(
-        self, k: "Value", v: "Value", beta: "Value", log_decay: "Value", state: Tensor, table: Tensor
+    def scan(
+        self, k: "Value", v: "Value", log_decay: "Value", beta: "Value | None", state: Tensor, table: Tensor
     ) -> "Value":
         inputs = {"y": k, "v": v, "beta": beta, "log_decay": log_decay, "state": state, "table": table}
-        return self._by_head(Kind.GATED_DELTA_RULE, v.heads, v.width, kv_heads=v.heads, y_width=v.width, **inputs)
+        return self._by_head(Kind.SCAN, v.heads, v.width, kv_heads=v.heads, y_width=v.width, **inputs)
 
     def embedding(self, table: Tensor | QuantizedWeight) -> "Value":
         if isinstance(table, Tensor):

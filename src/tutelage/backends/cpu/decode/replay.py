@@ -6,7 +6,7 @@ between tasks blocks no other, and the result is the same for any number of thre
 
 import numpy as np
 
-from tutelage.backends.cpu.decode import attention, gated_deltanet, linear, lora, moe, rowwise
+from tutelage.backends.cpu.decode import attention, linear, lora, moe, recurrence, rowwise
 from tutelage.backends.cpu.decode.instruction import CHANNELS, INSTRUCTION, Instruction, Kind, Step
 from tutelage.backends.cpu.jit import dispatch, worker
 from tutelage.backends.cpu.simd import increment, ints_at, kernel, observe, pause
@@ -44,12 +44,14 @@ def _run(op: Instruction, step: Step, item: int, thread: int) -> None:
         rowwise.split(op, item)
     elif op.kind == Kind.SCALE:
         rowwise.scale(op, item)
-    elif op.kind == Kind.LOG_DECAY:
-        rowwise.log_decay(op, item)
+    elif op.kind == Kind.SOFTPLUS:
+        rowwise.softplus(op, item)
+    elif op.kind == Kind.MULTIPLY:
+        rowwise.multiply(op, item)
     elif op.kind == Kind.CAUSAL_CONV1D:
-        gated_deltanet.causal_conv1d(op, step, item)
-    elif op.kind == Kind.GATED_DELTA_RULE:
-        gated_deltanet.gated_delta_rule(op, step, item)
+        recurrence.causal_conv1d(op, step, item)
+    elif op.kind == Kind.SCAN:
+        recurrence.scan(op, step, item)
     elif op.kind == Kind.CONCAT:
         rowwise.concat(op, item)
     elif op.kind == Kind.PER_HEAD_LINEAR:
@@ -76,7 +78,7 @@ def _share(op: Instruction, rows: int, threads: int) -> tuple[int, int]:
     if op.kind == Kind.CAUSAL_CONV1D:
         items = -(-op.stride // CHANNELS)
         return items, min(items, threads)
-    if op.kind == Kind.ATTEND or op.kind == Kind.PER_HEAD_LINEAR or op.kind == Kind.GATED_DELTA_RULE:
+    if op.kind == Kind.ATTEND or op.kind == Kind.PER_HEAD_LINEAR or op.kind == Kind.SCAN:
         items = rows * (op.kv_heads or op.heads)
         return items, min(items, threads * 16)
     return rows, min((rows + 3) // 4, threads)

@@ -21,6 +21,7 @@ from tutelage.backends.cpu.simd import (
     maximum,
     splat,
     store,
+    store_some,
     summing,
 )
 from tutelage.ops import LONG_ROPE
@@ -115,11 +116,26 @@ def scale(op: Instruction, row: int) -> None:
 
 
 @kernel
-def log_decay(op: Instruction, row: int) -> None:
+def multiply(op: Instruction, row: int) -> None:
+    """y has the shape of x, or else one factor for each head."""
+    x, out = _rows(op, row)
+    y = floats_at(op.y + 4 * row * op.y_stride)
+    if op.y_width == op.width:
+        for i in range(0, op.stride, LANES):
+            store(out, i, load(x, i) * load(y, i))
+        return
+    for head in range(op.heads):
+        first, end = head * op.width, (head + 1) * op.width
+        for i in range(first, end, LANES):
+            store_some(out, i, load(x, i) * splat(y[head]), end - i)
+
+
+@kernel
+def softplus(op: Instruction, row: int) -> None:
     x, out = _rows(op, row)
     for i in range(op.width):
         moved = x[i] + floats_at(op.bias)[i]
-        out[i] = -math.exp(floats_at(op.weight)[i]) * (max(moved, 0) + math.log1p(math.exp(-abs(moved))))
+        out[i] = max(moved, 0) + math.log1p(math.exp(-abs(moved)))
 
 
 @inlined

@@ -64,11 +64,11 @@ class ReplayRunner:
         self.states.append(lazy_zeros(self._scheduler.cache.states * size, torch.float32).view(-1, size))
         return self.states[-1], torch.from_numpy(self._scheduler.state_table)
 
-    def causal_conv1d(self, layer: int, x: Any, weight: Tensor) -> Any:
-        return x.causal_conv1d(weight, *self._state((weight.shape[2] - 1) * x.stride))
+    def causal_conv1d(self, layer: int, x: Any, weight: Tensor, bias: Tensor | None) -> Any:
+        return x.causal_conv1d(weight, bias, *self._state((weight.shape[2] - 1) * x.stride))
 
-    def gated_delta_rule(self, layer: int, q: Any, k: Any, v: Any, beta: Any, log_decay: Any) -> Any:
-        return q.gated_delta_rule(k, v, beta, log_decay, *self._state(v.heads * k.width * round_up(v.width, GROUP)))
+    def scan(self, layer: int, q: Any, k: Any, v: Any, log_decay: Any, beta: Any) -> Any:
+        return q.scan(k, v, log_decay, beta, *self._state(v.heads * k.width * round_up(v.width, GROUP)))
 
     def run(self, spans: list[Span]) -> None:
         row = 0
