@@ -37,6 +37,8 @@ def vocabulary_in_llama_cpp(encoder, architecture, path):
         ("granite4", "granite", "gpt2", "dbrx"),
         ("phi4", "phi3", "gpt2", "gpt-4o"),
         ("ministral", "mistral3", "gpt2", "tekken"),
+        ("deepseek", "deepseek2", "gpt2", "deepseek-v3"),
+        ("lfm2", "lfm2", "gpt2", "dbrx"),
         ("gemma3", "gemma3", "llama", None),
         ("gemma4", "gemma4", "gemma4", None),
     ],

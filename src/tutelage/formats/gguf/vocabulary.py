@@ -24,6 +24,13 @@ def _cased(digits: str, ending: str = "") -> str:
     return "|".join([word % ("*", "+"), word % ("+", "*"), digits, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES])
 
 
+# DeepSeek-V3 splits off numbers, then Chinese and Japanese, then words.
+_DEEPSEEK_V3 = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+"""
+    rf"|[^\r\n\p{{L}}\p{{P}}\p{{S}}]?[\p{{L}}\p{{M}}]+| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}",
+)
 _RULES: dict[tuple[str, ...], str] = {
     ("words",): "gpt-2",
     ("digits", "words"): "smollm",
@@ -32,6 +39,7 @@ _RULES: dict[tuple[str, ...], str] = {
     (_words(r"\p{N}{1,3}"), "bytes"): "llama-bpe",
     (_cased(r"\p{N}"), "bytes"): "tekken",
     (_cased(r"\p{N}{1,3}", _ENDINGS + "?"), "bytes"): "gpt-4o",
+    (*_DEEPSEEK_V3, "bytes"): "deepseek-v3",
 }
 
 
@@ -106,7 +114,7 @@ def _rule(definition: dict[str, Any]) -> str:
             case {"type": "Digits", "individual_digits": True}:
                 return "digits"
             case {"type": "Split", "behavior": "Isolated", "invert": False, "pattern": {"Regex": str(pattern)}}:
-                return pattern
+                return pattern.replace("\r", r"\r").replace("\n", r"\n")  # DeepSeek's has the characters themselves
             case {"type": "Split", "behavior": "Removed", "invert": True, "pattern": {"Regex": str(pattern)}}:
                 return pattern  # the same, since each of these patterns leaves nothing unmatched
         return ""
