@@ -35,6 +35,12 @@ _THREES = _SHORT + "|" + _LEAD + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*" 
 _SIGNS = r"| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _BLANKS
 _O200K = rf"{_LEAD}{_UPPER}*{_LOWER}+{_SHORT}?|{_LEAD}{_UPPER}+{_LOWER}*{_SHORT}?|\p{{N}}{{1,3}}{_SIGNS}"
 _TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}{_SIGNS}"
+_DEEPSEEK = (  # its tokenizer.json has line breaks, and no escapes, in the last pattern
+    "\\p{N}{1,3}",
+    "[一-龥぀-ゟ゠-ヿ]+",
+    "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+"
+    "| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
+)
 _QWEN = transformers.models.qwen2.tokenization_qwen2.PRETOKENIZE_REGEX
 _QWEN35 = transformers.models.qwen3_5.tokenization_qwen3_5.PRETOKENIZE_REGEX
 
@@ -65,7 +71,7 @@ GRANITE4 = "ibm-granite/granite-4.0-350m"
 
 class Dialect(NamedTuple):
     template: str  # its text, its name in TRL, or a model on the Hub
-    split: str  # a pattern, or one of the ways that have none
+    split: str | tuple[str, ...]  # a pattern, several in turn, or one of the ways that have none
     special: str  # the first is the end token
     added: str = ""
     bos: str | None = None
@@ -81,6 +87,8 @@ _MISTRAL = "</s> <s> [THINK] [/THINK] [INST] [/INST] [SYSTEM_PROMPT] [/SYSTEM_PR
 )
 _ROLES = "<|end_of_text|> <|start_of_role|> <|end_of_role|>"
 _PHI = "<|endoftext|> <|end|> <|system|> <|user|> <|assistant|>"
+_LIQUID = "<|im_end|> <|im_start|> <|startoftext|> <|tool_call_start|> <|tool_call_end|>"
+_LIQUID_TOOLS = " <|tool_list_start|> <|tool_list_end|> <|tool_response_start|> <|tool_response_end|>"
 DIALECTS = {
     "qwen3": Dialect("qwen3", _QWEN, *_IM),
     "qwen3-untokened": Dialect("qwen3", _QWEN, _IM[0]),  # its thoughts' markers are only text
@@ -96,6 +104,9 @@ DIALECTS = {
     "granite3": Dialect(_GRANITE3, "digits", _ROLES + " <|tool_call|>"),
     "phi4": Dialect("phi4_mini", _O200K, _PHI, "<|tool|> <|/tool|> <|tool_call|> <|/tool_call|> <|tool_response|>"),
     "phi3": Dialect("phi3_5", "prefixed", _PHI + " <s> </s>"),
+    "deepseek": Dialect("qwen2_5", _DEEPSEEK, _IM[0]),  # only its splitting is DeepSeek-V3's
+    "lfm2": Dialect("lfm2_2_5_v4", _THREES, _LIQUID, bos="<|startoftext|>"),
+    "lfm2-first": Dialect("lfm2", _THREES, _LIQUID + _LIQUID_TOOLS, bos="<|startoftext|>"),
 }
 THINKERS = list(DIALECTS)[:9]
 
@@ -141,13 +152,14 @@ def _pieces(prefixed):
 def _bytes(name, split):
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(ignore_merges=name in ("smollm3", "ministral")))
     inverted = name in ("phi4", "granite4")
-    first = (
+    first = [
         pre_tokenizers.Digits(individual_digits=True)
-        if split == "digits"
-        else pre_tokenizers.Split(Regex(split), "removed" if inverted else "isolated", inverted)
-    )
+        if pattern == "digits"
+        else pre_tokenizers.Split(Regex(pattern), "removed" if inverted else "isolated", inverted)
+        for pattern in ([split] if isinstance(split, str) else split)
+    ]
     backend.pre_tokenizer = pre_tokenizers.Sequence(
-        [first, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=split == "digits")]
+        [*first, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=split == "digits")]
     )
     backend.decoder, alphabet = decoders.ByteLevel(), pre_tokenizers.ByteLevel.alphabet()
     trainer = tokenizers.trainers.BpeTrainer(vocab_size=600, initial_alphabet=alphabet, show_progress=False)

@@ -62,7 +62,7 @@ def both_ways(server, **fields):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in DIALECTS if name not in ("qwen3-always", "gemma4-first", "gemma4-large")]
+    "name", [name for name in DIALECTS if name not in ("qwen3-always", "gemma4-first", "gemma4-large", "deepseek")]
 )
 def test_a_thought_words_and_calls_are_told_apart(saying, name):
     server = saying(name, "Let me look.", CALLS)

@@ -18,7 +18,7 @@ from tutelage.errors import SchemaError
 from tutelage.text.calls import CallReader
 from tutelage.text.messages import parse_messages
 
-pytestmark = pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "gemma4"])
+pytestmark = pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "gemma4", "lfm2"])
 
 
 class Part(BaseModel):
@@ -81,6 +81,8 @@ def spelled(value, syntax):
     if syntax == "tagged":
         values = [(key, item if isinstance(item, str) else spelled(item, "json")) for key, item in value]
         return "".join(f"<parameter={key}>\n{item}\n</parameter>\n" for key, item in values) + "</function>"
+    if syntax == "python":
+        return ",".join(f"{key}={spelled(item, 'json')}" for key, item in value) + ")"
     quote = '"' if syntax == "json" else '<|"|>'
     if isinstance(value, Pairs):
         key_quote = quote * (syntax == "json")
@@ -149,6 +151,19 @@ def test_a_key_that_is_not_listed_comes_anywhere_but_only_if_the_schema_asks(spe
         assert not accepts(Pairs([*value, ("days", 1)]))
 
 
+def test_values_may_be_spelled_as_python_prints_them_only_in_its_syntax(speakers, name):
+    (encoder, grammars), value = speakers(name), [{"city": "a\\b\n", "unit": "C"}, {"x": None}, "it's", True]
+    schema = holding(v={"type": "array", "prefixItems": [WEATHER]})
+    constraint = grammars.compile(OutputSpec(tools={"f": schema}, must_call=True))
+    text = encoder.call_format.written([("f", f"v={value!r})")])
+    for token in encoder.tokenizer.ids(text):
+        if not (accepted := allowed(constraint, encoder)[token]):
+            break
+        constraint.take(token)
+    assert accepted == (name == "lfm2")
+    assert not accepted or arguments_in(encoder, schema, text) == {"v": value}
+
+
 def test_a_large_object_takes_any_order_within_each_64_keys(speakers, name):
     keys = [f"k{n}" for n in range(150)]
     shuffled = Pairs((key, 1) for group in (keys[:64], keys[64:128], keys[128:]) for key in group[::-1])
@@ -201,6 +216,7 @@ def test_whatever_the_grammar_allows_is_valid(speakers, name, schema):
     [
         ({"type": "string"}, ' 12\n"a" \\ </parameter <|" 猫\n'),
         ({"type": "string"}, ""),
+        ({"type": "string", "maxLength": 9}, "it's\t(a=)"),
         ({"type": "string"}, "True"),
         ({"type": "string", "minLength": 1, "maxLength": 20_000}, "<b>"),
         ({"type": "string", "pattern": "o+", "maxLength": 900}, "a fox"),

@@ -10,7 +10,7 @@ from pathlib import Path
 import jinja2
 import pytest
 import tokenizers
-from dialects import GRANITE4, published, trained_turns
+from dialects import GRANITE4, encoder_of, published, trained_turns
 from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -143,6 +143,19 @@ def test_a_call_is_written_as_in_transformers_and_is_read_back_with_its_words(na
     decoder = encoder.decoder(prompt, shown=encoder.call_markers)
     words, parts = CallReader(encoder.call_format, {"find": SCHEMA}, []).push("".join(map(decoder.push, written[:-1])))
     assert (words, parts[0].name, "".join(part.arguments for part in parts)) == ("Text1.", "find", '{"city": "City10"}')
+
+
+@pytest.mark.parametrize(
+    ("name", "call"), [("lfm2_2_5_v4", "find(city='City1{}')"), ("lfm2-first", 'find(city="City1{}")')]
+)
+def test_lfm2_calls_in_python_whether_or_not_its_template_writes_calls(name, call, tmp_path):
+    encoder = encoder_for(name) if name in NAMES else encoder_of(name, tmp_path)
+    [(prompt, written)] = trained_turns(encoder.examples(conversation("up")[0], TOOLS))
+    assert "List of tools" in encoder.tokenizer.decode(prompt)
+    text = encoder.tokenizer.decode(written)
+    assert text == f"<|tool_call_start|>[{call.format(0)}, {call.format(1)}]<|tool_call_end|><|im_end|>"
+    parts = CallReader(encoder.call_format, {"find": SCHEMA}, []).push(text)[1]
+    assert [part.arguments for part in parts if not part.name] == ['{"city": "City10"}', '{"city": "City11"}']
 
 
 @pytest.mark.parametrize(

@@ -3,19 +3,21 @@
     json      {"city": "Oslo", "days": 2}
     tagged    <parameter=city>\\nOslo\\n</parameter>\\n<parameter=days>\\n2\\n</parameter>\\n</function>
     quoted    city:<|"|>Oslo<|"|>,days:2}
+    python    city='Oslo', days=2)
 
 A reader does not validate: it relies on the grammar under which the text was decoded.
 """
 
 import json
+import re
 from collections.abc import Generator
-from typing import Literal
+from typing import Any, Literal
 
 from tutelage.text.holdback import Holdback
 from tutelage.text.messages import to_json
 from tutelage.text.schemas import Members, Schema, Schemas, fits, is_text
 
-Syntax = Literal["json", "tagged", "quoted"]
+Syntax = Literal["json", "tagged", "quoted", "python"]
 
 QUOTE = '<|"|>'
 KEY_OPENS, KEY_CLOSES, VALUE_CLOSES, TAGS_END = "<parameter=", ">\n", "\n</parameter>\n", "</function>"
@@ -30,7 +32,21 @@ def samples(key: str, text: str) -> dict[Syntax, str]:
         "json": to_json({key: text}),
         "tagged": KEY_OPENS + key + KEY_CLOSES + text + VALUE_CLOSES + TAGS_END,
         "quoted": f"{key}:{QUOTE}{text}{QUOTE}}}",
+        "python": f"{key}='{text}')",
     }
+
+
+def keyword(key: str) -> str:
+    """What precedes a value in the python syntax. A key that would be misread is quoted."""
+    return f"{key}=" if re.fullmatch(r"""[^=)'" ][^=)'"]*""", key) else f"{to_json(key)}="
+
+
+def as_keywords(arguments: dict[str, Any]) -> str:
+    """Arguments in the python syntax."""
+    values = (
+        repr(value) if value is None or isinstance(value, bool) else to_json(value) for value in arguments.values()
+    )
+    return ", ".join(keyword(key) + value for key, value in zip(arguments, values, strict=True)) + ")"
 
 
 class ArgumentReader:
@@ -53,13 +69,19 @@ class ArgumentReader:
             mark = yield from self._until(*('"\\' if quoted else '"{}'))
             self._json += mark
             if mark == "\\":
-                while not self._unread:
-                    yield
-                self._json, self._unread = self._json + self._unread[0], self._unread[1:]
+                escaped = yield from self._character()
+                self._json += escaped
             quoted ^= mark == '"'
             depth += (mark == "{") - (mark == "}")
             if not depth:
                 return
+
+    def _character(self) -> _Reading:
+        """Returns the next character, without emitting it."""
+        while not self._unread:
+            yield
+        first, self._unread = self._unread[0], self._unread[1:]
+        return first
 
     def _until(self, *marks: str, escaped: bool = False) -> _Reading:
         """Emits the text before the next of these marks, and returns that mark."""
@@ -134,5 +156,29 @@ class _Quoted(ArgumentReader):
             keyed = mark in "{," and inside[-1] == "{"
 
 
+class _Python(ArgumentReader):
+    """Keyword arguments, with values spelled as in Python or as in JSON. The opening ( has already been read."""
+
+    def _read(self) -> Generator[None, None, None]:
+        self._json, depth, keyed = "{", 1, True
+        while depth:
+            word, mark = yield from self._whole(*"'\"", *("=)" if keyed else ",:{}[])"))
+            word = word.lstrip(" ")
+            self._json += to_json(word) if keyed and word else PYTHONS.get(word, word)
+            if mark in "'\"":
+                yield from self._literal(mark)
+                continue
+            self._json += {"=": ": ", ":": ": ", ",": ", ", ")": "}"}.get(mark, mark)
+            depth += (mark in "{[") - (mark in "}])")
+            keyed = mark == "," and depth == 1
+
+    def _literal(self, quote: str) -> Generator[None, None, None]:
+        self._json += '"'
+        while (yield from self._until(quote, "\\", escaped=True)) != quote:
+            escaped = yield from self._character()
+            self._json += escaped if escaped == "'" else "\\" + escaped
+        self._json += '"'
+
+
 def reader_for(syntax: Syntax, schema: Schema) -> ArgumentReader:
-    return {"json": ArgumentReader, "tagged": _Tagged, "quoted": _Quoted}[syntax](schema)
+    return {"json": ArgumentReader, "tagged": _Tagged, "quoted": _Quoted, "python": _Python}[syntax](schema)

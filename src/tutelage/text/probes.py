@@ -80,6 +80,8 @@ def find_tools(template: Template, ends: re.Pattern[str], added: Collection[str]
     offer = template.probe(QUESTION, tools=_TOOLS, ask=True)
     if _NAME in offer and '<tool_call>\n{"name"' in offer:
         return ToolUse(json_calls("<tool_call>\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>"), "variable")
+    if _NAME in offer and "<|tool_call_start|>" in added:
+        return ToolUse(CallFormat("<|tool_call_start|>[", "(", ", ", "]<|tool_call_end|>", "python"), "variable")
     if "<|tool_call|>" in added:
         listed = json_calls("<|tool_call|>[", ", ", "]" + "<|/tool_call|>" * ("<|/tool_call|>" in added))
         if _NAME in offer:

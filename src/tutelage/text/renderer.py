@@ -94,8 +94,8 @@ class Renderer:
         use = self.tool_use
         if self.by_turns:
             messages = [separated(message, self.thought_format or THINK_TAGS) for message in messages]
-            if any("reasoning_content" in message for message in messages) and not self.thinks(messages):
-                messages = [with_thought(message, None) for message in messages]
+        if any("reasoning_content" in message for message in messages) and not self.thinks(messages):
+            messages = [with_thought(message, None) for message in messages]
         if tools or any(message["role"] == "tool" or "tool_calls" in message for message in messages):
             if use.offered:
                 messages = with_short_ids(messages)

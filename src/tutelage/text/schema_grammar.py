@@ -12,7 +12,7 @@ from itertools import batched
 from typing import Any
 
 from tutelage.errors import SchemaError
-from tutelage.text.arguments import KEY_CLOSES, KEY_OPENS, PYTHONS, QUOTE, TAGS_END, VALUE_CLOSES, Syntax
+from tutelage.text.arguments import KEY_CLOSES, KEY_OPENS, PYTHONS, QUOTE, TAGS_END, VALUE_CLOSES, Syntax, keyword
 from tutelage.text.messages import to_json
 from tutelage.text.schemas import Members, Schema, Schemas, is_text, pointer
 
@@ -23,8 +23,10 @@ _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separato
 ANY_BYTES = r"(~/[^\s\S]/)"
 _BARE_KEY = "/[A-Za-z0-9_.-]+/"
 JSON_KEY = r'/"([^"\\\x00-\x1f\x7f]|\\["\\bfnrt])*"/'  # one spelling for each key, so that none can pose as another
+_PYTHON_KEY = r"/'[^'\\\x00-\x1f\x7f]*'/"
 _PARAMETER_BITS = 64  # the width of a Lark rule's parameter in llguidance
-_NUMERIC = "type", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"
+_NUMERIC = "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"
+_SCALAR = "type", *_NUMERIC, "minLength", "maxLength", "pattern", "format"
 
 _DAY = "(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31"
 _TIME = r"([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
@@ -49,7 +51,9 @@ def json_rule(schema: Schema, lenient: bool) -> str:
 
 def schema_rules(name: str, syntax: Syntax, schema: Schema, lenient: bool) -> dict[str, str]:
     """The rule `name`, and those that it refers to. The schema's `json_rule` must be known to compile."""
-    compiler = {"json": _Json, "tagged": _Tagged, "quoted": _Quoted}[syntax](name, schema, lenient, {})
+    compiler = {"json": _Json, "tagged": _Tagged, "quoted": _Quoted, "python": _Python}[syntax](
+        name, schema, lenient, {}
+    )
     try:
         return {name: compiler.root()} | compiler.rules
     except RecursionError:
@@ -100,8 +104,8 @@ class _Compiler:
         A rule's parameter has one bit for each listed key, which is set once that key is written. If there are more
         keys than bits, they are split into groups that follow each other, with any order inside a group.
         """
-        for keyword in branch.keys() & {"patternProperties", "minProperties", "maxProperties"}:
-            self._schemas.give_up(keyword)
+        for unknown in branch.keys() & {"patternProperties", "minProperties", "maxProperties"}:
+            self._schemas.give_up(unknown)
         listed, required, others = Members.of(branch)
         keys = [key for key in listed if key in required or self._schemas.branches(listed[key])]
         extra = "" if others is False else f"{self._key(branch, None)} {self._value(others)}"
@@ -142,18 +146,26 @@ class _Compiler:
             text = self._rule(f"({self.comma * bool(at)} {self._value(item)} {text}){'?' * (at >= least)}")
         return text
 
-    def _text(self, branch: Schema, after: str) -> str:
-        """A string with no escapes. The first `after` ends it, so that may come only once the string is valid."""
-        least, most = int(branch.get("minLength", 0)), branch.get("maxLength")
+    def _scalar(self, branch: Schema) -> str:
+        """A number or a string, in JSON."""
+        return self._rule(json_rule({key: branch[key] for key in _SCALAR if key in branch}, self._lenient))
+
+    def _forms(self, branch: Schema) -> list[str]:
+        """The regexes that a string's pattern and format ask it to match."""
         forms = [_searched(branch["pattern"])] if "pattern" in branch else []
         if branch.get("format") in _FORMATS:
             forms.append(f"/{_FORMATS[branch['format']]}/")
         elif "format" in branch:
             self._schemas.give_up(f"the format {branch['format']}")
+        return forms
+
+    def _text(self, branch: Schema, after: str) -> str:
+        """A string with no escapes. The first `after` ends it, so that may come only once the string is valid."""
+        least, forms = int(branch.get("minLength", 0)), self._forms(branch)
         if forms or least:  # with only a minimum length, checking the first characters is enough, and far cheaper
             early = ANY_TEXT if forms else f"/(?s:.{{0,{least - 1}}})/"
             forms.append(f"~({early} {literal(after.rstrip())} {ANY_BYTES})")
-        length = f"/(?s:.{{{least},{'' if most is None else int(most)}}})/"
+        length = f"/(?s:.{_length(branch)})/"
         lexeme = self._rule(f"({' & '.join([length, *forms])}) {literal(after)}", lexeme=True)
         self.rules[f"{lexeme.lower()}[lazy]"] = lexeme
         return lexeme.lower()
@@ -238,7 +250,70 @@ class _Quoted(_Compiler):
                 return f'"{{" {self._object(branch)}'
             case {"type": "array"}:
                 return f'"[" {self._items(branch)} "]"'
-        return self._rule(json_rule({key: branch[key] for key in _NUMERIC if key in branch}, self._lenient))
+        return self._scalar(branch)
+
+
+class _Literal(_Compiler):
+    """A value as Python or JSON spells it. Templates write both, and models mix them."""
+
+    comma = "/, ?/"
+
+    def _key(self, branch: Schema, key: str | None) -> str:
+        if key is not None:
+            return f"{_either_quote(key)} /: ?/"
+        double, single = self._unlisted_key(branch, JSON_KEY, to_json), self._unlisted_key(branch, _PYTHON_KEY, _single)
+        return f"({double} | {single}) /: ?/"
+
+    def _branch(self, branch: Schema) -> str:
+        if words := _keywords(branch):
+            return _either(list(map(literal, words)))
+        match branch:
+            case {"const": value}:
+                return _either_quote(value) if isinstance(value, str) else literal(to_json(value))
+            case {"type": "string"}:
+                forms = self._forms(branch)  # they apply to the text itself, so they leave no room for escapes
+                character = r"[^'\\]" if forms else r"""([^'\\]|\\['"\\nrt])"""
+                inside = " & ".join([f"/{character}{_length(branch)}/", *forms])
+                single = self._rule(f"/'/ ({inside}) /'/", lexeme=True)
+                return f"({single} | {self._scalar(branch)})"
+            case {"type": "object"}:
+                return f'"{{" {self._object(branch)}'
+            case {"type": "array"}:
+                return f'"[" {self._items(branch)} "]"'
+        return self._scalar(branch)
+
+
+class _Python(_Compiler):
+    """Keyword arguments."""
+
+    comma, end = "/, ?/", '")"'
+
+    def __init__(self, name: str, schema: Schema, lenient: bool, rules: dict[str, str]) -> None:
+        super().__init__(name, schema, lenient, rules)
+        self._literal = _Literal(name, schema, lenient, rules)
+
+    def _key(self, branch: Schema, key: str | None) -> str:
+        if key is not None:
+            return literal(keyword(key))
+        return self._rule(f'{self._unlisted_key(branch, _BARE_KEY)} "="', lexeme=True)
+
+    def _branch(self, branch: Schema) -> str:
+        return self._literal._branch(branch)
+
+
+def _single(text: str) -> str:
+    """A Python string in single quotes."""
+    return "'" + text.translate({ord("\\"): "\\\\", ord("'"): "\\'", ord("\n"): "\\n", ord("\r"): "\\r"}) + "'"
+
+
+def _either_quote(text: str) -> str:
+    return _either([literal(_single(text)), literal(to_json(text))])
+
+
+def _length(branch: Schema) -> str:
+    """A string's bounds, as a regex's count of repeats."""
+    most = branch.get("maxLength")
+    return f"{{{int(branch.get('minLength', 0))},{'' if most is None else int(most)}}}"
 
 
 def _either(options: list[str]) -> str:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
+from tutelage.text.arguments import as_keywords
 from tutelage.text.calls import CallFormat
 from tutelage.text.messages import Message, Tool, to_json, without
 
@@ -92,9 +93,9 @@ def one_call_per_turn(messages: list[Message]) -> list[Message]:
 
 
 def with_calls_as_text(form: CallFormat, message: Message) -> Message:
+    spell = as_keywords if form.syntax == "python" else to_json
     calls = [
-        (to_json(c["function"]["name"])[1:-1], to_json(c["function"]["arguments"]))
-        for c in message.get("tool_calls", [])
+        (to_json(c["function"]["name"])[1:-1], spell(c["function"]["arguments"])) for c in message.get("tool_calls", [])
     ]
     content = "\n".join(filter(None, [message["content"], form.written(calls) if calls else ""]))
     return without(message, "tool_calls") | {"content": content}

@@ -21,7 +21,8 @@ _CALL = {"type": "function", "function": {"name": _NAME, "arguments": {"a": _NAM
 
 def go_template(encoder: ChatEncoder) -> str:
     """It has tools, unless ours writes them in a way that these probes cannot follow."""
-    if encoder.call_format.syntax != "quoted":  # Ollama has its own code for Gemma 4's prompts
+    # Ollama has its own code for Gemma 4's prompts, and a template cannot make it read calls in Python's syntax.
+    if encoder.call_format.syntax in ("json", "tagged"):
         with suppress(UserError, ValueError):
             return _with_tools(encoder)
     return joined(_opening(encoder, None), _turns(encoder, {}))
