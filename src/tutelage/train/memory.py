@@ -161,10 +161,10 @@ def _activation_bytes(layer: LayerConfig, hidden_size: int, size: int, options: 
     mixer, mlp = layer.mixer, layer.mlp
     if isinstance(mixer, GatedDeltaNetConfig):  # it saves about as much as attention of this size
         queries = keys = 2 * mixer.heads * (mixer.key_dim + mixer.value_dim)
-    elif isinstance(mixer, Mamba2Config):
+    elif isinstance(mixer, Mamba2Config):  # each head has a row of decays as long as a chunk, up to 64
         queries = keys = mixer.heads * (2 * mixer.head_dim + 64)
     elif isinstance(mixer, RecurrentConfig):  # a convolution alone
-        queries, keys = mixer.conv_channels, mixer.conv_channels
+        queries = keys = mixer.conv_channels
     elif isinstance(mixer, MLAConfig):
         queries = keys = mixer.heads * max(mixer.key_dim + mixer.rope.dim, mixer.value_dim)
     else:
