@@ -5,7 +5,6 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -15,7 +14,7 @@ from public_data import read
 
 import tutelage
 from tutelage.backends.kernels import matmul
-from tutelage.engine.generate import generate
+from tutelage.engine.engine import Request
 from tutelage.train.run import Run
 from tutelage.train.trainable_model import TrainableModel
 
@@ -46,7 +45,7 @@ def main(stage: str, rows: str, model: str, settings: dict) -> None:
         tempfile.TemporaryDirectory() as scratch,
         patch.object(TrainableModel, "trainable", loaded),
         patch.object(Run, "record", stepped),
-        patch("tutelage.rl.rollouts.generate", partial(generate, ignore_eos=True)),  # no answer ends early
+        patch("tutelage.rl.play.Request", lambda *fields: Request(*fields[:3])),  # no stop ids, so none ends early
         patch("tutelage.methods.mixture.APP_PROMPTS", [None]),  # so that the tokens are the rows' own, as TRL's are
         patch("tutelage.methods.sft.REPLAY", 0),  # likewise
         suppress(KeyboardInterrupt),

@@ -27,6 +27,7 @@ from tutelage.options import (
     PushOptions,
     QuantizeOptions,
     ServeOptions,
+    ToolOptions,
     WorkspaceOptions,
 )
 
@@ -67,6 +68,7 @@ __all__ = [
     "run",
     "serve",
     "sft",
+    "tool_schemas",
 ]
 
 Data = str | Path | Sequence[str | Path]  # one file or several
@@ -165,6 +167,13 @@ def load_reward(model: str | Path, device: Device = "auto") -> RewardModel:
     from tutelage.rl.reward_model import RewardModel
 
     return RewardModel.load(model, device)
+
+
+def tool_schemas(tools: Any) -> list[dict[str, Any]]:
+    """What a model is shown of `tools`, in OpenAI's shape: for the rows of `sft`, or a request to the server."""
+    from tutelage.rl.toolbox import Toolbox
+
+    return Toolbox(ToolOptions(tools=tools)).schemas
 
 
 def serve(model: str | Path | Sequence[str | Path] = (), **options: Any) -> None:

@@ -6,12 +6,13 @@ from tiny import chat
 from tutelage.data.rows import Row
 from tutelage.errors import UserError
 from tutelage.rl import math_worker
+from tutelage.rl.episodes import Episode
 from tutelage.rl.rewards import Rewards
 
 
 def paid(specs, answer, expected="7", **record):
     row = Row("a.csv:4", chat("Q"), None, None, record, expected=expected)
-    return Rewards(specs if isinstance(specs, list) else [specs], [row])([row], [answer], continued=False)[0]
+    return Rewards(specs if isinstance(specs, list) else [specs], [row]).checked([row], [Episode([], 0, answer)])[0]
 
 
 @pytest.mark.parametrize("check", ["exact", "number"])

@@ -28,6 +28,7 @@ from tutelage.options import (
     PushOptions,
     QuantizeOptions,
     ServeOptions,
+    ToolOptions,
     WorkspaceOptions,
 )
 
@@ -237,6 +238,7 @@ def chat(
     temperature: float = 0.0,
     max_tokens: int | None = None,
     seed: int | None = None,
+    tool_options: Annotated[ToolOptions, FLAGS] = ToolOptions(),
     options: Annotated[LoadOptions, FLAGS] = LoadOptions(),
 ) -> None:
     """Talk to a model in the terminal.
@@ -252,7 +254,8 @@ def chat(
     _preload("tutelage.engine.llm")
     from tutelage.cli.terminal import converse
 
-    converse(tutelage.load(model, **asdict(options)), prompt, system, max_tokens, temperature=temperature, seed=seed)
+    llm = tutelage.load(model, **asdict(options))
+    converse(llm, prompt, system, max_tokens, tool_options, temperature=temperature, seed=seed)
 
 
 @app.command(sort_key=9)

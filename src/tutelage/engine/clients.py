@@ -122,12 +122,17 @@ class EndpointClient:
     def answer(self, rows: Sequence[Row], max_tokens: int, temperature: float, seeds: Seeds) -> Iterator[Answer]:
         pool = ThreadPoolExecutor(CONCURRENT_REQUESTS)
         try:
-            yield from pool.map(lambda row, seed: self._ask(row, max_tokens, temperature, seed), rows, seeds)
+            yield from pool.map(lambda row, seed: self.ask(row, max_tokens, temperature, seed), rows, seeds)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _ask(self, row: Row, max_tokens: int, temperature: float, seed: int) -> Answer:
-        """Endpoints differ in the fields that they take, and say so in a 400. Ask again without what one names."""
+    def ask(
+        self, row: Row, max_tokens: int, temperature: float, seed: int, spend: Callable[[int], object] = lambda _: None
+    ) -> Answer:
+        """One answer. `spend` is given the tokens that the endpoint reports for each request.
+
+        Endpoints differ in the fields that they take, and say so in a 400. It asks again without what one names.
+        """
         body = {"model": self.name, "messages": _messages(row)} | ({"tools": row.tools} if row.tools else {})
         while True:
             room = self._reasoning_room
@@ -150,6 +155,7 @@ class EndpointClient:
             # OpenAI answers with this error when reasoning alone uses up the limit.
             exhausted = "output limit was reached" in complaint
             answer, reasoned = (Answer("", "length"), True) if exhausted else _read(response, _answer_in)
+            spend(0 if exhausted else _read(response, _tokens_in))
             if room or not (answer.ending == "length" and reasoned and not answer.thought):
                 return answer
             self._reasoning_room = THOUGHT_TOKENS
@@ -187,6 +193,11 @@ def _read(response: Any, parse: Callable[[Any], Any]) -> Any:
 
 def _model_names(listing: Any) -> list[str]:
     return [model["id"] for model in listing["data"]]
+
+
+def _tokens_in(completion: Any) -> int:
+    usage = completion.get("usage") or {}
+    return sum(value for key in ("prompt_tokens", "completion_tokens") if isinstance(value := usage.get(key), int))
 
 
 def _answer_in(completion: Any) -> tuple[Answer, bool]:

@@ -118,7 +118,8 @@ class Engine:
                 f"answer needs {max_tokens:,}. Shorten the prompt or lower the limit on the answer."
             )
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request, *, urgent: bool = False) -> None:
+        """An `urgent` request starts before those that are already waiting."""
         prompt = request.prompt
         # The kernels check no bounds.
         self.check_fits(len(prompt), request.max_tokens, scored=bool(request.score_from))
@@ -127,7 +128,7 @@ class Engine:
         tokens = list(prompt) if request.sampler else prompt[:-1]
         sequence = self.scheduler.truncate(Sequence(tokens, (request.score_from or len(prompt)) - 1, request.adapter))
         self._sequences[request], self._requests[sequence] = sequence, request
-        self.scheduler.waiting.append(sequence)
+        self.scheduler.waiting.insert(0 if urgent else len(self.scheduler.waiting), sequence)
 
     def abort(self, request: Request) -> None:
         """Free a request's slot and pages. It does no harm to abort one that has finished."""

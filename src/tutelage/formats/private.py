@@ -14,6 +14,7 @@ TEXT_METRICS = "sample", "samples"  # the keys of a step's metrics that quote ro
 _N = "[0-9]" * 5
 # What a run computes once from its rows, and reads again on resuming.
 TEACHER_CACHE = ["teacher/answers.jsonl", f"teacher/hidden-{_N}.safetensors"]
+JUDGE_CACHE = "judgements.jsonl"
 CORPUS_CACHE = [
     *(f"corpus/{split}{ending}" for split in ("train", "held") for ending in (".json", f"-{_N}.npy")),
     *(f"corpus/start/{name}.json" for name in ("config", "generation_config", "tokenizer", "tokenizer_config")),
@@ -54,7 +55,7 @@ def cache_owner(private: Path) -> str | None:
 def claim_cache(private: Path, run_id: str) -> None:
     """Delete any other run's cache."""
     if cache_owner(private) != run_id:
-        remove_all(private, [CACHE_OWNER, STEP_SAMPLES, *TEACHER_CACHE, *CORPUS_CACHE])
+        remove_all(private, [CACHE_OWNER, STEP_SAMPLES, JUDGE_CACHE, *TEACHER_CACHE, *CORPUS_CACHE])
         write_json(private / CACHE_OWNER, {"format_version": FORMAT_VERSION, "run_id": run_id})
 
 

@@ -15,6 +15,7 @@ from tutelage.rl.loop import Method
 from tutelage.rl.losses import standardised
 from tutelage.rl.policy import Minibatch, Policy
 from tutelage.rl.rewards import Rewards
+from tutelage.rl.toolbox import Toolbox
 
 
 @on_ranks
@@ -22,9 +23,9 @@ def grpo(data: Data, options: GrpoOptions, reporter: Reporter) -> Result:
     return learn_online(Job(GRPO, data, options, reporter), begin)
 
 
-def begin(job: Job[GrpoOptions], rewards: Rewards) -> Method:
+def begin(job: Job[GrpoOptions], rewards: Rewards, toolbox: Toolbox | None) -> Method:
     options = job.options
-    policy = Policy(job.model, rewards, options, kl_in_loss=options.kl)
+    policy = Policy(job.model, rewards, toolbox, options, kl_in_loss=options.kl)
 
     def learn(minibatches: list[Minibatch]) -> dict[str, Any]:
         useful: list[Minibatch] = []

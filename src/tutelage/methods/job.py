@@ -43,7 +43,8 @@ from tutelage.train.trainable_model import TrainableModel
 
 Weights = dict[str, Tensor]
 
-_EVAL_OPTIONS = "system", "thinking", "max_length", "device", "seed", "reward", "max_tokens", "temperature"
+_EVAL_OPTIONS = ["system", "thinking", "max_length", "device", "seed", "reward", "max_tokens", "temperature"]
+_EVAL_OPTIONS += ["tools", "max_turns", "tool_timeout", "rubric", "judge_model"]
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ from tutelage.rl.loop import Method
 from tutelage.rl.losses import gae, standardised, value_loss
 from tutelage.rl.policy import Minibatch, Policy, add_column, flattened
 from tutelage.rl.rewards import Rewards
+from tutelage.rl.toolbox import Toolbox
 from tutelage.train.trainer import Trainer
 
 KL_GAIN = 0.15  # the most that beta rises in a step; it falls by at most a fifth of that, as KL is slow to come down
@@ -36,18 +37,18 @@ def ppo(data: Data, options: PpoOptions, reporter: Reporter) -> Result:
     return learn_online(Job(PPO, data, options, reporter), begin, full_critic=options.full or options.full_critic)
 
 
-def begin(job: Job[PpoOptions], rewards: Rewards) -> Method:
-    learner = Ppo(job, rewards)
+def begin(job: Job[PpoOptions], rewards: Rewards, toolbox: Toolbox | None) -> Method:
+    learner = Ppo(job, rewards, toolbox)
     return Method(learner.policy, learner.learn, wants_reference=True, whole=learner)
 
 
 class Ppo:
-    def __init__(self, job: Job[PpoOptions], rewards: Rewards) -> None:
+    def __init__(self, job: Job[PpoOptions], rewards: Rewards, toolbox: Toolbox | None) -> None:
         options = job.options
         assert options.steps and options.lr
         self.options, self.beta = options, options.kl
         self._old_values: dict[int, Sequence[float]] = {}  # of each example, fixed over a step's updates
-        self.policy = Policy(job.model, rewards, options)
+        self.policy = Policy(job.model, rewards, toolbox, options)
         model, self._shift = _critic(job, self.policy)
         lr = options.lr / (10 if options.full_critic and not options.full else 1)
         self.critic = Trainer(job.model.placed(model), self._value_loss, steps=options.steps, lr=lr, seed=options.seed)
@@ -55,6 +56,9 @@ class Ppo:
     def learn(self, minibatches: list[Minibatch]) -> dict[str, Any]:
         """With one update a step, neither old log-probabilities nor old values need a pass of their own."""
         options, rollouts = self.options, flattened(minibatches)
+        if not rollouts:  # the judge failed on every group
+            self.critic.update()
+            return self.policy.update([])
         for rollout in rollouts:
             columns = rollout.example.columns
             logprobs = columns["old" if options.reuses_answers else "engine"]

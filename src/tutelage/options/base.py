@@ -19,14 +19,14 @@ Thinking = Literal["on", "off"]
 _COUNTS = {
     0: "seed eval_rows patience shots port max_queue recent_mb store_mb",
     1: "epochs steps batch_size micro_batch max_rows max_tokens lora_rank save_every keep cache_mb group_size "
-    "ppo_epochs minibatches depth student_layers dp tp pp upload_mb",
+    "ppo_epochs minibatches depth student_layers dp tp pp upload_mb max_turns",
     2: "max_length",
     64: "window",
     256: "calibration_tokens",
     300: "vocab_size",
 }
 _NUMBERS: dict[str, tuple[str, Callable[[float], bool]]] = {
-    "lr beta temperature clip memory": ("above 0", lambda value: 0 < value < math.inf),
+    "lr beta temperature clip memory tool_timeout": ("above 0", lambda value: 0 < value < math.inf),
     "kl max_kl target_kl unfinished_penalty replay": ("0 or more", lambda value: 0 <= value < math.inf),
     "gae_lambda max_same hard_weight recombine": ("from 0 to 1", lambda value: 0 <= value <= 1),
     "dropout": ("at least 0 and under 1", lambda value: 0 <= value < 1),
@@ -137,10 +137,24 @@ class WorkspaceOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RolloutOptions(Options):
+class ToolOptions(Options):
+    tools: Sequence[str] = ()
+    """A Python file of typed functions, or of a class, that the model may call; or file.py:name. Repeat to add."""
+    max_turns: int = 8
+    """The most turns that the model takes with --tools, its answer included."""
+    tool_timeout: float = 30.0
+    """The seconds after which a tool's call counts as failed."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RolloutOptions(ToolOptions):
     reward: Sequence[str] = ()
     """A reward model, file.py:function, exact, number, json or regex:PATTERN. Repeat to add; 0.5*json weighs one."""
+    rubric: str | None = None
+    """What makes an answer good. With it, a --reward may be a judge: a chat model, or an endpoint's address."""
+    judge_model: str | None = None
+    """The judge's name at its endpoint, if that has several."""
     max_tokens: int | None = None
-    """The most tokens in an answer. Default: 128, more for a model that thinks, or 32 for plain text."""
+    """The most tokens in an answer, or in each turn. Default: 128, more for a model that thinks, or 32 for plain text."""
     temperature: float = 1.0
     """The temperature at which answers are sampled."""

@@ -16,6 +16,7 @@ from tutelage.options.base import (
     ReadOptions,
     RolloutOptions,
     Thinking,
+    ToolOptions,
     WorkspaceOptions,
     flag,
 )
@@ -74,8 +75,6 @@ class EvalOptions(RolloutOptions, DataOptions, LoadOptions):
     """What to measure. auto goes by the columns; answers compares the model's answers with the rows'."""
     judge: str | None = None
     """A model, or the address of an OpenAI-compatible endpoint, that compares the two models' answers."""
-    judge_model: str | None = None
-    """The judge's name at its endpoint, if that has several."""
     shots: int = 0
     """Give the --against model this many examples in its prompt, to see whether tuning beat prompting."""
     shots_from: str | Path | None = None
@@ -95,15 +94,18 @@ class EvalOptions(RolloutOptions, DataOptions, LoadOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in "judge", "shots":
+        for name in "judge", "rubric", "shots":
             if getattr(self, name) and not self.against:
                 raise UserError(f"{flag(name)} compares two models. Name the other with --against.")
         self._one_of("judge", "reward", "teacher")
         self._one_of("shots", "teacher")
+        for name in "tools", "rubric":
+            if getattr(self, name) and not self.reward:
+                raise UserError(f"{flag(name)} needs a --reward that scores the answers.")
 
 
 @dataclass(frozen=True, kw_only=True)
-class AnswerOptions(ReadOptions, LoadOptions):
+class AnswerOptions(ToolOptions, ReadOptions, LoadOptions):
     out: str | Path
     """The file to write: .jsonl, .csv or .xlsx."""
     system: str | None = None

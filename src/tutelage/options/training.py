@@ -236,6 +236,8 @@ class RlOptions(RolloutOptions, TrainOptions):
             raise UserError(
                 "--reward is needed: a reward model, file.py:function, exact, number, json or regex:PATTERN."
             )
+        if self.rubric and self.group_size < 2:
+            raise UserError("A judge compares the answers to a prompt, so --rubric needs a --group-size of at least 2.")
         if self.dropout:
             raise UserError("--dropout would make the trained model differ from the one that answers. Leave it out.")
 

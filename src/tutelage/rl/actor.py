@@ -10,16 +10,20 @@ from tutelage.models.linear import DenseLinear
 from tutelage.models.quant.rounding import ServingCopy, quantize_linear, quantize_vocabulary
 from tutelage.models.transformer import Transformer
 from tutelage.options import TrainOptions
-from tutelage.rl.rollouts import Prompt, Rollout, roll_out
+from tutelage.rl.rollouts import Prompt, Rollout, own_slice, roll_out
+from tutelage.rl.toolbox import Toolbox
 from tutelage.text.chat import ChatEncoder
 from tutelage.train.memory import rollout_cache_bytes
 
 
 class Actor:
-    def __init__(self, placement: Placement, options: TrainOptions, *, int8: bool) -> None:
+    def __init__(
+        self, placement: Placement, options: TrainOptions, *, int8: bool, toolbox: Toolbox | None = None
+    ) -> None:
         self._model, self._int8, self._placement = placement.model, int8, placement
         self._copy = ServingCopy(placement.model) if int8 and not placement.is_sharded else None
         self._step, self._cache_bytes = 0, rollout_cache_bytes(options)
+        self._toolbox, self._max_length = toolbox, options.max_length if toolbox else None
         self._engine: Engine | None = None
 
     def at(self, step: int) -> Transformer:
@@ -46,9 +50,11 @@ class Actor:
     def answer(
         self, step: int, encoder: ChatEncoder, prompts: Sequence[Prompt], limit: int, sampling: SamplingParams
     ) -> list[Rollout]:
-        """Each replica takes a slice of the prompts."""
-        replica, replicas = self._placement.replica, self._placement.replicas
-        start, stop = (len(prompts) * edge // replicas for edge in (replica, replica + 1))
-        own = roll_out(self._engine_at(step), encoder, prompts[start:stop], limit, sampling, start)
-        rollouts = [rollout for part in self._placement.collect(own) for rollout in part]
-        return [replace(rollout, row=row) for rollout, (row, _) in zip(rollouts, prompts, strict=True)]
+        """Each replica takes a slice of the prompts. An episode's state stays on the replica that played it."""
+        engine, share = self._engine_at(step), own_slice(self._placement, len(prompts))
+        own = roll_out(engine, encoder, prompts[share], limit, sampling, share.start, self._toolbox, self._max_length)
+        sent = [(rollout.example, replace(rollout.episode, state=None)) for rollout in own]
+        played = [each for part in self._placement.collect(sent) for each in part]
+        rollouts = [Rollout(row, *each) for each, (row, _) in zip(played, prompts, strict=True)]
+        rollouts[share] = own
+        return rollouts

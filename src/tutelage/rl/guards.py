@@ -22,7 +22,8 @@ def strayed(kl: float | None, max_kl: float) -> str | None:
 
 
 def collapsed(rollouts: list[Rollout], rewards: Rewards, max_same: float, reporter: Reporter) -> str | None:
-    said = [rollout.text.strip() or rollout.thought for rollout in rollouts]  # a thought may have been cut off
+    episodes = (rollout.episode for rollout in rollouts)
+    said = [episode.transcript.strip() or episode.thought for episode in episodes]  # a thought may have been cut off
     [(answer, times)] = Counter(said).most_common(1)
     alike = [rollout for rollout, text in zip(rollouts, said, strict=True) if text == answer]
     prompts = len({prompt_key(rollout.row) for rollout in alike})
@@ -46,8 +47,4 @@ def _is_label(answer: str, rollouts: list[Rollout], rewards: Rewards) -> bool:
     if not 0 < len(words) == len(set(words)) <= LABEL_WORDS:
         return False
     nonsense = " ".join("z" * len(word) for word in words)
-    return any(
-        weight * check(answer, rollout.row) > weight * check(nonsense, rollout.row)
-        for weight, check in rewards.checks
-        for rollout in rollouts
-    )
+    return rewards.prefers(answer, nonsense, [rollout.row for rollout in rollouts])

@@ -19,6 +19,7 @@ from tutelage.rl.actor import Actor
 from tutelage.rl.losses import kl_penalty, policy_loss
 from tutelage.rl.rewards import Rewards
 from tutelage.rl.rollouts import Prompt, Rollout, score
+from tutelage.rl.toolbox import Toolbox
 from tutelage.train.logprobs import target_logprobs
 from tutelage.train.trainable_model import TrainableModel
 from tutelage.train.trainer import Trainer, measure
@@ -32,7 +33,14 @@ GROUP_TOKENS = 768  # of answers that share one computation of their prompt: mor
 class Policy:
     """`reference` is the starting model. Under LoRA the two share their weights, as do reward models made from it."""
 
-    def __init__(self, model: TrainableModel, rewards: Rewards, options: RlOptions, kl_in_loss: float = 0.0) -> None:
+    def __init__(
+        self,
+        model: TrainableModel,
+        rewards: Rewards,
+        toolbox: Toolbox | None,
+        options: RlOptions,
+        kl_in_loss: float = 0.0,
+    ) -> None:
         assert options.steps and options.lr
         self.options, self.encoder, self.rewards, self._kl_in_loss = options, model.encoder, rewards, kl_in_loss
         base = model.base()
@@ -43,16 +51,16 @@ class Policy:
             scorer.placement = model.placed(scorer.model)
         self.trainer = Trainer(self.model, self._loss, steps=options.steps, lr=options.lr, seed=options.seed)
         self._logprobs = partial(target_logprobs, temperature=options.temperature)
-        self._actor = Actor(self.model, options, int8=options.rollouts == "int8")
+        self._actor = Actor(self.model, options, int8=options.rollouts == "int8", toolbox=toolbox)
         self._sums: Counter[str] = Counter()
 
     def answer(self, prompts: Sequence[Prompt], seed: int) -> list[Rollout]:
-        """Sample and score. A reward function need not repeat itself, so all ranks take the leader's scores."""
+        """Play an episode for each prompt, and score it by every reward but the judge."""
         options = self.options
         assert options.max_tokens
         sampling = SamplingParams(options.temperature, seed=hash((options.seed, seed)))
         rollouts = self._actor.answer(self.trainer.step, self.encoder, prompts, options.max_tokens, sampling)
-        return score(rollouts, self.rewards, self.encoder, lambda own: self.trainer.placement.collect(own)[0])
+        return score(rollouts, self.rewards, self.encoder, self.trainer.placement)
 
     def final_reward(self, rollout: Rollout) -> float:
         return rollout.reward - (0 if rollout.finished else self.options.unfinished_penalty or 0)
@@ -102,7 +110,8 @@ def items(minibatch: Minibatch) -> list[Item]:
     """A group stays in one batch, so that its prompt is computed once."""
     found: list[Item] = []
     for group in minibatch:
-        size = max(1, GROUP_TOKENS * len(group) // sum(len(rollout.example.targets) for rollout in group))
+        after_prompt = sum(len(rollout.example.tokens) - rollout.example.targets[0] for rollout in group)
+        size = max(1, GROUP_TOKENS * len(group) // after_prompt)
         found += [tuple(r.example for r in group[start : start + size]) for start in range(0, len(group), size)]
     return found
 

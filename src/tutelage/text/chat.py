@@ -139,6 +139,17 @@ class ChatEncoder:
         text, _, rest = self._renderer.render(*self._renderer.prepare([*earlier, tagged], tools)).rpartition(PROBE)
         return text if rest.startswith(" ") else text.rstrip(None if last["content"].strip() else " ")
 
+    def after_calls(
+        self, messages: list[Message], results: list[Message], tools: list[Tool] | None, end: int
+    ) -> list[int]:
+        """The ids that give the results of a turn's calls, and ask for the next turn.
+
+        That turn is the last of `messages`. The model ended it with the token `end`; if the template would have
+        another there, the ids start with that.
+        """
+        tokens = self.tokenizer.ids(self._renderer.after_calls(messages, results, tools))
+        return tokens[tokens[0] == end :]
+
     def examples(
         self, messages: list[Message], tools: list[Tool] | None = None, *, skips: bool = True, limit: float = math.inf
     ) -> list[Example]:

@@ -223,6 +223,19 @@ class Renderer:
             thought = lead[len(prompt) :] if lead.startswith(prompt) else form.closing * form.is_opened(prompt)
         return Turn(prompt, thought, words + text[start : self._end(text, start)])
 
+    def after_calls(self, messages: list[Message], results: list[Message], tools: list[Tool] | None) -> str:
+        """What a prompt has from the end token of the last of `messages`, through `results`, up to the next turn.
+
+        Unlike the other methods, it takes unprepared messages. The place is found by a tag in the first result, so
+        it does not matter how the template writes, or rewrites, the turns before it.
+        """
+        tagged = [results[0] | {"content": _TAG + results[0]["content"]}, *results[1:]]
+        text = self.render(*self.prepare([*messages, *tagged], tools, ask=True), ask=True)
+        before, tag, after = text.partition(_TAG)
+        if not (tag and (ends := list(self._ends.finditer(before)))):
+            raise UserError("The model's chat template has no place for a tool's result after a call.")
+        return before[ends[-1].start() :] + after
+
     def _end(self, text: str, start: int) -> int:
         if end := self._ends.search(text, start):
             return end.end()

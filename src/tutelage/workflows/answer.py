@@ -19,6 +19,8 @@ from tutelage.formats.files import atomic_write, check_free, locked
 from tutelage.methods.journal import answer_all
 from tutelage.methods.stages import Data
 from tutelage.options import AnswerOptions
+from tutelage.rl.agent import AgentClient
+from tutelage.rl.toolbox import Toolbox
 
 ANSWER_TOKENS = 512
 DECIMALS = 4  # of a probability
@@ -63,12 +65,15 @@ def _answer_rows(
     model: str | Path, data: Data, options: AnswerOptions, reporter: Reporter, journal: Path
 ) -> list[tuple[Record, Answer]]:
     datasets = [announce(read([path], PROMPTS, reporter, **options.reading), reporter) for path in data] or [read([])]
+    toolbox = Toolbox.of(options, reporter)
     llm = LLM(model, options, reporter)
     llm.encoder = llm.encoder.with_system(options.system)
     rows = [row for dataset in datasets for row in dataset.rows]
     client = (_LabelClient if llm.classifier else LocalClient)(llm, reads_calls=True)
     identity: tuple[object, ...] = llm.source.identity(), llm.description, options.system
-    if llm.classifier:
+    if toolbox:
+        client, identity = AgentClient(llm, toolbox), (*identity, toolbox.schemas, toolbox.max_turns)
+    elif llm.classifier:
         identity += (llm.classifier.temperature,)
         if llm.classifier.temperature is None:
             reporter.say(f"{llm.name} was not calibrated on held-out rows, so its probabilities may be too confident.")

@@ -15,6 +15,7 @@ from tutelage.options import (
     TrainOptions,
 )
 from tutelage.rl.rewards import anchored
+from tutelage.rl.toolbox import anchored_tools
 from tutelage.train.run import check_tensorboard
 
 
@@ -94,6 +95,8 @@ class _Recipe:
             given["eval_data"] = self._beside(given["eval_data"])
         if "reward" in given:
             given["reward"] = [anchored(str(spec), self._model) for spec in _listed(given["reward"])]
+        if "tools" in given:
+            given["tools"] = [anchored_tools(str(spec), self._model) for spec in _listed(given["tools"])]
         self._made[name] = self._latest["reward" if stage.scalar else "model"] = str(given["out"])
         check_tensorboard(options := stage.options.of(given))
         return _Step(name, stage, data, options)

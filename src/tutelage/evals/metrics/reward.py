@@ -5,7 +5,11 @@ from tutelage.evals.results import Metric, Results, Score
 
 
 def _mean(name: str, title: str, form: str, priority: int = 0) -> Metric:
-    return Metric(name, title, form, ("reward",), lambda results: results.mean(lambda out: out.values[name]), priority)
+    def compute(results: Results) -> Score | None:
+        measured = all(name in output.values for output in results.new.values())
+        return results.mean(lambda output: output.values[name]) if measured else None
+
+    return Metric(name, title, form, ("reward",), compute, priority)
 
 
 def win_rate(results: Results) -> Score | None:
@@ -23,4 +27,6 @@ METRICS = [
     Metric("win_rate", "Win rate", ".1%", ("reward",), win_rate, note=_note),
     _mean("finished", "Finished", ".1%"),
     _mean("length", "Tokens", ".1f"),
+    _mean("turns", "Turns", ".1f"),
+    _mean("tool_errors", "Failed calls", ".2f"),
 ]
