@@ -4,7 +4,7 @@ import json
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from unittest.mock import patch
 
@@ -34,10 +34,17 @@ def main(stage: str, rows: str, model: str, settings: dict) -> None:
         before = time.perf_counter()
         record(*arguments, **keywords)
         times.append(before if by_step else time.perf_counter())  # the last checkpoint is no part of a step
-        if len(times) - 1 == RL_STEPS.get(stage):
+        if len(times) - 1 == rl_steps:
             raise KeyboardInterrupt
 
     by_step = settings.pop("by_step", stage in RL_STEPS)  # the time of one, after the first
+    rl_steps, rollouts = settings.pop("rl_steps", RL_STEPS.get(stage)), ExitStack()
+    if settings.pop("scripted_tools", False):
+        import scripted_episodes
+
+        settings |= scripted_episodes.for_tutelage(model, rollouts)
+    else:  # with no stop ids, no answer ends early
+        rollouts.enter_context(patch("tutelage.rl.play.Request", lambda *fields: Request(*fields[:3])))
     if stage in RL_STEPS:
         usual = {"reward": lambda completion, row: len(completion), "batch_size": len(read(Path(rows))), "steps": 100}
         settings = usual | {"max_tokens": ANSWER_TOKENS, "ppo_epochs": 1, "minibatches": 1, "max_kl": 0} | settings
@@ -45,7 +52,7 @@ def main(stage: str, rows: str, model: str, settings: dict) -> None:
         tempfile.TemporaryDirectory() as scratch,
         patch.object(TrainableModel, "trainable", loaded),
         patch.object(Run, "record", stepped),
-        patch("tutelage.rl.play.Request", lambda *fields: Request(*fields[:3])),  # no stop ids, so none ends early
+        rollouts,
         patch("tutelage.methods.mixture.APP_PROMPTS", [None]),  # so that the tokens are the rows' own, as TRL's are
         patch("tutelage.methods.sft.REPLAY", 0),  # likewise
         suppress(KeyboardInterrupt),

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import agents
 import distillation
 import families
 import kills
@@ -56,6 +57,7 @@ def _parts(data: Path, model: str, scratch: Path, precision: str) -> dict[str, C
         "savers": partial(memory.savers, data, scratch),
         "zero": partial(memory.zero, data),
         "grpo": partial(training.grpo, *timed),
+        "grpo-tools": partial(agents.step, scratch, model, precision),
         "ppo": partial(training.ppo, *timed),
         **{part: partial(beside_llama_cpp, part) for part in ("serving", "quality")},
         **{f"serving-{family}": partial(families.serve, model, scratch, family) for family in families.SHAPES},
@@ -70,6 +72,8 @@ def _parts(data: Path, model: str, scratch: Path, precision: str) -> dict[str, C
         "learn-sentiment": partial(learning.sentiment, data, scratch),
         "learn-rule": partial(learning.rule, data, model, scratch, "int8"),
         "learn-rule-exact": partial(learning.rule, data, model, scratch, "exact"),
+        "learn-agent": partial(agents.learn, scratch),
+        "learn-judge": partial(agents.judge, scratch, model),
         "learn-people": partial(learning.people, data, model, scratch),
         "people-signals": partial(preference_signals.measure, data),
         **{f"learn-{stage}": partial(learning.offline, data, model, scratch, stage) for stage in ("dpo", "kto")},

@@ -148,9 +148,13 @@ def preferences(data: Path, model: str, scratch: Path, precision: str, stage: st
 
 def grpo(data: Path, model: str, scratch: Path, precision: str) -> list[Comparison]:
     rows = _gsm8k_prompts(data, scratch, 2)
-    us = partial(ours, "grpo", rows, model, {"precision": precision})
-    them = _tuned_trl("grpo", rows, model, precision, {}, {})
-    return _compare("GRPO, 2 GSM8K prompts x 8 answers", model, (60, "steps/min"), us, them)
+    return grpo_step("GRPO, 2 GSM8K prompts x 8 answers", rows, model, precision, {})
+
+
+def grpo_step(work: str, rows: Path, model: str, precision: str, fixed: dict) -> list[Comparison]:
+    """Both sides get the settings in `fixed`."""
+    us = partial(ours, "grpo", rows, model, fixed | {"precision": precision})
+    return _compare(work, model, (60, "steps/min"), us, _tuned_trl("grpo", rows, model, precision, fixed, {}))
 
 
 def ppo(data: Path, model: str, scratch: Path, precision: str) -> list[Comparison]:

@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 import psutil
+import scripted_episodes
 import trl
 from common import ANSWER_TOKENS, GROUP
 from datasets import Dataset
@@ -29,7 +30,7 @@ def _lora(task: str = "CAUSAL_LM") -> LoraConfig:
 
 
 def _trainer(stage: str, rows: list[dict], name: str, dtype: str, steps: int, settings: dict) -> object:
-    full = settings.pop("full", False)
+    full, scripted = settings.pop("full", False), settings.pop("scripted_tools", False)
 
     def writer() -> object:
         """Weights that are trained stay in fp32 under bf16, as ours do: small updates would round away."""
@@ -59,9 +60,12 @@ def _trainer(stage: str, rows: list[dict], name: str, dtype: str, steps: int, se
     }
     if stage == "grpo":
         records = [{"prompt": row["messages"]} for row in rows]
-        parts["reward_funcs"] = lambda completions, **_: [float(len(turn["content"])) for [turn] in completions]
+        parts["reward_funcs"] = lambda completions, **_: [float(len(turns[-1]["content"])) for turns in completions]
         settings |= {"num_generations": GROUP, "max_completion_length": ANSWER_TOKENS, "max_steps": steps}
-        settings |= {"generation_kwargs": {"min_new_tokens": ANSWER_TOKENS}}
+        if scripted:
+            parts["tools"], settings["max_completion_length"] = scripted_episodes.TOOLS, 512  # with the results
+        else:
+            settings |= {"generation_kwargs": {"min_new_tokens": ANSWER_TOKENS}}
     elif stage == "pretrain":
         records = rows
     elif stage == "sft":
@@ -74,7 +78,10 @@ def _trainer(stage: str, rows: list[dict], name: str, dtype: str, steps: int, se
         ]
     title = {"reward": "Reward", "pretrain": "SFT"}.get(stage, stage.upper())
     config = getattr(trl, f"{title}Config")(**({} if stage == "grpo" else {"max_length": 2048}) | settings)
-    return getattr(trl, f"{title}Trainer")(args=config, train_dataset=Dataset.from_list(records), **parts)
+    trainer = getattr(trl, f"{title}Trainer")(args=config, train_dataset=Dataset.from_list(records), **parts)
+    if scripted:
+        scripted_episodes.for_trl(trainer, name)
+    return trainer
 
 
 def seconds(stage: str, rows: list[dict], model: str, settings: dict) -> float:

@@ -5,6 +5,7 @@ import json
 import runpy
 import shutil
 import threading
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -128,7 +129,7 @@ def test_the_trained_tokens_and_logprobs_are_the_engines_though_the_template_rew
         assert seen == [(request.prompt, turns[request]) for request in own] and len(seen) == 3
         expected = their_logits(oracle, example.tokens).log_softmax(-1)[targets - 1, tokens[targets]]
         assert example.columns["engine"] == pytest.approx(expected.tolist(), abs=1e-4)
-        for earlier, later in zip(own, own[1:], strict=False):  # all but a page that was not yet full
+        for earlier, later in pairwise(own):  # all but a page that was not yet full
             assert later.cached_tokens >= len(earlier.prompt) + len(turns[earlier]) - 16
     [metrics] = read_metrics(out)
     assert (metrics["turns"], metrics["tool_errors"], metrics["finished"]) == (3, 0, 1)
@@ -292,6 +293,7 @@ def strict(episode, row): ...
         ("def f(a): ...", "the parameter a of f needs a type"),
         ("def f(*a: int): ...", "the parameter a of f needs a type and a name"),
         ("import threading\ndef f(a: threading.Event): ...", "types that JSON can hold"),
+        ("def f(): yield 1", "f yields its result"),
         ("A = 1", "found no tool"),
         ("1 / 0", r"raised ZeroDivisionError .* at mine.py:1"),
         ("class A:\n def f(self): ...\nclass B:\n def g(self): ...", "several classes"),

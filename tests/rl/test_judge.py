@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import threading
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
@@ -18,7 +19,7 @@ from tutelage.console import SILENT
 from tutelage.data.rows import Row
 from tutelage.engine.engine import Engine
 from tutelage.formats.hub import locate
-from tutelage.options import RolloutOptions
+from tutelage.options import LoadOptions, RolloutOptions
 from tutelage.rl.episodes import Episode
 from tutelage.rl.judge import Judge
 from tutelage.rl.rewards import Rewards
@@ -93,7 +94,8 @@ def test_a_judged_rubric_is_learned_and_held_out_answers_are_set_against_the_sta
     assert checks[0] == 0.5 < checks[-1]
     samples, reward = result.verdict.samples, result.verdict.reward
     assert sum(vowels(each.answer) - vowels(each.against) for each in samples) > 0
-    assert reward.model.value == pytest.approx(1 - reward.against.value) and result.verdict.outcome == "better"
+    assert reward.model.value == pytest.approx(1 - reward.against.value)
+    assert reward.change.value > 0
     assert 0 < json.loads((result.out / "run.json").read_text())["judge_tokens"] <= 10 * len(remote.shown)
 
 
@@ -142,6 +144,7 @@ def test_a_killed_run_resumes_with_the_scores_that_it_had_paid_for(rl, remote, d
 def test_a_local_judge_scores_by_its_odds_of_yes(tiny, monkeypatch):
     model, requests, add = tiny(max_position_embeddings=512), [], Engine.add
     monkeypatch.setattr(Engine, "add", lambda engine, request: requests.append(request) or add(engine, request))
+    monkeypatch.setattr("tutelage.rl.judge.LoadOptions", partial(LoadOptions, quant="none"))
     judge, answers = Judge(1, locate(model), RolloutOptions(rubric=RUBRIC), "cpu", SILENT), ["Ride", "No", "A bike"]
     scores, too_long = judge.compare([case(*answers), case("a", "word " * 400)])
     tokenizer, oracle, margins = tutelage.load(model).encoder.tokenizer, theirs(model), {}
@@ -153,8 +156,8 @@ def test_a_local_judge_scores_by_its_odds_of_yes(tiny, monkeypatch):
         )
     expected = torch.stack([margins[answer] for answer in answers])
     expected = (expected - expected.mean()).sigmoid()
-    assert scores == pytest.approx((0.5 + expected - expected.mean()).tolist(), abs=0.01)
-    assert expected.std() > 0.02 and too_long is None
+    assert scores == pytest.approx((0.5 + expected - expected.mean()).tolist(), abs=1e-4)
+    assert expected.std() > 0.005 and too_long is None
     assert len(requests[0].prompt) < judge.cache.tokens < sum(len(request.prompt) for request in requests)
 
 

@@ -1,4 +1,4 @@
-"""Generation for many prompts at once: the offline path that evaluation, rollouts, teachers and calibration share."""
+"""Generation for many prompts at once: the offline path that evaluation, teachers and calibration share."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

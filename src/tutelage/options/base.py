@@ -155,6 +155,6 @@ class RolloutOptions(ToolOptions):
     judge_model: str | None = None
     """The judge's name at its endpoint, if that has several."""
     max_tokens: int | None = None
-    """The most tokens in an answer, or in each turn. Default: 128, more for a model that thinks, or 32 for plain text."""
+    """The most tokens in an answer, or in a turn. Default: 128, more for a model that thinks, or 32 for plain text."""
     temperature: float = 1.0
     """The temperature at which answers are sampled."""

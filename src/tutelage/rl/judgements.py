@@ -15,7 +15,7 @@ def key_of(*parts: object) -> str:
 
 
 class Judgements:
-    """With a log on the disk, a resumed run gets the scores that the killed one got, and does not pay for them twice."""
+    """With its log on the disk, a resumed run gets the scores that the killed one got, and does not pay twice."""
 
     def __init__(self) -> None:
         self.tokens = 0

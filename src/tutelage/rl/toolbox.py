@@ -74,6 +74,8 @@ class Toolbox:
     def _add(self, name: str, function: Callable[..., Any], *, is_method: bool) -> None:
         if not name.isidentifier():
             raise UserError("--tools: a tool needs a name, which a lambda or a partial lacks. Write it with def.")
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise UserError(f"--tools: {name} yields its result. Have it return the whole.")
         if name in self._functions:
             raise UserError(f"--tools: two tools are named {name}.")
         try:
