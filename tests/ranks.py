@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 from pathlib import Path
 from unittest.mock import patch
 
@@ -89,3 +90,17 @@ def on(ranks, jobs):
 
 def likes_e(completion, row):
     return completion.count("e") / 4
+
+
+class Locked:
+    """An episode's state, which cannot be sent to another rank."""
+
+    def __init__(self, row):
+        self.lock, self.letter = threading.Lock(), row["completion"][-1]
+
+    def look(self):
+        return self.letter
+
+
+def likes_its_letter(episode, row):
+    return episode.answer.count(episode.state.letter) / 4

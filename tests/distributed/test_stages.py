@@ -8,7 +8,7 @@ from importlib.resources import files
 import psutil
 import pytest
 import torch
-from ranks import likes_e, on, stage
+from ranks import Locked, likes_e, likes_its_letter, on, stage
 from safetensors.torch import load_file
 from tiny import until, write_rows
 
@@ -42,6 +42,8 @@ def jobs(tiny, colours, tmp_path_factory):
     (text := folder / "desk.txt").write_bytes((files("tutelage") / "bundled/support_desk.csv").read_bytes()[:9000])
     scorer = str(tutelage.reward(pairs, out=folder / "scorer", **model, **QUICK).out)
     new = {"depth": 2, "max_length": 32, "vocab_size": 300}
+    roomy = str(tiny(max_position_embeddings=512))
+    agent = {"model": roomy, "tools": Locked, "reward": [likes_its_letter, roomy], "rubric": "Good.", "steps": 2}
     return {
         "pretrain": ("pretrain", text, new | {"optimizer": "adamw", "preset": "classic", "dropout": 0.0}, ZERO),
         "pretrain in a pipeline": ("pretrain", text, new | {"preset": "deepseek"}, {"pp": 2}),
@@ -52,6 +54,7 @@ def jobs(tiny, colours, tmp_path_factory):
         "distill": ("distill", colours, model | {"teacher": str(tiny("qwen3"))}, {"dp": 2, "zero": 1}),
         "grpo": ("grpo", colours, model | RL | {"reward": likes_e, "kl": 0.1, "full": True}, ZERO),
         "grpo in int8": ("grpo", colours, model | RL | {"reward": likes_e, "rollouts": "int8", "steps": 1}, ZERO),
+        "grpo with state and a judge": ("grpo", colours, RL | agent, {"dp": 2}),
         "ppo": ("ppo", colours, model | RL | {"reward": scorer}, ZERO),
         "ppo with one update": (
             "ppo",

@@ -131,7 +131,7 @@ class Rewards:
         try:
             for check, row, episode in cases:
                 started.append(check.start(row, episode))
-            scores = [check.finish(each, *case) for each, (check, *case) in zip(started, cases, strict=True)]
+            scores = [check.finish(each, row, own) for each, (check, row, own) in zip(started, cases, strict=True)]
         finally:
             for each in started:
                 if isinstance(each, Future):

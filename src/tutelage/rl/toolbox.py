@@ -204,7 +204,7 @@ def _described(
     config = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True)
     arguments = pydantic.TypeAdapter(pydantic.with_config(config)(typing.TypedDict(name, fields)))  # type: ignore[operator]
     parameters = {"type": "object"} | arguments.json_schema(schema_generator=_Untitled)
-    schema = {"name": name, "description": (docstring.description or "").strip()}
+    schema: dict[str, Any] = {"name": name, "description": (docstring.description or "").strip()}
     schema |= {"parameters": without(parameters, "title", "additionalProperties")}
     return arguments, {"type": "function", "function": schema}
 
