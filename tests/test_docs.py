@@ -83,11 +83,12 @@ class LargeModel(BaseHTTPRequestHandler):
     """An endpoint, for teachers, judges and --upstream."""
 
     def do_POST(self):
-        self.rfile.read(int(self.headers["Content-Length"]))
+        numbers = re.findall(rb"\\nAnswer (\d+): ", self.rfile.read(int(self.headers["Content-Length"])))
+        text = json.dumps({int(number): int(number) for number in numbers}) if numbers else "A"  # a rubric's scores
         self.send_response(200)
         self.send_header("Content-Type", "application/json")
         self.end_headers()
-        choice = {"message": {"role": "assistant", "content": "A"}, "finish_reason": "stop"}
+        choice = {"message": {"role": "assistant", "content": text}, "finish_reason": "stop"}
         self.wfile.write(json.dumps({"id": "a", "model": "large", "choices": [choice]}).encode())
 
 

@@ -178,11 +178,14 @@ def _methods(cls: type) -> dict[str, Callable[..., Any]]:
     return {name: each for name, each in members.items() if inspect.isfunction(each) and _is_tool(name, each)}
 
 
-class _Untitled(GenerateJsonSchema):
-    """A title only repeats its field's name, at a cost in every prompt."""
-
+class _PlainSchema(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: object) -> bool:
+        """A title only repeats its field's name, at a cost in every prompt."""
         return False
+
+    def sort(self, value: Any, parent_key: str | None = None) -> Any:
+        """Unsorted, a type comes before its description, as `transformers` writes it and models have learned it."""
+        return value
 
 
 def _described(
@@ -203,7 +206,7 @@ def _described(
         fields[key] = hint if parameter.default is parameter.empty else NotRequired[hint]
     config = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True)
     arguments = pydantic.TypeAdapter(pydantic.with_config(config)(typing.TypedDict(name, fields)))  # type: ignore[operator]
-    parameters = {"type": "object"} | arguments.json_schema(schema_generator=_Untitled)
+    parameters = {"type": "object"} | arguments.json_schema(schema_generator=_PlainSchema)
     schema: dict[str, Any] = {"name": name, "description": (docstring.description or "").strip()}
     schema |= {"parameters": without(parameters, "title", "additionalProperties")}
     return arguments, {"type": "function", "function": schema}
