@@ -114,7 +114,7 @@ def test_a_group_whose_judgement_fails_is_left_out(rl, remote, monkeypatch, stag
     options = {"steps": 3, "batch_size": 3, "group_size": 4, "ppo_epochs": 1, "eval_rows": 0, "kl": 0.1}
     metrics = read_metrics(rl(stage, **options | remote.options).out)
     assert [line["unjudged"] for line in metrics] == pytest.approx([1 / 3, 1, 0])
-    assert trained == {0: 8, 1: 0, 2: 12}
+    assert (trained, len(remote.shown)) == ({0: 8, 1: 0, 2: 12}, 9)
     assert [line.get("reward") for line in metrics] == [pytest.approx(0.5), None, pytest.approx(0.5)]
 
 

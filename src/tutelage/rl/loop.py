@@ -124,7 +124,7 @@ def _collect(
     rollouts = policy.answer([prompt for prompt in prompts for _ in range(size)], seed=trainer.step + 1)
     groups = [rollouts[start : start + size] for start in range(0, len(rollouts), size)]
     metrics: dict[str, Any] = summarise(rollouts, tools=bool(options.tools))
-    if judge:
+    if judge and trainer.step < trainer.steps:  # after the last step, these answers are only for the guards
         groups, metrics["judge_tokens"] = _judged(judge, groups)
         metrics["unjudged"] = 1 - len(groups) / len(prompts)
     minibatches, scored = policy.split(groups), [rollout for group in groups for rollout in group]
@@ -149,7 +149,7 @@ def _collect(
         alarm = alarm or guards.collapsed(scored, policy.rewards, options.max_same, reporter)
         if judge:
             kept, tokens = _judged(judge, [[rollout] for rollout in scored], held=True)
-            scored, metrics["judge_tokens"] = [rollout for [rollout] in kept], metrics["judge_tokens"] + tokens
+            scored, metrics["judge_tokens"] = [rollout for [rollout] in kept], metrics.get("judge_tokens", 0) + tokens
         merit = sum(map(policy.final_reward, scored)) / len(scored) if scored else None
         metrics |= {"eval_reward": _mean_reward(scored)} if scored else {}
     metrics["samples"] = [
