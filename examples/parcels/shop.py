@@ -19,7 +19,7 @@ def find_order(order: int) -> dict:
 
 
 def track_parcel(parcel: str) -> dict:
-    """Find the city that a parcel is in."""
+    """Track a parcel."""
     if parcel not in PARCELS:
         raise LookupError("no such parcel")
     return {"city": PARCELS[parcel]}
