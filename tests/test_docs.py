@@ -86,13 +86,12 @@ class LargeModel(BaseHTTPRequestHandler):
 
     def do_POST(self):
         asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"][-1]["content"]
-        text = (
-            depot_questions(asked)
-            if "\nText: " in asked
-            else f"1. So: {asked.splitlines()[0]}"
-            if "other ways" in asked
-            else "A"
-        )
+        if numbers := re.findall(r"\nAnswer (\d+): ", asked):  # a rubric's scores
+            text = json.dumps({number: int(number) for number in numbers})
+        elif "\nText: " in asked:
+            text = depot_questions(asked)
+        else:
+            text = f"1. So: {asked.splitlines()[0]}" if "other ways" in asked else "A"
         self.send_response(200)
         self.send_header("Content-Type", "application/json")
         self.end_headers()

@@ -30,6 +30,7 @@ from tutelage.options import (
     PushOptions,
     QuantizeOptions,
     ServeOptions,
+    ToolOptions,
     WorkspaceOptions,
 )
 
@@ -249,6 +250,7 @@ def chat(
     temperature: float = 0.0,
     max_tokens: int | None = None,
     seed: int | None = None,
+    tool_options: Annotated[ToolOptions, FLAGS] = ToolOptions(),
     options: Annotated[LoadOptions, FLAGS] = LoadOptions(),
     reading: Annotated[DocumentOptions, FLAGS] = DocumentOptions(),
 ) -> None:
@@ -262,13 +264,15 @@ def chat(
         max_tokens: The most tokens in an answer. Default: 1,024 and 2,048 to think, if the context has room.
         seed: Makes sampled answers repeatable.
     """
+    if tool_options.tools and reading.documents:
+        raise UserError("Give --tools or --documents, not both.")
     _preload("tutelage.engine.llm")
     from tutelage.cli.terminal import converse
     from tutelage.documents.prompt import open_index
 
     llm = tutelage.load(model, **asdict(options))
     documents = open_index(reading.documents, [llm.source], llm.reporter)
-    converse(llm, prompt, system, max_tokens, documents=documents, temperature=temperature, seed=seed)
+    converse(llm, prompt, system, max_tokens, tool_options, documents, temperature=temperature, seed=seed)
 
 
 @app.command(sort_key=9)

@@ -1,7 +1,7 @@
 """A conversation in the terminal."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -10,6 +10,7 @@ from tutelage.documents.index import Index
 from tutelage.documents.prompt import decline_of, grounded, sources_of
 from tutelage.engine.llm import LLM
 from tutelage.errors import ContextOverflow
+from tutelage.options import ToolOptions
 from tutelage.text.messages import Message, parse_messages
 from tutelage.text.thoughts import with_thought
 
@@ -21,13 +22,13 @@ def converse(
     prompt: str | None,
     system: str | None,
     max_tokens: int | None,
-    *,
+    tools: ToolOptions | None = None,
     documents: Index | None = None,
     **sampling: Any,
 ) -> None:
     opening: list[Message] = [] if system is None else [{"role": "system", "content": system}]
 
-    def answer(messages: list[Message]) -> Message:
+    def answer(messages: list[Message]) -> list[Message]:
         messages, passages = grounded(messages, documents) if documents else (messages, [])
         room = llm.engine.max_seq_len - len(llm.encoder.prompt(parse_messages(messages)))
         usual = llm.encoder.with_thinking_budget(DEFAULT_MAX_TOKENS)
@@ -47,14 +48,14 @@ def converse(
                 text += delta
                 print(printable(delta), end="", flush=True)
         print()
-        for source in dict.fromkeys(
-            own.source for own in passages and sources_of(text, passages, decline_of(llm.source))
-        ):
+        sources = sources_of(text, passages, decline_of(llm.source)) if passages else []
+        for source in dict.fromkeys(own.source for own in sources):
             llm.reporter.say(f"Source: {source}")
-        return with_thought({"role": "assistant", "content": text}, "".join(thought))
+        return [with_thought({"role": "assistant", "content": text}, "".join(thought))]
 
+    respond = _with_tools(llm, tools, max_tokens, sampling) if tools and tools.tools else answer
     if prompt is not None:
-        answer([*opening, {"role": "user", "content": prompt}])
+        respond([*opening, {"role": "user", "content": prompt}])
         return
     llm.reporter.say(f"{llm.name} ({llm.description}).\nCtrl-C stops an answer, /new starts again, /quit leaves.")
     history = opening
@@ -64,9 +65,31 @@ def converse(
             continue
         asked = [*history, {"role": "user", "content": line}]
         try:
-            history = [*asked, answer(asked)]
+            history = [*asked, *respond(asked)]
         except ContextOverflow as error:
             llm.reporter.say(f"{error} /new starts again.")
+
+
+def _with_tools(
+    llm: LLM, tools: ToolOptions, max_tokens: int | None, sampling: dict[str, Any]
+) -> Callable[[list[Message]], list[Message]]:
+    """Calls, results and thoughts go to standard error as each is whole, so that a script gets the answer alone."""
+    from tutelage.rl.agent import AgentChat
+    from tutelage.rl.episodes import lines_of
+    from tutelage.rl.toolbox import Toolbox
+
+    limit = max_tokens or llm.encoder.with_thinking_budget(DEFAULT_MAX_TOKENS)
+    chat = AgentChat(llm, Toolbox(tools, llm.reporter), limit, llm.sampling(**sampling))
+
+    def show(message: Message, is_answer: bool) -> None:
+        if thought := message.get("reasoning_content"):
+            llm.reporter.say(thought)
+        if is_answer:
+            print(printable(message["content"]), flush=True)
+        else:
+            llm.reporter.say("\n".join(lines_of(message)))
+
+    return lambda messages: chat.respond(messages, show)
 
 
 def _lines() -> Iterator[str]:

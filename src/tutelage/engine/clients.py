@@ -127,12 +127,15 @@ class EndpointClient:
     def answer(self, rows: Sequence[Row], max_tokens: int, temperature: float, seeds: Seeds) -> Iterator[Answer]:
         pool = ThreadPoolExecutor(CONCURRENT_REQUESTS)
         try:
-            yield from pool.map(lambda row, seed: self._ask(row, max_tokens, temperature, seed), rows, seeds)
+            yield from pool.map(lambda row, seed: self.ask(row, max_tokens, temperature, seed), rows, seeds)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _ask(self, row: Row, max_tokens: int, temperature: float, seed: int) -> Answer:
-        """Endpoints differ in the fields that they take, and say so in a 400. Ask again without what one names."""
+    def ask(self, row: Row, max_tokens: int, temperature: float, seed: int, usage: list[Usage] | None = None) -> Answer:
+        """One answer. The tokens that the endpoint reports are added to `usage`, or else to the client's own.
+
+        Endpoints differ in the fields that they take, and say so in a 400. It asks again without what one names.
+        """
         body = {"model": self.name, "messages": _messages(row)} | ({"tools": row.tools} if row.tools else {})
         while True:
             room = self._reasoning_room
@@ -155,7 +158,7 @@ class EndpointClient:
             # OpenAI answers with this error when reasoning alone uses up the limit.
             exhausted = "output limit was reached" in complaint
             answer, reasoned = (Answer("", "length"), True) if exhausted else _read(response, _answer_in)
-            self.usage += [] if exhausted else _read(response, _usage_in)
+            (self.usage if usage is None else usage).extend([] if exhausted else _read(response, _usage_in))
             if room or not (answer.ending == "length" and reasoned and not answer.thought):
                 return answer
             self._reasoning_room = THOUGHT_TOKENS

@@ -17,6 +17,7 @@ from tutelage.options.base import (
     ReadOptions,
     RolloutOptions,
     Thinking,
+    ToolOptions,
     WorkspaceOptions,
     flag,
 )
@@ -75,8 +76,6 @@ class EvalOptions(DocumentOptions, RolloutOptions, DataOptions, LoadOptions):
     """What to measure. auto goes by the columns; answers compares the model's answers with the rows'."""
     judge: str | None = None
     """A model, or the address of an OpenAI-compatible endpoint, that compares the two models' answers."""
-    judge_model: str | None = None
-    """The judge's name at its endpoint, if that has several."""
     shots: int = 0
     """Give the --against model this many examples in its prompt, to see whether tuning beat prompting."""
     shots_from: str | Path | None = None
@@ -96,17 +95,20 @@ class EvalOptions(DocumentOptions, RolloutOptions, DataOptions, LoadOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in "judge", "shots":
+        for name in "judge", "rubric", "shots":
             if getattr(self, name) and not self.against:
                 raise UserError(f"{flag(name)} compares two models. Name the other with --against.")
         self._one_of("judge", "reward", "teacher")
         self._one_of("shots", "teacher")
         for name in "shots", "judge", "reward", "teacher", "train_data":
             self._one_of("documents", name)
+        for name in "tools", "rubric":
+            if getattr(self, name) and not self.reward:
+                raise UserError(f"{flag(name)} needs a --reward that scores the answers.")
 
 
 @dataclass(frozen=True, kw_only=True)
-class AnswerOptions(DocumentOptions, ReadOptions, LoadOptions):
+class AnswerOptions(DocumentOptions, ToolOptions, ReadOptions, LoadOptions):
     out: str | Path
     """The file to write: .jsonl, .csv or .xlsx."""
     system: str | None = None
@@ -119,6 +121,10 @@ class AnswerOptions(DocumentOptions, ReadOptions, LoadOptions):
     """Decides sampled answers."""
     overwrite: bool = False
     """Replace the file if it exists."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._one_of("tools", "documents")
 
 
 @dataclass(frozen=True, kw_only=True)
