@@ -14,6 +14,7 @@ from cyclopts import App, Parameter
 import tutelage
 from tutelage.cli.sections import Sections
 from tutelage.console import Terminal, is_heard, printable, printable_json
+from tutelage.errors import UserError
 from tutelage.methods.stages import STAGES, Stage
 from tutelage.options import (
     AnswerOptions,
