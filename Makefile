@@ -5,7 +5,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: setup demo test browser bench gpu
+.PHONY: setup demo test browser bench gpu arm
 
 setup: .venv/.setup
 
@@ -35,6 +35,26 @@ gpu: export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu:
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m pytest -n 8 tests/gpu
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/gpu.py $(ARGS)
+
+# The Arm kernels against the oracle, on an x86 Linux machine. It needs qemu-aarch64 and micromamba, and 6 GB in ARM.
+# LLVM would read the host's /proc/cpuinfo, so it is told which processor QEMU plays.
+ARM ?= .venv/arm64
+ARM_CPU ?= neoverse-n1
+ARM_FEATURES ?= +neon,+dotprod
+ARM_PYTHON = TUTELAGE_SELF_CHECK=off NUMBA_CPU_NAME=$(ARM_CPU) NUMBA_CPU_FEATURES=$(ARM_FEATURES) PYTHONPATH=src:$(ARM)/packages \
+	qemu-aarch64 -cpu $(ARM_CPU) -L $(ARM)/python/aarch64-conda-linux-gnu/sysroot $(ARM)/python/bin/python
+arm: $(ARM)/.installed
+	$(ARM_PYTHON) -m pytest --noconftest tests/backends/test_decode_kernels.py -k 'not processors' $(ARGS)
+	$(ARM_PYTHON) -m tutelage.workflows.device_check cpu decoding
+
+$(ARM)/.installed: constraints.txt
+	rm -rf $(ARM)/python $(ARM)/packages
+	CONDA_OVERRIDE_GLIBC=2.39 micromamba create --quiet --yes --prefix $(abspath $(ARM))/python --platform linux-aarch64 \
+		--channel conda-forge python=$$(cat .python-version) libstdcxx sysroot_linux-aarch64=2.39
+	$(PYTHON) -m pip install --quiet --constraint constraints.txt --target $(ARM)/packages --only-binary :all: --no-compile \
+		$(foreach glibc,17 18 25 26 27 28 31 34,--platform manylinux_2_$(glibc)_aarch64) --platform manylinux2014_aarch64 \
+		torch numba psutil pytest safetensors tokenizers llguidance
+	touch $@
 
 # Node only lints and type-checks the chat page. Running Tutelage does not need it.
 node_modules/.package-lock.json: package.json package-lock.json

@@ -12,7 +12,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from tutelage.threads import SHORT_SPIN
+
 THREADS = 2
+# Importing Tutelage sets these. They are for our side alone: a peer's threads wait as they do by default.
+OUR_SETTINGS = {name: os.environ.pop(name) for name in SHORT_SPIN if name in os.environ}
 ANSWER_TOKENS, GROUP = 64, 8  # in RL
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": str(THREADS), "HF_HUB_DISABLE_TELEMETRY": "1"}
 TUTELAGE = [sys.executable, "-m", "tutelage"]
@@ -67,7 +71,7 @@ def run(command: Sequence[object], environment: dict[str, str] | None = None) ->
 def server(model: object, quant: str, *flags: object) -> Iterator[int]:
     """`tutelage serve`, and its port. What it logs is shown at the end."""
     command = [*TUTELAGE, "serve", str(model), "--quant", quant, "--port", "0", *map(str, flags)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=ENVIRONMENT) as process:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=ENVIRONMENT | OUR_SETTINGS) as process:
         try:
             yield next(int(found[1]) for line in process.stderr if (found := re.search(r":(\d+)/v1", line)))
         finally:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import busy
 import distillation
 import families
 import kills
@@ -59,6 +60,7 @@ def _parts(data: Path, model: str, scratch: Path, precision: str) -> dict[str, C
         "ppo": partial(training.ppo, *timed),
         **{part: partial(beside_llama_cpp, part) for part in ("serving", "quality")},
         **{f"serving-{family}": partial(families.serve, model, scratch, family) for family in families.SHAPES},
+        "busy": partial(busy.measure, *timed),
         "startup": starting,
         "peak": partial(peak.compare, data, model, scratch),
         "presets": partial(pretraining.presets, data, scratch),

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import public_data
-from common import TUTELAGE, Comparison, run
+from common import OUR_SETTINGS, TUTELAGE, Comparison, run
 from public_data import write
 
 from tutelage.backends import choose_precision
@@ -64,7 +64,7 @@ def _time(script: str, stage: str, rows: Path, model: str, trials: list[dict], e
 
 
 def ours(stage: str, rows: Path, model: str, settings: dict) -> Timing:
-    return _time("our_side.py", stage, rows, model, [settings], {})
+    return _time("our_side.py", stage, rows, model, [settings], OUR_SETTINGS)
 
 
 def _tuned_trl(stage: str, rows: Path, model: str, precision: str, fixed: dict, path: dict) -> Callable[[], Timing]:

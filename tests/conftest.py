@@ -14,6 +14,7 @@ from tutelage.hardware import redirect_compiler_caches
 from tutelage.train.trainer import Trainer
 
 redirect_compiler_caches()  # the folder is chosen once, and some tests change HOME
+os.environ["TUTELAGE_SELF_CHECK"] = "off"  # here and in child processes; tests/backends/test_self_check.py turns it on
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 

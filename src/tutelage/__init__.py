@@ -29,6 +29,7 @@ from tutelage.options import (
     ServeOptions,
     WorkspaceOptions,
 )
+from tutelage.threads import shorten_spinning
 
 if TYPE_CHECKING:
     from tutelage.data.inspection import Inspection
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from tutelage.rl.reward_model import RewardModel
     from tutelage.workflows.audit import Audit
     from tutelage.workflows.compare import Comparison
+    from tutelage.workflows.doctor import Diagnosis
     from tutelage.workflows.improve import Improvement
 
 __all__ = [
@@ -48,6 +50,7 @@ __all__ = [
     "audit",
     "compare",
     "distill",
+    "doctor",
     "dpo",
     "evaluate",
     "export",
@@ -70,6 +73,8 @@ __all__ = [
 ]
 
 Data = str | Path | Sequence[str | Path]  # one file or several
+
+shorten_spinning()
 
 
 def inspect(data: Data, **options: Any) -> Inspection:
@@ -194,6 +199,13 @@ def rollback(**options: Any) -> Promotion:
     from tutelage.feedback.workspace import Workspace
 
     return Promotions(Workspace(WorkspaceOptions.of(options).workspace), Terminal()).roll_back()
+
+
+def doctor() -> Diagnosis:
+    """Check each device of this machine against plain torch, and time it. Print the result."""
+    from tutelage.workflows.doctor import doctor
+
+    return doctor(Terminal())
 
 
 def _paths(data: Data) -> Sequence[str | Path]:

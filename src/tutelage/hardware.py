@@ -6,6 +6,7 @@ import mmap
 import os
 import platform
 import stat
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
@@ -34,7 +35,7 @@ def compiler_cache() -> Path | None:
             with suppress(OSError):
                 folder.parent.mkdir(0o700, parents=True, exist_ok=True)
                 folder.mkdir(0o700, exist_ok=True)
-                if os.access(folder := folder.resolve(), os.W_OK) and (os.name == "nt" or _is_private(folder)):
+                if os.access(folder := folder.resolve(), os.W_OK) and _is_private(folder):
                     return folder
     return None
 
@@ -50,11 +51,13 @@ def _cache_folders() -> Iterator[Path]:
     if chosen := os.environ.get("NUMBA_CACHE_DIR"):
         yield Path(chosen, "tutelage").absolute()
     yield Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tutelage")  # noqa: PTH111
-    yield Path(tempfile.gettempdir(), "tutelage" if os.name == "nt" else f"tutelage-{os.geteuid()}")
+    yield Path(tempfile.gettempdir(), "tutelage" if sys.platform == "win32" else f"tutelage-{os.geteuid()}")
 
 
 def _is_private(folder: Path) -> bool:
     """Whether no other user can enter the folder, or swap it for another by renaming it or a parent."""
+    if sys.platform == "win32":  # a user's home and temporary folder are private, and `stat` knows no owners
+        return True
     own, *parents = (path.stat() for path in (folder, *folder.parents))
     return (own.st_uid, own.st_mode & 0o077) == (os.geteuid(), 0) and all(
         parent.st_uid in (0, own.st_uid) and (parent.st_mode & stat.S_ISVTX or not parent.st_mode & 0o022)
@@ -62,9 +65,14 @@ def _is_private(folder: Path) -> bool:
     )
 
 
+def anonymous_memory(size: int) -> mmap.mmap:
+    """Zeroed pages that only this process has. On Windows they are so anyway, and copy-on-write would be paid twice."""
+    return mmap.mmap(-1, size, access=mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY)
+
+
 def lazy_zeros(count: int, dtype: torch.dtype) -> torch.Tensor:
     """Zeros that take no memory until written, and return it all when freed. malloc promises neither."""
-    return torch.frombuffer(mmap.mmap(-1, dtype.itemsize * (count + 1), access=mmap.ACCESS_COPY), dtype=dtype)[:count]
+    return torch.frombuffer(anonymous_memory(dtype.itemsize * (count + 1)), dtype=dtype)[:count]
 
 
 def return_free_memory() -> None:

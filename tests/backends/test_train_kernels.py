@@ -19,7 +19,6 @@ in_both_types = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 
 @pytest.fixture(autouse=True)
 def on_any_processor_and_three_threads(monkeypatch):
-    monkeypatch.setattr(fused, "SHARES_THREADS", True)
     monkeypatch.setattr(fused, "OWN_MATMUL", True)
     threads = torch.get_num_threads()
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)

@@ -4,6 +4,7 @@ from ranks import likes_e
 from tiny import random_tokens
 
 import tutelage
+from tutelage.backends import BACKENDS, self_check
 from tutelage.train.run import read_metrics
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -41,6 +42,12 @@ def test_recorded_steps_in_16_bits_follow_the_cpus(tiny, quant):
     ]
     found, expected = (torch.stack([torch.tensor(logits) for logits in engine.logits(tokens)]) for engine in engines)
     assert (found - expected).abs().mean() < 0.05 * expected.std()
+
+
+@pytest.mark.parametrize("part", BACKENDS["cuda"].checked_parts)
+def test_the_check_before_a_first_use_passes(part):
+    outcome = self_check.check("cuda", part)
+    assert outcome.passed, outcome.detail
 
 
 @pytest.mark.parametrize("rollouts", ["exact", "int8"])

@@ -15,9 +15,11 @@ BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (CudaBacken
 def choose_device(wanted: Device, *, to_train: bool = False) -> Device:
     redirect_compiler_caches()
     if wanted == "auto":
-        return next(b.name for b in BACKENDS.values() if b.is_available() and (to_train or b.serves_by_default))
+        return next(b.name for b in BACKENDS.values() if (to_train or b.serves_by_default) and b.is_usable())
     if not BACKENDS[wanted].is_available():
         raise UserError(f"--device {wanted}: torch finds no such device here. Use --device cpu.")
+    if not BACKENDS[wanted].is_usable():
+        raise UserError(f"--device {wanted} has failed its check on this machine. Use --device cpu.")
     return wanted
 
 

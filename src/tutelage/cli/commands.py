@@ -299,3 +299,11 @@ def improve(model: str, /, *, options: Annotated[ImproveOptions, FLAGS]) -> None
 def rollback(*, options: Annotated[WorkspaceOptions, FLAGS]) -> None:
     """Switch the server back to the model that the last promotion replaced."""
     _print(tutelage.rollback(**asdict(options)))
+
+
+@app.command(sort_key=13)
+def doctor() -> None:
+    """Check this machine's kernels and devices, and print their speeds, ready for a bug report."""
+    _print(diagnosis := tutelage.doctor())
+    if not diagnosis.passed:
+        sys.exit(1)

@@ -4,7 +4,9 @@ import errno
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,17 @@ from tutelage.errors import UserError
 
 STAGING = ".tutelage-next"  # inside --out: where a run works while an earlier one is still there
 _DISK_FULL = None, errno.ENOSPC, errno.EDQUOT, errno.EFBIG  # NumPy's error has no errno
+# Windows refuses to replace, rename or delete what another process has open, as a server that follows a run or a virus
+# scanner does for a moment. These are the seconds to wait before each further try.
+RETRY_SECONDS = (0.01, 0.05, 0.2, 0.5, 1.0, 2.0) if sys.platform == "win32" else ()
+
+
+def _patiently[T](operation: Callable[[], T]) -> T:
+    for seconds in RETRY_SECONDS:
+        with suppress(PermissionError):
+            return operation()
+        time.sleep(seconds)
+    return operation()
 
 
 @contextmanager
@@ -37,7 +50,7 @@ def atomic_write(path: Path) -> Iterator[Path]:
             yield partial
             with partial.open("rb+") as file:
                 os.fsync(file.fileno())
-            partial.replace(path)
+            _patiently(lambda: partial.replace(path))
         finally:
             partial.unlink(missing_ok=True)
 
@@ -47,9 +60,9 @@ def remove(path: Path) -> None:
     with writing(path):
         shutil.rmtree(_partial(path), ignore_errors=True)  # from a removal that was killed
         if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path.rename(_partial(path)))
+            shutil.rmtree(_patiently(lambda: path.rename(_partial(path))))
         else:
-            path.unlink(missing_ok=True)
+            _patiently(lambda: path.unlink(missing_ok=True))
 
 
 def matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
@@ -99,7 +112,8 @@ def locked(path: Path, lock: Path, *, keep: bool = True) -> Iterator[None]:
             yield
     finally:
         if not keep:
-            lock.unlink(missing_ok=True)
+            with suppress(PermissionError):  # on Windows, the next run has it open already
+                lock.unlink(missing_ok=True)
 
 
 def is_same(path: Path, other: str | Path) -> bool:
@@ -131,7 +145,7 @@ def write_json(path: Path, value: Any) -> None:
 def read_json(path: Path) -> dict[str, Any]:
     """The object in a file, or an empty one if there is no such file."""
     try:
-        return json.loads(path.read_bytes()) if path.is_file() else {}
+        return json.loads(_patiently(path.read_bytes)) if path.is_file() else {}
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON: {error}") from None
 

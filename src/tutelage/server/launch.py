@@ -1,6 +1,7 @@
 """Starts the server."""
 
 import socket
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -29,15 +30,19 @@ def serve(given: Sequence[str | Path], options: ServeOptions, reporter: Reporter
         if options.upstream:
             reporter.say(_upstream_notice(options, models.workspace.folder))
         invitation = f"Chat and rate at {url}/ ; ratings" if models.all() else f"Train a model at {url}/ ; its files"
-        reporter.say(
-            f"{invitation} go to {models.workspace.folder}. For an OpenAI client:\n"
-            f"  export OPENAI_BASE_URL={url}/v1 OPENAI_API_KEY={'<your key>' if Keys(options).required else 'unused'}"
-        )
+        settings = _client_settings(url, "<your key>" if Keys(options).required else "unused")
+        reporter.say(f"{invitation} go to {models.workspace.folder}. For an OpenAI client:\n  {settings}")
         config = uvicorn.Config(
             create_app(models, options), log_level="warning", ws="none", timeout_graceful_shutdown=GRACE_SECONDS
         )
         with suppress(KeyboardInterrupt):
             uvicorn.Server(config).run([listener])
+
+
+def _client_settings(url: str, key: str) -> str:
+    if sys.platform == "win32":  # PowerShell
+        return f'$env:OPENAI_BASE_URL="{url}/v1"; $env:OPENAI_API_KEY="{key}"'
+    return f"export OPENAI_BASE_URL={url}/v1 OPENAI_API_KEY={key}"
 
 
 def _upstream_notice(options: ServeOptions, workspace: Path) -> str:

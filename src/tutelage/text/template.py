@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, ClassVar, NoReturn
@@ -92,7 +93,7 @@ class Template:
             trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-        functions = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+        functions = {"raise_exception": _refuse, "strftime_now": _strftime_now}
         try:
             self._template = environment.from_string(source)
         except jinja2.TemplateError as error:
@@ -122,6 +123,11 @@ class Template:
             )
         except Exception as error:  # a template is untrusted code, and may raise anything
             raise UserError(f"the model's chat template refuses this conversation: {error}") from None
+
+
+def _strftime_now(form: str) -> str:
+    """Windows spells a number without leading zeros as %#d, and refuses %-d."""
+    return datetime.now().strftime(form.replace("%-", "%#") if sys.platform == "win32" else form)
 
 
 def _refuse(reason: str) -> NoReturn:

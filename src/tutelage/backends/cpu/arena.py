@@ -10,6 +10,8 @@ from contextlib import contextmanager, suppress
 
 import torch
 
+from tutelage.hardware import anonymous_memory
+
 CHUNK, HUGE_PAGE, CACHE_LINE = 2**25, 2**21, 64
 POPULATE_WRITE = 23  # Linux's MADV_POPULATE_WRITE
 
@@ -25,9 +27,10 @@ _arena = _Arena()
 
 
 def _new_chunk(size: int) -> mmap.mmap:
-    _arena.chunk, _arena.used = mmap.mmap(-1, size, access=mmap.ACCESS_COPY), 0
-    with suppress(AttributeError, OSError):  # only Linux has them, and not always
-        _arena.chunk.madvise(mmap.MADV_HUGEPAGE)
+    _arena.chunk, _arena.used = anonymous_memory(size), 0
+    if sys.platform == "linux":
+        with suppress(AttributeError, OSError):  # a kernel may be built without huge pages
+            _arena.chunk.madvise(mmap.MADV_HUGEPAGE)
     return _arena.chunk
 
 

@@ -7,11 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tutelage import ops
 from tutelage.backends.attention import Attend
 from tutelage.backends.cpu.arena import allocate
 from tutelage.backends.cpu.train import autograd as fused
 from tutelage.backends.cpu.train.autograd import supports
 from tutelage.backends.runner import Runner
+from tutelage.backends.self_check import passes
 from tutelage.backends.torch.attention import PackedAttention
 from tutelage.backends.torch.backend import Backend
 from tutelage.batch import Batch
@@ -32,9 +34,27 @@ def _prepack(weight: Tensor) -> tuple[Tensor, Callable[..., Tensor]]:
 
 class CpuBackend(Backend):
     name = "cpu"
-    serves_quantized = serves_adapters = prefers_int8 = uses_host_memory = True
+    checked_parts = "training", "decoding"
+    serves_quantized = uses_host_memory = True
     prepack = staticmethod(_prepack) if USE_ONEDNN else None
     micro_batch_tokens = 512
+
+    def describe(self) -> str:
+        from tutelage.backends.cpu.jit import thread_pool
+
+        found = torch.cpu.get_capabilities()
+        features = [name for name, has in sorted(found.items()) if has is True and not name.startswith("sse")]
+        threads = f"{torch.get_num_threads()} threads; Numba's pool is {thread_pool()}"
+        return f"{found.get('cpu_name')}; {threads}; {' '.join(features)}"
+
+    @property
+    def serves_adapters(self) -> bool:
+        return passes("cpu", "decoding")
+
+    @property
+    def prefers_int8(self) -> bool:
+        """Plain torch dequantizes a weight for each step, which is slower than keeping it in fp32."""
+        return passes("cpu", "decoding")
 
     def max_ranks(self) -> None:
         return None
@@ -46,7 +66,7 @@ class CpuBackend(Backend):
         return "fp32"
 
     def runner(self, quantized: bool) -> type[Runner]:
-        if not quantized:
+        if not (quantized and passes("cpu", "decoding")):
             return super().runner(quantized)
         from tutelage.backends.cpu.decode.runner import ReplayRunner
 
@@ -59,12 +79,15 @@ class CpuBackend(Backend):
         return allocate(shape, dtype)
 
     def quantize_into(self, weight: Tensor, peak: int, values: Tensor, scales: Tensor) -> None:
+        if not passes("cpu", "decoding"):
+            return ops.quantize_into(weight, peak, values, scales)
         from tutelage.backends.cpu.quantize import quantize_into
 
         padding = 0, -weight.shape[1] % GROUP, 0, -len(weight) % LANES
         padded = F.pad(weight, padding) if any(padding) else weight
         padded = (padded if padded.dtype == torch.bfloat16 else padded.float()).contiguous()
         quantize_into(padded.data_ptr(), padded.itemsize, peak, values.numpy(), scales.view(torch.int16).numpy())
+        return None
 
     matmul = staticmethod(fused.matmul)
 

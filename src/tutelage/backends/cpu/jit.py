@@ -1,6 +1,7 @@
 """Compiles the kernels that Python calls, caches their machine code, and runs them on Numba's threads."""
 
 import hashlib
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -17,7 +18,10 @@ from numba.np.ufunc import parallel
 from tutelage import ops, packing
 from tutelage.hardware import compiler_cache
 
-numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]  # OpenMP's threads are also torch's
+# On Linux, Numba and torch load one OpenMP runtime, and so share its threads. Elsewhere torch brings a runtime of its
+# own, beside which a second may abort the process, so Numba's own pool comes first.
+_POOLS = ["omp", "tbb", "workqueue"]
+numba.config.THREADING_LAYER_PRIORITY = _POOLS if sys.platform == "linux" else _POOLS[::-1]
 # Numba guards its start against forks with a multiprocessing lock. Under "forkserver", the default since Python 3.14,
 # that is a named semaphore, which is reported as leaked when a signal ends the process. We never fork.
 parallel._backend_init_process_lock = nullcontext()
@@ -77,16 +81,27 @@ def _fan_out(job: np.ndarray, argument: Any, threads: int) -> None:
         _work(job, argument, np.int64(thread), threads)
 
 
-_lock = threading.Lock()  # Numba's fallback thread pool aborts the process if two threads enter it
+_lock = threading.Lock()  # Numba's own thread pool aborts the process if two threads enter it
 _caller = threading.local()  # Numba keeps a thread count for each calling thread, and setting it is slow
+
+
+def thread_pool() -> str:
+    """Numba's name for the pool that it runs on: "omp" is OpenMP, and "workqueue" its own."""
+    with _lock:
+        _use_threads(torch.get_num_threads())
+    return numba.threading_layer()
+
+
+def _use_threads(threads: int) -> None:
+    if getattr(_caller, "threads", 0) != threads:
+        torch_threads, _caller.threads = torch.get_num_threads(), threads
+        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+        if torch.get_num_threads() != torch_threads:  # starting Numba sets their shared OpenMP to every core
+            torch.set_num_threads(torch_threads)
 
 
 def dispatch(job: np.ndarray, argument: Any, threads: int) -> None:
     """Run a job's `worker` on this many threads."""
     with _lock:
-        if getattr(_caller, "threads", 0) != threads:
-            torch_threads, _caller.threads = torch.get_num_threads(), threads
-            numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-            if torch.get_num_threads() != torch_threads:  # starting Numba sets their shared OpenMP to every core
-                torch.set_num_threads(torch_threads)
+        _use_threads(threads)
         _fan_out(job, argument, threads)

@@ -4,14 +4,16 @@ The vectors are LLVM's own, which it splits into whatever registers the processo
 `train/tile.py` name instructions. Nothing here checks bounds.
 """
 
+import ctypes
 import math
 import operator
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
@@ -135,6 +137,21 @@ def observe(e: Emitter, counters: Any, index: Any) -> Any:
 def pause(e: Emitter) -> None:
     if e.x86:
         e.call("llvm.x86.sse2.pause", ir.VoidType())
+    elif "neon" in e.features:  # Arm's `yield` takes no time, and its instruction barrier about as long as `pause`
+        e.call("llvm.aarch64.isb", ir.VoidType(), I32(15))
+
+
+if sys.platform == "win32":  # its shortest sleep is milliseconds long; this function ignores the argument
+    _sleep = ctypes.windll.kernel32.SwitchToThread
+else:
+    _sleep = ctypes.CDLL(None).usleep
+binding.add_symbol("tutelage_nap", ctypes.cast(_sleep, ctypes.c_void_p).value)
+
+
+@primitive(types.void, types.int32)
+def nap(e: Emitter, microseconds: Any) -> None:
+    """Leave this core to another thread."""
+    e.call("tutelage_nap", I32, microseconds)
 
 
 # Vectors

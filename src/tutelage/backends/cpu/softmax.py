@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from tutelage.backends import self_check
 from tutelage.backends.cpu.jit import entry
 from tutelage.backends.cpu.simd import exp, floats_at, largest, load, maximum, splat, total
 from tutelage.backends.runner import BLOCK
@@ -28,4 +29,8 @@ def _sweep(logits: np.ndarray, peak: float, scale: float) -> tuple[np.ndarray, n
 
 def blockwise_softmax(logits: np.ndarray, peak: float, scale: float = 1.0) -> tuple[np.ndarray, np.ndarray]:
     """For each block of BLOCK tokens: the sum of exp(scale * (logit - peak)), and the highest logit."""
+    if "cpu" in self_check.failed:
+        starts = np.arange(0, len(logits), BLOCK)
+        weights = np.exp((logits - peak) * scale, dtype=np.float64)
+        return np.add.reduceat(weights, starts), np.maximum.reduceat(logits, starts)
     return _sweep(np.ascontiguousarray(logits, np.float32), peak, scale)

@@ -10,6 +10,7 @@ from torch import Tensor
 from tutelage import ops
 from tutelage.backends.attention import Attend
 from tutelage.backends.runner import Runner
+from tutelage.backends.self_check import Part, passes
 from tutelage.backends.torch import autograd
 from tutelage.backends.torch.attention import PackedAttention
 from tutelage.backends.torch.runner import TorchRunner
@@ -24,11 +25,10 @@ class Backend:
     """The defaults are plain torch. A method that has the name of a function of `ops` replaces it on this device."""
 
     name: ClassVar[Device]
+    checked_parts: ClassVar[tuple[Part, ...]] = ("plain",)  # each is compared with the oracle before its first use
 
     serves_by_default = True  # whether `--device auto` takes it for inference
     serves_quantized = False  # whether it has kernels for INT8 and INT4 weights
-    serves_adapters = False  # whether its runners can mix several LoRA adapters in one batch
-    prefers_int8 = False  # whether serving and rollouts quantize by default
     # A frozen fp32 weight -> a layout of it that decodes faster, and the `F.linear` that takes that layout.
     prepack: Callable[[Tensor], tuple[Tensor, Callable[..., Tensor]]] | None = None
     slots, step_tokens = 64, 256  # the most requests that an engine runs together, and the most tokens in its step
@@ -42,6 +42,24 @@ class Backend:
 
     def is_available(self) -> bool:
         return torch.get_device_module(self.name).is_available()
+
+    def is_usable(self) -> bool:
+        """Whether the device is here, and torch computes correctly on it."""
+        return self.is_available() and ("plain" not in self.checked_parts or passes(self.name, "plain"))
+
+    def describe(self) -> str:
+        """The hardware, for a bug report."""
+        return "available"
+
+    @property
+    def serves_adapters(self) -> bool:
+        """Whether its runners can mix several LoRA adapters in one batch."""
+        return False
+
+    @property
+    def prefers_int8(self) -> bool:
+        """Whether serving and rollouts quantize by default."""
+        return False
 
     def max_ranks(self) -> int | None:
         """How many processes of a job one machine can run. None is any number."""

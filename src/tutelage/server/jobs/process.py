@@ -18,6 +18,11 @@ def start(arguments: list[str], output: Path) -> subprocess.Popen[bytes]:
     """Run `tutelage` in a process group of its own, since Ctrl-C and then `stop` would interrupt its last save."""
     keys = "TUTELAGE_API_KEY", "TUTELAGE_ADMIN_KEY", UPSTREAM_KEY_VARIABLE
     environment = {name: value for name, value in os.environ.items() if name not in keys}
+    flags = 0
+    if (
+        sys.platform == "win32"
+    ):  # a venv's python.exe starts the real one at once, too soon to be given a priority later
+        flags = subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.BELOW_NORMAL_PRIORITY_CLASS
     with output.open("ab") as log:
         child = subprocess.Popen(
             [sys.executable, "-P", "-m", "tutelage", *arguments],  # -P: import nothing from the working folder
@@ -26,10 +31,11 @@ def start(arguments: list[str], output: Path) -> subprocess.Popen[bytes]:
             stderr=log,
             env=environment | {"PYTHONIOENCODING": "utf-8"},
             process_group=0,  # Windows ignores it
+            creationflags=flags,
         )
-    with suppress(psutil.Error):
-        lower = psutil.BELOW_NORMAL_PRIORITY_CLASS if psutil.WINDOWS else psutil.Process().nice() + NICENESS
-        psutil.Process(child.pid).nice(lower)
+    if sys.platform != "win32":
+        with suppress(psutil.Error):
+            psutil.Process(child.pid).nice(psutil.Process().nice() + NICENESS)
     return child
 
 

@@ -9,9 +9,11 @@ import numpy as np
 from tutelage.backends.cpu.decode import attention, gated_deltanet, linear, lora, moe, rowwise
 from tutelage.backends.cpu.decode.instruction import CHANNELS, INSTRUCTION, Instruction, Kind, Step
 from tutelage.backends.cpu.jit import dispatch, worker
-from tutelage.backends.cpu.simd import increment, ints_at, kernel, observe, pause
+from tutelage.backends.cpu.simd import increment, ints_at, kernel, nap, observe, pause
 
 SPACING = 16  # each counter has a cache line to itself
+# After about 0.1 ms, the thread that is waited for has probably lost its core, and may need this one.
+MAX_SPINS, NAP_MICROSECONDS = 4096, 50
 
 
 @kernel
@@ -90,8 +92,13 @@ def _work(program: np.ndarray, steps: np.ndarray, thread: int, threads: int) -> 
     issued = 0
     for index in range(len(program)):
         op = program[index]
+        spins = 0
         while op.waits and observe(counters, 0) < issued:
-            pause()
+            spins += 1
+            if spins < MAX_SPINS:
+                pause()
+            else:
+                nap(NAP_MICROSECONDS)
         items, tasks = _share(op, step.rows, threads)
         issued += tasks
         task = increment(counters, (index + 1) * SPACING)

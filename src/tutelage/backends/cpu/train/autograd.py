@@ -1,6 +1,5 @@
 """The fused kernels as torch operations. The kernels check no bounds and broadcast nothing, so shapes must agree."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from tutelage import ops
 from tutelage.backends.cpu.train.call import MATRICES, PANEL, ROWS, Kind
+from tutelage.backends.self_check import passes
 from tutelage.packing import LANES
 
 _BAND = 1024  # rows of `a` that reuse one packed panel of `b`
@@ -17,8 +17,6 @@ _DEPTH = 4096  # a longer inner dimension is split, or its panel would outgrow t
 _CAPABILITIES = torch.cpu.get_capabilities()
 # Our matmul is for AMD's processors since Zen 4, where MKL leaves AVX-512 unused and oneDNN's calls are slow to start.
 OWN_MATMUL = bool(_CAPABILITIES.get("avx512_bf16") and not _CAPABILITIES.get("amx_bf16"))
-# Only on Linux does Numba share torch's OpenMP threads. Switching between two pools this often would undo the gain.
-SHARES_THREADS = sys.platform == "linux"
 
 
 def supports(*tensors: Tensor) -> bool:
@@ -27,7 +25,7 @@ def supports(*tensors: Tensor) -> bool:
         plain = type(x) in (Tensor, nn.Parameter) and x.is_cpu and x.dtype in (torch.float32, torch.bfloat16)
         if not plain or x.shape[-1] % LANES or not x.numel():
             return False
-    return SHARES_THREADS and not torch.compiler.is_compiling()
+    return not torch.compiler.is_compiling() and passes("cpu", "training")
 
 
 def _call(kind: Kind, items: int, matrices: Sequence[Tensor | None], sizes: Sequence[int], number: float = 0.0) -> None:
