@@ -37,13 +37,17 @@ gpu:
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/gpu.py $(ARGS)
 
 # The Arm kernels against the oracle, on an x86 Linux machine. It needs qemu-aarch64 and micromamba, and 6 GB in ARM.
-# LLVM would read the host's /proc/cpuinfo, so it is told which processor QEMU plays.
+# Older QEMUs show the host's /proc/cpuinfo. So LLVM is told the processor, and torch, which would crash, gets another file.
 ARM ?= .venv/arm64
 ARM_CPU ?= neoverse-n1
 ARM_FEATURES ?= +neon,+dotprod
+ARM_ROOT = $(ARM)/python/aarch64-conda-linux-gnu/sysroot
 ARM_PYTHON = TUTELAGE_SELF_CHECK=off NUMBA_CPU_NAME=$(ARM_CPU) NUMBA_CPU_FEATURES=$(ARM_FEATURES) PYTHONPATH=src:$(ARM)/packages \
-	qemu-aarch64 -cpu $(ARM_CPU) -L $(ARM)/python/aarch64-conda-linux-gnu/sysroot $(ARM)/python/bin/python
+	qemu-aarch64 -cpu $(ARM_CPU) -L $(ARM_ROOT) $(ARM)/python/bin/python
 arm: $(ARM)/.installed
+	mkdir -p $(ARM_ROOT)/proc
+	printf 'processor: %s\nFeatures: fp asimd\nCPU implementer: 0x41\nCPU architecture: 8\nCPU variant: 0x0\nCPU part: 0xd08\nCPU revision: 0\n\n' \
+		$$(seq 0 $$(($$(nproc --all) - 1))) > $(ARM_ROOT)/proc/cpuinfo
 	$(ARM_PYTHON) -m pytest --noconftest tests/backends/test_decode_kernels.py -k 'not processors' $(ARGS)
 	$(ARM_PYTHON) -m tutelage.workflows.device_check cpu decoding
 

@@ -46,7 +46,10 @@ class Difference(NamedTuple):
 
 class _Oracle(Backend):
     name = "cpu"
-    linear, norm, rope, activate = map(staticmethod, (ops.linear, ops.norm, ops.rope, ops.activate))  # type: ignore[assignment, arg-type]
+    linear = staticmethod(ops.linear)
+    norm = staticmethod(ops.norm)
+    rope = staticmethod(ops.rope)
+    activate = staticmethod(ops.activate)
 
 
 def compare(device: str, part: Part) -> Outcome:
@@ -104,7 +107,7 @@ def _training(device: str, precision: str) -> Iterator[Difference]:
         model = _model(lora=True).to(device)
         model.compute_in(dtype)
         batch = pack([Example(row, list(range(5, len(row)))) for row in _rows()], device=device)
-        logprobs, weights = target_logprobs(model, batch), dict(model.named_parameters())
+        logprobs, weights = target_logprobs(model, batch), dict[str, Tensor](model.named_parameters())
         logprobs.sum().backward()
         results = {f"the gradient of {name}": cast(Tensor, weight.grad).clone() for name, weight in weights.items()}
         before = torch.nn.utils.parameters_to_vector(weights.values()).detach()

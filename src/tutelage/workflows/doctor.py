@@ -58,7 +58,9 @@ def doctor(reporter: Reporter) -> Diagnosis:
     """The speeds are those of what a run would use: plain torch in the place of any kernels that have failed."""
     redirect_compiler_caches()
     reuse_freed_memory()
-    backends, checks, speeds = [backend for backend in BACKENDS.values() if backend.is_available()], {}, {}
+    backends = [backend for backend in BACKENDS.values() if backend.is_available()]
+    checks: dict[str, Outcome] = {}
+    speeds: dict[str, float] = {}
     for backend in backends:
         for part in backend.checked_parts:
             reporter.say(f"Checking {(title := self_check.title(backend.name, part))}.")

@@ -13,7 +13,7 @@ from tutelage.backends.cpu.arena import allocate
 from tutelage.backends.cpu.train import autograd as fused
 from tutelage.backends.cpu.train.autograd import supports
 from tutelage.backends.runner import Runner
-from tutelage.backends.self_check import passes
+from tutelage.backends.self_check import failed, passes
 from tutelage.backends.torch.attention import PackedAttention
 from tutelage.backends.torch.backend import Backend
 from tutelage.batch import Batch
@@ -44,7 +44,8 @@ class CpuBackend(Backend):
 
         found = torch.cpu.get_capabilities()
         features = [name for name, has in sorted(found.items()) if has is True and not name.startswith("sse")]
-        threads = f"{torch.get_num_threads()} threads; Numba's pool is {thread_pool()}"
+        pool = "not started" if "cpu" in failed else thread_pool()  # starting it may be what crashed
+        threads = f"{torch.get_num_threads()} threads; Numba's pool is {pool}"
         return f"{found.get('cpu_name')}; {threads}; {' '.join(features)}"
 
     @property
