@@ -51,7 +51,10 @@ def _cache_folders() -> Iterator[Path]:
     if chosen := os.environ.get("NUMBA_CACHE_DIR"):
         yield Path(chosen, "tutelage").absolute()
     yield Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tutelage")  # noqa: PTH111
-    yield Path(tempfile.gettempdir(), "tutelage" if sys.platform == "win32" else f"tutelage-{os.geteuid()}")
+    if sys.platform == "win32":
+        yield Path(tempfile.gettempdir(), "tutelage")
+    else:
+        yield Path(tempfile.gettempdir(), f"tutelage-{os.geteuid()}")
 
 
 def _is_private(folder: Path) -> bool:
