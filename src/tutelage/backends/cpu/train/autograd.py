@@ -1,6 +1,5 @@
 """The fused kernels as torch operations. The kernels check no bounds and broadcast nothing, so shapes must agree."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from tutelage import ops
 from tutelage.backends.cpu.train.call import MATRICES, PANEL, ROWS, Kind, Word
+from tutelage.backends.self_check import passes
 from tutelage.packing import LANES
 
 _BAND = 1024  # rows of `a` that reuse one packed panel of `b`
@@ -23,8 +23,6 @@ if NATIVE_BF16 and not _CAPABILITIES.get("amx_bf16"):
     WORDS = {torch.float32: Word.FP32, torch.bfloat16: Word.BF16}
 elif _CAPABILITIES.get("avx2") and not NATIVE_BF16:
     WORDS = {torch.bfloat16: Word.INT16}
-# Only on Linux does Numba share torch's OpenMP threads. Switching between two pools this often would undo the gain.
-SHARES_THREADS = sys.platform == "linux"
 
 
 def supports(*tensors: Tensor) -> bool:
@@ -33,7 +31,7 @@ def supports(*tensors: Tensor) -> bool:
         plain = type(x) in (Tensor, nn.Parameter) and x.is_cpu and x.dtype in (torch.float32, torch.bfloat16)
         if not plain or x.shape[-1] % LANES or not x.numel():
             return False
-    return SHARES_THREADS and not torch.compiler.is_compiling()
+    return not torch.compiler.is_compiling() and passes("cpu", "training")
 
 
 def _call(kind: Kind, items: int, matrices: Sequence[Tensor | None], sizes: Sequence[int], number: float = 0.0) -> None:
