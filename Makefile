@@ -36,7 +36,7 @@ gpu:
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m pytest -n 8 tests/gpu
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/gpu.py $(ARGS)
 
-# The Arm kernels against the oracle, on an x86 Linux machine. It needs qemu-aarch64 and micromamba, and 6 GB in ARM.
+# The Arm kernels against the oracle, on an x86 Linux machine. It needs qemu-aarch64 and micromamba, and 7 GB in ARM.
 # Older QEMUs show the host's /proc/cpuinfo. So LLVM is told the processor, and torch, which would crash, gets another file.
 ARM ?= .venv/arm64
 ARM_CPU ?= neoverse-n1
