@@ -215,6 +215,17 @@ def test_a_desk_that_forgot_and_fails_second_turns_is_said_to(scripted, tmp_path
     assert EvalReport.from_json(json.loads(json.dumps(verdict.as_json()))) == verdict
 
 
+@pytest.mark.parametrize(("lost", "said"), [(7, "shows no clear loss"), (12, "may have forgotten some")])
+def test_a_large_fall_in_general_knowledge_is_not_played_down_because_it_may_be_chance(scripted, lost, said):
+    def knowing_all_but(unknown):
+        return lambda messages: "Sorry." if messages[-1]["content"] in unknown else base(messages)
+
+    questions = list(GENERAL)
+    verdict = scripted(desk(range(10)), knowing_all_but(questions[:lost]), knowing_all_but(questions[-6:]))
+    assert verdict.general.change.sign == 0
+    assert said in verdict.summary[1]
+
+
 def test_declining_takes_the_place_of_forgetting(scripted):
     def declines(messages):
         question = messages[-1]["content"]

@@ -14,6 +14,7 @@ from tutelage.feedback.entries import Entries, Entry
 from tutelage.feedback.workspace import Workspace
 
 MODEL = {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}
+MODEL |= {"draft_ngrams.json"}
 
 
 @pytest.fixture

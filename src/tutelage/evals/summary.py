@@ -6,6 +6,7 @@ from tutelage.evals.metrics import METRICS
 from tutelage.evals.results import Results, Score
 
 MOSTLY = 0.5
+KEPT = 0.9  # of the score on general questions: less than this is reported, even if it may be chance
 SMALL_GAP = 0.05  # between the accuracy on training rows and that on new ones
 _DEEDS = {
     "labels": "gives the right label for {} test messages",
@@ -64,7 +65,9 @@ def _side_effects(results: Results, scores: dict[str, Score]) -> Iterator[str]:
             yield f"Outside its task, it {'is of little use: it ' * (general.model.value < 0.2)}{knows}."
         elif general.against.value:
             lost = "most" if general.model.value < MOSTLY * general.against.value else "some"
-            state = f"has forgotten {lost} of" if general.change.sign < 0 else "shows no clear loss of"
+            kept = general.model.value >= KEPT * general.against.value
+            unclear = "shows no clear loss of" if kept else f"may have forgotten {lost} of"
+            state = f"has forgotten {lost} of" if general.change.sign < 0 else unclear
             yield f"It {state} its general knowledge: it {knows}, and {results.against} {general.against.value:.0%}."
     if "second_turn" in value:
         asked = {i: output for i, output in results.new.items() if i in results.new_probes["second turn"]}
