@@ -17,15 +17,29 @@ class OpenVino:
         if paged:
             settings["scheduler_config"] = scheduler = genai.SchedulerConfig()
             scheduler.max_num_batched_tokens, scheduler.enable_prefix_caching = 8192, False
-        self._pipeline = genai.LLMPipeline(path, "CPU", **settings | ({"prompt_lookup": True} if draft_tokens else {}))
+        self._batches = paged and streams > 1  # which only another pipeline takes
+        if self._batches:
+            self._pipeline = genai.ContinuousBatchingPipeline(
+                path, scheduler, "CPU", {"INFERENCE_NUM_THREADS": THREADS}
+            )
+        else:
+            self._pipeline = genai.LLMPipeline(
+                path, "CPU", **settings, **{"prompt_lookup": True} if draft_tokens else {}
+            )
         self._drafting = {"num_assistant_tokens": draft_tokens, "max_ngram_size": 3} if draft_tokens else {}
         self._streams = streams
 
     def _generate(self, prompt: list[int], tokens: int, **settings: object) -> tuple[int, float, float]:
         """How many tokens each stream wrote, and the seconds to its first and to its last."""
-        ids, began = openvino.Tensor(np.array([prompt] * self._streams, np.int64)), time.perf_counter()
-        result = self._pipeline.generate(ids, max_new_tokens=tokens, do_sample=False, **settings | self._drafting)
-        return len(result.tokens[0]), result.perf_metrics.get_ttft().mean / 1000, time.perf_counter() - began
+        settings |= {"max_new_tokens": tokens, "do_sample": False} | self._drafting
+        ids, began = np.array([prompt] * self._streams, np.int64), time.perf_counter()
+        if self._batches:
+            prompts = [openvino.Tensor(row[None]) for row in ids]
+            result = self._pipeline.generate(prompts, [genai.GenerationConfig(**settings)] * self._streams)[0]
+            written = result.m_generation_ids[0]
+        else:
+            written = (result := self._pipeline.generate(openvino.Tensor(ids), **settings)).tokens[0]
+        return len(written), result.perf_metrics.get_ttft().mean / 1000, time.perf_counter() - began
 
     def prefill_speed(self, prompt: list[int]) -> float:
         return len(prompt) / self._generate(prompt, 1)[2]

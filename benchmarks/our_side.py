@@ -22,7 +22,7 @@ RL_STEPS = {"grpo": 11, "ppo": 3}  # GRPO measures its KL in one step of ten, an
 
 
 def main(stage: str, rows: str, model: str, settings: dict) -> None:
-    matmul(torch.ones(16, 16), torch.ones(16, 16))  # loads our kernels, which is a part of starting, like an import
+    matmul(*torch.ones(2, 16, 16).bfloat16())  # loads our kernels, which is a part of starting, like an import
     times, trainable, record = [], TrainableModel.trainable, Run.record
 
     def loaded(*arguments: object, **keywords: object) -> object:
