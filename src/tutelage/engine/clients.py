@@ -2,10 +2,10 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from itertools import batched, groupby
+from itertools import batched
 from typing import Any, NamedTuple
 
 from tutelage.console import SILENT, Reporter
@@ -16,7 +16,7 @@ from tutelage.engine.grammar import OutputSpec
 from tutelage.engine.llm import LLM
 from tutelage.engine.sampling import SamplingParams
 from tutelage.errors import UserError
-from tutelage.text.calls import CallReader
+from tutelage.text.calls import CallReader, whole_calls
 from tutelage.text.messages import Message, parse_messages
 from tutelage.text.thoughts import THOUGHT_TOKENS, with_thought
 from tutelage.text.tools import with_short_ids
@@ -51,6 +51,15 @@ def is_endpoint(name: object) -> bool:
     if found and set("@?") & set(str(name)):
         raise UserError(f"Give the endpoint's address alone, since it is written down. Its key goes in {KEY_VARIABLE}.")
     return found
+
+
+def concurrently[T](request: Callable[..., T], *arguments: Iterable[Any]) -> Iterator[T]:
+    """`map`, a few requests at a time. Closing it drops those that have not begun, and waits for none."""
+    pool = ThreadPoolExecutor(CONCURRENT_REQUESTS)
+    try:
+        yield from pool.map(request, *arguments)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 class LocalClient:
@@ -90,8 +99,7 @@ class LocalClient:
             return Answer(text, ending, thought)
         schemas = OutputSpec.calling(row.tools).tools
         text, parts = CallReader(self.llm.encoder.call_format, schemas, []).push(text, final=True)
-        by_call = (list(group) for _, group in groupby(parts, lambda part: part.number))
-        calls = [{"name": own[0].name, "arguments": "".join(part.arguments for part in own)} for own in by_call]
+        calls = whole_calls(parts)
         if not all(call["arguments"] for call in calls):  # cut off right after its name
             return Answer("", MALFORMED)
         return _checked({"content": text, "reasoning_content": thought, "tool_calls": calls or None}, ending)
@@ -125,11 +133,7 @@ class EndpointClient:
         self.name = names[0]
 
     def answer(self, rows: Sequence[Row], max_tokens: int, temperature: float, seeds: Seeds) -> Iterator[Answer]:
-        pool = ThreadPoolExecutor(CONCURRENT_REQUESTS)
-        try:
-            yield from pool.map(lambda row, seed: self.ask(row, max_tokens, temperature, seed), rows, seeds)
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        return concurrently(lambda row, seed: self.ask(row, max_tokens, temperature, seed), rows, seeds)
 
     def ask(self, row: Row, max_tokens: int, temperature: float, seed: int, usage: list[Usage] | None = None) -> Answer:
         """One answer. The tokens that the endpoint reports are added to `usage`, or else to the client's own.

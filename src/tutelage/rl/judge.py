@@ -7,7 +7,6 @@ import json
 import random
 import re
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import batched
 
@@ -16,7 +15,7 @@ import numpy as np
 from tutelage.batch import common_length
 from tutelage.console import Reporter, count
 from tutelage.data.rows import Row
-from tutelage.engine.clients import CONCURRENT_REQUESTS, EndpointClient, Usage
+from tutelage.engine.clients import CONCURRENT_REQUESTS, EndpointClient, Usage, concurrently
 from tutelage.engine.engine import Request
 from tutelage.engine.llm import LLM
 from tutelage.engine.sampling import Sampler, SamplingParams
@@ -157,11 +156,7 @@ class _Endpoint:
         self._client, self.name = client, client.name
 
     def judge(self, rubric: str, questions: list[_Question]) -> Iterator[_Judgement]:
-        pool = ThreadPoolExecutor(CONCURRENT_REQUESTS)
-        try:
-            yield from pool.map(lambda question: self._ask(rubric, question), questions)
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        return concurrently(lambda question: self._ask(rubric, question), questions)
 
     def _ask(self, rubric: str, question: _Question) -> _Judgement:
         numbered = "\n".join(f"Answer {number}: {answer}" for number, answer in enumerate(question.answers, 1))

@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial
-from itertools import groupby
 
 from tutelage.batch import Example
 from tutelage.data.rows import Row
@@ -20,7 +19,7 @@ from tutelage.errors import UserError
 from tutelage.rl.episodes import Call, Episode
 from tutelage.rl.toolbox import Toolbox, ToolResult, failure
 from tutelage.rl.user_code import in_thread
-from tutelage.text.calls import CallReader
+from tutelage.text.calls import CallReader, whole_calls
 from tutelage.text.chat import ChatEncoder
 from tutelage.text.messages import Message, Tool, parse_messages
 from tutelage.text.stream import StreamDecoder
@@ -187,10 +186,9 @@ def _with_calls(message: Message, encoder: ChatEncoder, tools: list[Tool], earli
     words, parts = CallReader(form, schemas, []).push(text, final=True)
     if not parts:
         return message, [Call("", {})] * any(form.trigger(name) in text for name in schemas)
-    pieces = [list(group) for _, group in groupby(parts, lambda part: part.number)]
     written = [
-        {"id": f"call_{number:04}", "name": own[0].name, "arguments": "".join(part.arguments for part in own) or "?"}
-        for number, own in enumerate(pieces, earlier)
+        call | {"id": f"call_{number:04}", "arguments": call["arguments"] or "?"}
+        for number, call in enumerate(whole_calls(parts), earlier)
     ]
     try:
         [parsed] = parse_messages([message | {"content": words, "tool_calls": written}], strict=True)

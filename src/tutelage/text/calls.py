@@ -3,7 +3,8 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import groupby
+from typing import Any, NamedTuple
 
 from tutelage.text.arguments import ArgumentReader, Syntax, reader_for
 from tutelage.text.holdback import Holdback
@@ -53,6 +54,12 @@ class CallPart(NamedTuple):
     number: int
     name: str | None
     arguments: str
+
+
+def whole_calls(parts: Sequence[CallPart]) -> list[dict[str, Any]]:
+    """Each call's name and the text of its arguments, which is empty if it was cut off after its name."""
+    by_call = (list(group) for _, group in groupby(parts, lambda part: part.number))
+    return [{"name": own[0].name, "arguments": "".join(part.arguments for part in own)} for own in by_call]
 
 
 class CallReader:

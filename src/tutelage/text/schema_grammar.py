@@ -232,20 +232,23 @@ class _Tagged(_Compiler):
         return f"{self._json._value(branch)} {literal(VALUE_CLOSES)}"
 
 
-class _Quoted(_Compiler):
-    def _key(self, branch: Schema, key: str | None) -> str:
-        if key is not None:
-            return literal(_quoted_key(key))
-        return self._rule(f'{self._unlisted_key(branch, _BARE_KEY)} ":"', lexeme=True)
+class _Bracketed(_Compiler):
+    """A syntax with JSON's brackets, and its own way to write strings and constants."""
+
+    def _constant(self, value: object) -> str:
+        raise NotImplementedError
+
+    def _string(self, branch: Schema) -> str:
+        raise NotImplementedError
 
     def _branch(self, branch: Schema) -> str:
         if words := _keywords(branch):
             return _either(list(map(literal, words)))
         match branch:
             case {"const": value}:
-                return literal(_quoted(value))
+                return self._constant(value)
             case {"type": "string"}:
-                return f"{literal(QUOTE)} {self._text(branch, QUOTE)}"
+                return self._string(branch)
             case {"type": "object"}:
                 return f'"{{" {self._object(branch)}'
             case {"type": "array"}:
@@ -253,7 +256,20 @@ class _Quoted(_Compiler):
         return self._scalar(branch)
 
 
-class _Literal(_Compiler):
+class _Quoted(_Bracketed):
+    def _key(self, branch: Schema, key: str | None) -> str:
+        if key is not None:
+            return literal(_quoted_key(key))
+        return self._rule(f'{self._unlisted_key(branch, _BARE_KEY)} ":"', lexeme=True)
+
+    def _constant(self, value: object) -> str:
+        return literal(_quoted(value))
+
+    def _string(self, branch: Schema) -> str:
+        return f"{literal(QUOTE)} {self._text(branch, QUOTE)}"
+
+
+class _Literal(_Bracketed):
     """A value as Python or JSON spells it. Templates write both, and models mix them."""
 
     comma = "/, ?/"
@@ -264,23 +280,15 @@ class _Literal(_Compiler):
         double, single = self._unlisted_key(branch, JSON_KEY, to_json), self._unlisted_key(branch, _PYTHON_KEY, _single)
         return f"({double} | {single}) /: ?/"
 
-    def _branch(self, branch: Schema) -> str:
-        if words := _keywords(branch):
-            return _either(list(map(literal, words)))
-        match branch:
-            case {"const": value}:
-                return _either_quote(value) if isinstance(value, str) else literal(to_json(value))
-            case {"type": "string"}:
-                forms = self._forms(branch)  # they apply to the text itself, so they leave no room for escapes
-                character = r"[^'\\]" if forms else r"""([^'\\]|\\['"\\nrt])"""
-                inside = " & ".join([f"/{character}{_length(branch)}/", *forms])
-                single = self._rule(f"/'/ ({inside}) /'/", lexeme=True)
-                return f"({single} | {self._scalar(branch)})"
-            case {"type": "object"}:
-                return f'"{{" {self._object(branch)}'
-            case {"type": "array"}:
-                return f'"[" {self._items(branch)} "]"'
-        return self._scalar(branch)
+    def _constant(self, value: object) -> str:
+        return _either_quote(value) if isinstance(value, str) else literal(to_json(value))
+
+    def _string(self, branch: Schema) -> str:
+        forms = self._forms(branch)  # they apply to the text itself, so they leave no room for escapes
+        character = r"[^'\\]" if forms else r"""([^'\\]|\\['"\\nrt])"""
+        inside = " & ".join([f"/{character}{_length(branch)}/", *forms])
+        single = self._rule(f"/'/ ({inside}) /'/", lexeme=True)
+        return f"({single} | {self._scalar(branch)})"
 
 
 class _Python(_Compiler):
