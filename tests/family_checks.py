@@ -29,6 +29,10 @@ def moved_by_gradient(model):
     return model
 
 
+def their_logprobs(folder):
+    return their_logits(theirs(folder), TOKENS).log_softmax(-1)[range(89), TOKENS[1:]]
+
+
 def assert_peft_agrees(start, tuned):
     merged, base = their_logits(theirs(tuned), TOKENS), theirs(start)
     assert (merged - their_logits(base, TOKENS)).abs().mean() > 0.02
@@ -56,6 +60,8 @@ def assert_goes_through_everything(start, colours, tmp_path):
         moved = moved_by_gradient(model).state_dict(), ours(tmp_path / "moved").state_dict()
         torch.testing.assert_close(*moved, atol=1e-3, rtol=1e-3)
     assert cached_and_uncached_differ_by(ours(start)) < 1e-5
+    [served] = tutelage.load(start, quant="none").engine.score([whole(TOKENS)])
+    torch.testing.assert_close(torch.tensor(served), their_logprobs(start), atol=2e-4, rtol=0)
 
     tuned = tutelage.sft(colours, model=start, out=tmp_path / "sft", steps=6, lr=1e-2, **QUICK).out
     losses = [line["loss"] for line in read_metrics(tuned)]
@@ -72,7 +78,7 @@ def assert_goes_through_everything(start, colours, tmp_path):
     direct, stored = (
         tutelage.load(each, quant="int8").engine.score([whole(TOKENS)]) for each in (rewarded, tmp_path / "int8")
     )
-    exact = their_logits(theirs(rewarded), TOKENS).log_softmax(-1)[range(89), TOKENS[1:]]
+    exact = their_logprobs(rewarded)
     assert stored == direct
     assert (torch.tensor(direct[0]) - exact).abs().mean() < 0.1 * exact.std()
 

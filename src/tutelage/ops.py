@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tutelage.config import Activation, MoEConfig, QueryScaling
-from tutelage.packing import GROUP, QuantizedWeight, dequantize, pack, unpack_rows
+from tutelage.packing import GROUP, ExactWeight, QuantizedWeight, dequantize, pack, unpack_rows
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
@@ -32,7 +32,7 @@ def embedding(ids: Tensor, table: Tensor | QuantizedWeight) -> Tensor:
     return F.embedding(ids, table).float() if isinstance(table, Tensor) else unpack_rows(table, ids)
 
 
-def linear(x: Tensor, weight: Tensor | QuantizedWeight, bias: Tensor | None) -> Tensor:
+def linear(x: Tensor, weight: Tensor | QuantizedWeight | ExactWeight, bias: Tensor | None) -> Tensor:
     """x [T, inputs] -> [T, outputs]."""
     weight = weight if isinstance(weight, Tensor) else dequantize(weight)
     return F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))

@@ -1,11 +1,11 @@
-"""Group-quantized matrices, in the layout that the kernels stream through.
+"""Matrices, group-quantized or exact, in the layout that the kernels stream through.
 
 Each `GROUP` inputs of one output share a float16 scale, as in llama.cpp's Q8_0 and Q4_0. A vector of 64 bytes holds
 4 inputs of `LANES` outputs, which is what an integer dot-product instruction consumes, so no sum ever crosses lanes.
 The layout is the same on every processor. Sizes that do not fill a block are padded with zeros.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,8 @@ from torch import Tensor
 GROUP = 32
 LANES = 16  # floats in a SIMD vector
 PAGE = LANES  # tokens in a page of the KV cache, so that a page's scores are one vector
+
+type Layout = Literal["dense", "quantized", "exact"]  # a plain tensor, a `QuantizedWeight` or an `ExactWeight`
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -29,6 +31,12 @@ class QuantizedWeight(NamedTuple):
     @property
     def bits(self) -> int:
         return self.values.shape[2]
+
+
+class ExactWeight(NamedTuple):
+    values: Tensor  # bfloat16 or float32 [blocks, inputs in whole groups, LANES]
+    outputs: int
+    inputs: int
 
 
 def pack(integers: Tensor, scales: Tensor, bits: int, inputs: int) -> QuantizedWeight:
@@ -53,8 +61,10 @@ def integers_and_scales(weight: QuantizedWeight) -> tuple[Tensor, Tensor]:
     return integers.flatten(0, 1)[: weight.outputs], weight.scales.transpose(1, 2).flatten(0, 1)[: weight.outputs]
 
 
-def dequantize(weight: QuantizedWeight, dtype: torch.dtype = torch.float32) -> Tensor:
-    """The matrix [outputs, inputs] that the integers stand for."""
+def dequantize(weight: QuantizedWeight | ExactWeight, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The matrix [outputs, inputs] that the packed values stand for."""
+    if isinstance(weight, ExactWeight):
+        return weight.values.mT.flatten(0, 1)[: weight.outputs, : weight.inputs].to(dtype)
     integers, scales = integers_and_scales(weight)
     return integers.float().mul_(scales.unsqueeze(-1)).flatten(1)[:, : weight.inputs].to(dtype)
 

@@ -21,6 +21,7 @@ from tutelage.backends.cpu.decode.replay import replay
 from tutelage.backends.cpu.simd import FLOATS, Emitter
 from tutelage.backends.torch.recurrence import ChunkedRecurrence
 from tutelage.batch import Segment
+from tutelage.engine.prepacked import Prepacked
 from tutelage.models.linear import DenseLinear
 from tutelage.models.norm import FixedNorm
 from tutelage.models.quant.rounding import quantize_linear
@@ -57,6 +58,16 @@ def test_a_product_is_exact_for_inputs_rounded_to_eight_bits(bits, signs_only):
     torch.testing.assert_close(
         compiled(projection, x), ops.linear(in_eight_bits(x), projection.packed, projection.bias), atol=1e-4, rtol=0
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("rows", [1, 2, 6, 7, 11])
+def test_a_product_with_exact_weights_matches_torch_whatever_shares_its_step(dtype, rows):
+    x, weight, bias = random(rows, 172), random(45, 172).to(dtype).float(), random(45)
+    projection = Prepacked(DenseLinear(weight, bias), dtype)
+    torch.testing.assert_close(found := compiled(projection, x), F.linear(x, weight, bias), atol=1e-4, rtol=0)
+    assert torch.equal(found, torch.cat([compiled(projection, row[None], threads=1) for row in x]))
+    assert torch.equal(projection.dense(), weight)
 
 
 @pytest.mark.parametrize(("bits", "steps"), [(8, 254), (4, 8)])

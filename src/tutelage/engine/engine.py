@@ -22,7 +22,6 @@ from tutelage.engine.scheduler import Scheduler, Sequence, Span
 from tutelage.engine.scoring import Loglikelihood, loglikelihoods
 from tutelage.engine.speculative import MAX_DRAFT_TOKENS, MAX_SPECULATIVE_ROWS, Draft, DraftModel, Proposer
 from tutelage.errors import ContextOverflow, UserError
-from tutelage.models.quant.rounding import Quantized
 from tutelage.models.transformer import Transformer
 from tutelage.packing import PAGE
 
@@ -301,7 +300,7 @@ class Engine:
 
 
 def _runner_for(model: Transformer) -> type[Runner]:
-    return model.backend.runner(quantized=isinstance(model.head, Quantized))
+    return model.backend.runner(model.head.layout)
 
 
 def _at_targets(example: Example, outputs: list[Output]) -> Loglikelihood:

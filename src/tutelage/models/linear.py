@@ -2,17 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from tutelage.backends import kernels
+from tutelage.packing import Layout
 
 
 class Linear(nn.Module, ABC):
     """x [T, inputs] -> [T, outputs], by a matrix [outputs, inputs] that a subclass may store in any form."""
 
+    layout: ClassVar[Layout] = "dense"
     bias: Tensor | None
 
     def __init__(self, outputs: int, inputs: int) -> None:

@@ -19,6 +19,7 @@ from tutelage.backends.cpu.softmax import blockwise_softmax
 from tutelage.backends.self_check import Outcome, Part
 from tutelage.batch import Example, pack
 from tutelage.engine.engine import Engine, Request
+from tutelage.engine.prepacked import prepack
 from tutelage.engine.sampling import Sampler, SamplingParams
 from tutelage.formats.hf_config import parse_config
 from tutelage.hardware import DTYPES, redirect_compiler_caches
@@ -64,9 +65,7 @@ def compare(device: str, part: Part) -> Outcome:
         if part == "plain":
             found += _decoding(device, served_in, None)
         elif part == "decoding":
-            # A runner that serves exact weights too is checked on those as well.
-            exact = [None] * (backend.runner(quantized=False) is backend.runner(quantized=True))
-            for bits in 8, 4, *exact:
+            for bits in 8, 4, None:
                 found += _decoding(device, served_in, bits)
         if backend.uses_host_memory:
             found.append(_softmax())
@@ -135,8 +134,10 @@ def _decoding(device: str, dtype: torch.dtype, bits: int | None) -> Iterator[Dif
             swap(model.layers, lambda linear: quantize_linear(linear, bits))
         return quantize_vocabulary(model) if bits else model
 
-    (model := served()).compute_in(dtype)
-    engine, greedy = Engine(model.to(device), 2**22, slots=4, step_tokens=48), SamplingParams(temperature=0)
+    (model := served().to(device)).compute_in(dtype)
+    if not bits:
+        prepack(model)
+    engine, greedy = Engine(model, 2**22, slots=4, step_tokens=48), SamplingParams(temperature=0)
     requests = [Request(row, Sampler(greedy), 6, top_logprobs=1, score_from=1) for row in _rows()]
     requests.append(Request(_rows()[0][::-2], Sampler(greedy), 6))  # a GPU draws this one's tokens itself
     answers, weights = engine.complete(requests), f"INT{bits}" if bits else "exact"

@@ -1,8 +1,5 @@
 """The CPU's backend. It imports Numba only when a kernel is first needed."""
 
-from collections.abc import Callable
-from functools import partial
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -20,23 +17,16 @@ from tutelage.batch import Batch
 from tutelage.config import Activation, ModelConfig
 from tutelage.ops import LONG_ROPE
 from tutelage.options import Precision
-from tutelage.packing import GROUP, LANES, QuantizedWeight
+from tutelage.packing import GROUP, LANES, ExactWeight, Layout, QuantizedWeight
 
 # Torch gives fp32 matmuls to MKL, which leaves AVX-512 unused on AMD's processors. oneDNN is twice as fast there.
 USE_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-
-
-def _prepack(weight: Tensor) -> tuple[Tensor, Callable[..., Tensor]]:
-    """In oneDNN's layout for 16 rows. oneDNN would otherwise reorder the weight at every step."""
-    linear = partial(torch.ops.mkldnn._linear_pointwise.default, attr="none", scalars=[], algorithm="")
-    return torch.ops.mkldnn._reorder_linear_weight(weight, 16), linear
 
 
 class CpuBackend(Backend):
     name = "cpu"
     checked_parts = "training", "decoding"
     serves_quantized = uses_host_memory = True
-    prepack = staticmethod(_prepack) if USE_ONEDNN else None
     micro_batch_tokens = 512
 
     def describe(self) -> str:
@@ -57,6 +47,10 @@ class CpuBackend(Backend):
         """Plain torch dequantizes a weight for each step, which is slower than keeping it in fp32."""
         return passes("cpu", "decoding")
 
+    @property
+    def prepacks(self) -> bool:
+        return passes("cpu", "decoding")
+
     def max_ranks(self) -> None:
         return None
 
@@ -66,12 +60,12 @@ class CpuBackend(Backend):
     def serving_precision(self) -> Precision:
         return "fp32"
 
-    def runner(self, quantized: bool) -> type[Runner]:
-        if not (quantized and passes("cpu", "decoding")):
-            return super().runner(quantized)
-        from tutelage.backends.cpu.decode.runner import ReplayRunner
+    def runner(self, layout: Layout) -> type[Runner]:
+        if layout == "dense" or not passes("cpu", "decoding"):
+            return super().runner(layout)
+        from tutelage.backends.cpu.decode.runner import ExactReplayRunner, ReplayRunner
 
-        return ReplayRunner
+        return ExactReplayRunner if layout == "exact" else ReplayRunner
 
     def packed_attention(self, config: ModelConfig, batch: Batch, dtype: torch.dtype) -> Attend:
         return TreeAttention(config, batch)
@@ -101,7 +95,7 @@ class CpuBackend(Backend):
             fused.matmul(left, right, onto=total, scale=scale)
         return onto
 
-    def linear(self, x: Tensor, weight: Tensor | QuantizedWeight, bias: Tensor | None) -> Tensor:
+    def linear(self, x: Tensor, weight: Tensor | QuantizedWeight | ExactWeight, bias: Tensor | None) -> Tensor:
         if not isinstance(weight, Tensor):
             return super().linear(x, weight, bias)
         if fused.supports_matmul(x, weight.T) or (x.ndim == 2 and fused.is_emulated(x)):

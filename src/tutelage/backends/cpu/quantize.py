@@ -12,7 +12,7 @@ from tutelage.backends.cpu.simd import (
     inlined,
     ints_at,
     load,
-    load_bfloat16,
+    load_weights,
     maximum,
     minimum,
     nearest,
@@ -27,9 +27,7 @@ NAN, NIBBLES, EIGHTS = 0x7E00, 0x0F0F0F0F, 0x08080808
 
 @inlined
 def _group(address: int, itemsize: int) -> tuple[Vector, Vector]:
-    if itemsize == 2:
-        return load_bfloat16(halves_at(address), 0), load_bfloat16(halves_at(address), LANES)
-    return load(floats_at(address), 0), load(floats_at(address), LANES)
+    return load_weights(address, 0, itemsize), load_weights(address, LANES, itemsize)
 
 
 @entry(nogil=True, error_model="numpy")

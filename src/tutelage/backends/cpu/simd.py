@@ -200,9 +200,21 @@ def load(e: Emitter, pointer: Any, index: Any) -> Any:
 
 
 @primitive(vector, None, types.int64)
-def load_bfloat16(e: Emitter, pointer: Any, index: Any) -> Any:
+def _load_bfloat16(e: Emitter, pointer: Any, index: Any) -> Any:
     bits = e.b.zext(e.load(pointer, index, ir.VectorType(I16, LANES)), INTS)
     return e.b.bitcast(e.b.shl(bits, _filled(INTS, 16)), FLOATS)
+
+
+@inlined
+def load_weights(address: int, index: int, itemsize: int) -> Vector:
+    """16 numbers of an array of bfloat16 or float32."""
+    return _load_bfloat16(halves_at(address), index) if itemsize == 2 else load(floats_at(address), index)
+
+
+@inlined
+def load_floats(address: int, index: int, itemsize: int) -> Vector:
+    """16 numbers of an array of float16 or float32."""
+    return load(halves_at(address), index) if itemsize == 2 else load(floats_at(address), index)
 
 
 @primitive(types.uint16, types.float32)

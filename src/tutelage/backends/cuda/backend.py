@@ -13,7 +13,7 @@ from tutelage.backends.torch.backend import Backend
 from tutelage.batch import Batch
 from tutelage.config import ModelConfig
 from tutelage.options import Precision
-from tutelage.packing import QuantizedWeight
+from tutelage.packing import Layout, QuantizedWeight
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None  # it comes with torch for CUDA, on Linux
 MAX_FUSED_ROWS = 256  # with more rows, it is faster to dequantize the weight first
@@ -56,9 +56,9 @@ class CudaBackend(Backend):
             return "bf16"
         return "fp16" if torch.cuda.get_device_capability() >= (7, 0) else "fp32"  # tensor cores came with Volta
 
-    def runner(self, quantized: bool) -> type[Runner]:
+    def runner(self, layout: Layout) -> type[Runner]:
         if not _uses_triton():
-            return super().runner(quantized)
+            return super().runner(layout)
         from tutelage.backends.cuda.runner import GraphRunner
 
         return GraphRunner

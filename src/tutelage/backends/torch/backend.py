@@ -1,10 +1,8 @@
 """Everything that depends on the kind of device."""
 
-from collections.abc import Callable
 from typing import ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from tutelage import ops
@@ -18,7 +16,7 @@ from tutelage.batch import Batch
 from tutelage.config import Activation, ModelConfig
 from tutelage.hardware import host_memory
 from tutelage.options import Device, Precision
-from tutelage.packing import QuantizedWeight, dequantize
+from tutelage.packing import ExactWeight, Layout, QuantizedWeight, dequantize
 
 
 class Backend:
@@ -29,8 +27,6 @@ class Backend:
 
     serves_by_default = True  # whether `--device auto` takes it for inference
     serves_quantized = False  # whether it has kernels for INT8 and INT4 weights
-    # A frozen fp32 weight -> a layout of it that decodes faster, and the `F.linear` that takes that layout.
-    prepack: Callable[[Tensor], tuple[Tensor, Callable[..., Tensor]]] | None = None
     slots, step_tokens = 64, 256  # the most requests that an engine runs together, and the most tokens in its step
 
     micro_batch_tokens = 1024  # more costs memory and gains no speed
@@ -61,6 +57,11 @@ class Backend:
         """Whether serving and rollouts quantize by default."""
         return False
 
+    @property
+    def prepacks(self) -> bool:
+        """Whether it has kernels for an `ExactWeight`."""
+        return False
+
     def max_ranks(self) -> int | None:
         """How many processes of a job one machine can run. None is any number."""
         return 1
@@ -87,7 +88,7 @@ class Backend:
         """Tokens. A tiny model takes up to 8 times as many, since its time is mostly overhead."""
         return self.micro_batch_tokens * min(8, max(1, 2**13 // (config.hidden_size * len(config.layers))))
 
-    def runner(self, quantized: bool) -> type[Runner]:
+    def runner(self, layout: Layout) -> type[Runner]:
         return TorchRunner
 
     def packed_attention(self, config: ModelConfig, batch: Batch, dtype: torch.dtype) -> Attend:
@@ -104,9 +105,9 @@ class Backend:
         """x @ weight^T, with no gradient."""
         return self.matmul(x, dequantize(weight, x.dtype).T)
 
-    def linear(self, x: Tensor, weight: Tensor | QuantizedWeight, bias: Tensor | None) -> Tensor:
-        if isinstance(weight, Tensor):
-            return F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+    def linear(self, x: Tensor, weight: Tensor | QuantizedWeight | ExactWeight, bias: Tensor | None) -> Tensor:
+        if not isinstance(weight, QuantizedWeight):
+            return ops.linear(x, weight, bias)
         y = autograd.QuantizedLinear.apply(x, weight, self)
         return y if bias is None else y + bias.to(x.dtype)
 

@@ -24,6 +24,7 @@ SLAB = 64 * LANES  # outputs rounded at a time, which bounds the fp32 scratch of
 
 
 class Quantized(Linear):
+    layout = "quantized"
     values: Tensor
     scales: Tensor
 

@@ -1,4 +1,4 @@
-"""PagedAttention (Kwon et al., 2023) over a float16 KV cache.
+"""PagedAttention (Kwon et al., 2023) over a KV cache of float16 or float32.
 
 A page keeps its keys transposed, so that one vector holds a dimension of all 16 tokens and a score needs no sum
 across lanes. Four queries go through the cache together: the heads that share keys, and neighbouring tokens.
@@ -11,6 +11,7 @@ from tutelage.backends.cpu.simd import (
     Pointer,
     Vector,
     advance,
+    bytes_at,
     exp,
     floats_at,
     fma,
@@ -20,6 +21,7 @@ from tutelage.backends.cpu.simd import (
     kernel,
     largest,
     load,
+    load_floats,
     maximum,
     prefetch,
     splat,
@@ -39,28 +41,36 @@ def _pages(op: Instruction, step: Step, row: int) -> Pointer:
 
 
 @inlined
-def _keys(op: Instruction, page: int, head: int) -> Pointer:
-    return halves_at(op.keys + 2 * (page * op.kv_heads + head) * op.width * PAGE)
+def _keys(op: Instruction, page: int, head: int) -> int:
+    return op.keys + op.itemsize * (page * op.kv_heads + head) * op.width * PAGE
 
 
 @inlined
-def _values(op: Instruction, page: int, head: int, token: int) -> Pointer:
-    return halves_at(op.values + 2 * ((page * op.kv_heads + head) * PAGE + token) * (op.width + -op.width % GROUP))
+def _values(op: Instruction, page: int, head: int, token: int) -> int:
+    return op.values + op.itemsize * ((page * op.kv_heads + head) * PAGE + token) * (op.width + -op.width % GROUP)
+
+
+@inlined
+def _write(address: int, index: int, itemsize: int, value: float) -> None:
+    if itemsize == 2:
+        halves_at(address)[index] = to_half(value)
+    else:
+        floats_at(address)[index] = value
 
 
 @kernel
 def write_cache(op: Instruction, step: Step, row: int) -> None:
     """Write a token's keys (x) and values (y) into its page."""
     page, token = divmod(ints_at(step.positions)[row], PAGE)
-    page, width = _pages(op, step, row)[page], op.width
+    page, width, size = _pages(op, step, row)[page], op.width, op.itemsize
     for head in range(op.kv_heads):
         first = 4 * (row * op.stride + head * width)
         key, value = floats_at(op.x + first), floats_at(op.y + first)
         keys, values = _keys(op, page, head), _values(op, page, head, token)
         for i in range(width):
-            keys[i * PAGE + token] = to_half(key[i])
+            _write(keys, i * PAGE + token, size, key[i])
         for i in range(width if op.values else 0):
-            values[i] = to_half(value[i])
+            _write(values, i, size, value[i])
 
 
 @kernel
@@ -105,15 +115,16 @@ def _offset(op: Instruction, query: int, group: int, head: int) -> int:
 def _score(
     op: Instruction, pages: Pointer, head: int, offsets: tuple, start: int, stop: int, scores: Pointer, length: int
 ) -> None:
-    q, scale, final = floats_at(op.x), splat(op.number), (stop - 1) // PAGE
+    q, scale, final, size = floats_at(op.x), splat(op.number), (stop - 1) // PAGE, op.itemsize
     for near in range(start // PAGE, final + 1, 2):  # two pages at a time keep eight sums in flight
         far = min(near + 1, final)
         near_keys, far_keys = _keys(op, pages[near], head), _keys(op, pages[far], head)
         next_near, next_far = _keys(op, pages[min(near + 2, final)], head), _keys(op, pages[min(near + 3, final)], head)
         a = b = c = d = e = f = g = h = splat(0)
         for i in range(op.width):
-            prefetch(next_far if i & 1 else next_near, i * PAGE)  # pages are scattered, so hardware cannot
-            one, two = load(near_keys, i * PAGE), load(far_keys, i * PAGE)
+            # Pages are scattered, so the hardware cannot prefetch them.
+            prefetch(bytes_at(next_far if i & 1 else next_near), i * PAGE * size)
+            one, two = load_floats(near_keys, i * PAGE, size), load_floats(far_keys, i * PAGE, size)
             a, e = _accumulate(q[offsets[0] + i], one, two, a, e)
             b, f = _accumulate(q[offsets[1] + i], one, two, b, f)
             c, g = _accumulate(q[offsets[2] + i], one, two, c, g)
@@ -161,20 +172,21 @@ def _mix(
     length: int,
     count: int,
 ) -> None:
-    out, width = floats_at(op.out), op.width
+    out, width, size = floats_at(op.out), op.width, op.itemsize
+    stride = size * (width + -width % GROUP)
     for first in range(0, width, GROUP):
         a = b = c = d = e = f = g = h = splat(0)
         for page in range(start // PAGE, (stop - 1) // PAGE + 1):
-            values = advance(_values(op, pages[page], head, 0), first)
-            coming = advance(_values(op, pages[min(page + 3, (stop - 1) // PAGE)], head, 0), first)
+            values = _values(op, pages[page], head, 0) + first * size
+            coming = _values(op, pages[min(page + 3, (stop - 1) // PAGE)], head, 0) + first * size
             for token in range(page * PAGE, min(stop, (page + 1) * PAGE)):
-                prefetch(coming, 0)
-                one, two = load(values, 0), load(values, LANES)
+                prefetch(bytes_at(coming), 0)
+                one, two = load_floats(values, 0, size), load_floats(values, LANES, size)
                 a, e = _accumulate(weights[token], one, two, a, e)
                 b, f = _accumulate(weights[length + token], one, two, b, f)
                 c, g = _accumulate(weights[2 * length + token], one, two, c, g)
                 d, h = _accumulate(weights[3 * length + token], one, two, d, h)
-                values, coming = advance(values, width + -width % GROUP), advance(coming, width + -width % GROUP)
+                values, coming = values + stride, coming + stride
         for i, (one, two) in enumerate(((a, e), (b, f), (c, g), (d, h))):
             if i < count:
                 store_some(out, offsets[i] + first, one, width - first)
@@ -197,7 +209,7 @@ def _mix_keys(
     for i in range(op.width):
         a = b = c = d = splat(0)
         for page in range(start // PAGE, (stop - 1) // PAGE + 1):
-            keys, own = load(_keys(op, pages[page], head), i * PAGE), advance(weights, page * PAGE)
+            keys, own = load_floats(_keys(op, pages[page], head), i * PAGE, op.itemsize), advance(weights, page * PAGE)
             a, b = fma(load(own, 0), keys, a), fma(load(own, length), keys, b)
             c, d = fma(load(own, 2 * length), keys, c), fma(load(own, 3 * length), keys, d)
         for query, sums in enumerate((a, b, c, d)):

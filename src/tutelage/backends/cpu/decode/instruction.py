@@ -22,6 +22,7 @@ class Kind(IntEnum):
     QUANTIZE = auto()
     LINEAR_INT8 = auto()
     LINEAR_INT4 = auto()
+    LINEAR_EXACT = auto()
     WRITE_CACHE = auto()
     ATTEND = auto()
     SELECT = auto()
@@ -30,6 +31,7 @@ class Kind(IntEnum):
     ROUTE = auto()
     GROUPED_LINEAR_INT8 = auto()
     GROUPED_LINEAR_INT4 = auto()
+    GROUPED_LINEAR_EXACT = auto()
     UNPERMUTE = auto()
     SIGMOID = auto()
     SOFTCAP = auto()
@@ -59,8 +61,9 @@ INSTRUCTION = np.dtype(
         ("scales", "i8"),  # or the B of LoRA, whose A is `weight`
         ("bias", "i8"),
         ("blocks", "i8"),  # the number of blocks of LANES outputs
-        ("keys", "i8"),  # float16 [pages, kv_heads, width, PAGE]
-        ("values", "i8"),  # float16 [pages, kv_heads, PAGE, width in whole groups]; absent if they are the keys
+        ("itemsize", "i8"),  # the bytes of a number in exact weights, an adapter or the cache: 2 or 4
+        ("keys", "i8"),  # [pages, kv_heads, width, PAGE]
+        ("values", "i8"),  # [pages, kv_heads, PAGE, width in whole groups]; absent if they are the keys
         ("table", "i8"),  # int32 [slots, table_width]: each sequence's pages; [slots]: its state; or [rows]: adapters
         ("kv_heads", "i8"),
         ("window", "i8"),  # also a `QueryScaling`'s period, a convolution's size, a slice's start and LoRA's rank

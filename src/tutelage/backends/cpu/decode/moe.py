@@ -5,16 +5,18 @@ from collections.abc import Callable
 
 import numpy as np
 
+from tutelage.backends.cpu.decode import exact, linear
 from tutelage.backends.cpu.decode.dot import RECORD
 from tutelage.backends.cpu.decode.instruction import Instruction
-from tutelage.backends.cpu.decode.linear import one_row
 from tutelage.backends.cpu.simd import (
     Pointer,
+    Vector,
     advance,
     bytes_at,
     floats_at,
     fma,
     halves_at,
+    inlined,
     kernel,
     load,
     longs_at,
@@ -68,27 +70,47 @@ def route(op: Instruction, row: int) -> None:
         out[op.active + slot] *= op.number / (total if op.normalised else 1)
 
 
-def _grouped_linear(bits: int) -> Callable[[Instruction, int, int], None]:
-    product, group_bytes = one_row(bits), LANES * GROUP * bits // 8
+# A product is of one block of an expert's weights with one head of x. `weight` and `scales` list experts' addresses.
+type Product = Callable[[Instruction, int, int, int], Vector]
 
-    @kernel
-    def grouped_linear(op: Instruction, item: int, rows: int) -> None:
-        """One block of 16 outputs of one expert, for each row that chose it. `weight` and `scales` list addresses."""
-        outputs, groups = op.out_stride // op.active, op.width // GROUP
-        block, expert = divmod(item, op.blocks // (outputs // LANES))
+
+def _quantized_product(bits: int) -> Product:
+    add_products, group_bytes = linear.one_row(bits), LANES * GROUP * bits // 8
+
+    @inlined
+    def product(op: Instruction, expert: int, block: int, head: int) -> Vector:
+        groups = op.width // GROUP
         weights = bytes_at(longs_at(op.weight)[expert] + block * groups * group_bytes)
         scales = halves_at(longs_at(op.scales)[expert] + 2 * block * groups * LANES)
+        return add_products(weights, scales, bytes_at(op.x + head * groups * RECORD), groups, splat(0))
+
+    return product
+
+
+@inlined
+def _exact_product(op: Instruction, expert: int, block: int, head: int) -> Vector:
+    weights = longs_at(op.weight)[expert] + block * op.width * LANES * op.itemsize
+    return exact.one_row(weights, op.itemsize, floats_at(op.x + 4 * head * op.width), op.width, splat(0))
+
+
+def _grouped_linear(product: Product) -> Callable[[Instruction, int, int], None]:
+    @kernel
+    def grouped_linear(op: Instruction, item: int, rows: int) -> None:
+        """One block of 16 outputs of one expert, for each row that chose it."""
+        outputs = op.out_stride // op.active
+        block, expert = divmod(item, op.blocks // (outputs // LANES))
         for row in range(rows):
             for slot in range(op.active):
                 if floats_at(op.y)[row * op.y_stride + slot] == expert:
-                    x = bytes_at(op.x + (row * op.heads + slot % op.heads) * groups * RECORD)
-                    y = product(weights, scales, x, groups if block * LANES < op.y_width else 0, splat(0))
+                    head = row * op.heads + slot % op.heads
+                    y = product(op, expert, block, head) if block * LANES < op.y_width else splat(0)
                     store(floats_at(op.out), row * op.out_stride + slot * outputs + block * LANES, y)
 
     return grouped_linear
 
 
-grouped_linear_int8, grouped_linear_int4 = _grouped_linear(8), _grouped_linear(4)
+grouped_linear_int8, grouped_linear_int4 = (_grouped_linear(_quantized_product(bits)) for bits in (8, 4))
+grouped_linear_exact = _grouped_linear(_exact_product)
 
 
 @kernel

@@ -18,7 +18,7 @@ from tutelage.backends.cpu.decode.dot import RECORD
 from tutelage.backends.cpu.decode.instruction import INSTRUCTION, Kind
 from tutelage.config import Activation, MoEConfig, QueryScaling
 from tutelage.hardware import lazy_zeros
-from tutelage.packing import GROUP, LANES, QuantizedWeight, round_up
+from tutelage.packing import GROUP, LANES, ExactWeight, QuantizedWeight, round_up
 
 
 @dataclass(frozen=True)
@@ -92,19 +92,27 @@ class Value:
 
     def embedding(self, table: Tensor | QuantizedWeight) -> "Value":
         if isinstance(table, Tensor):
-            return self._map(Kind.EMBEDDING, table.shape[1], weight=table.float(), width=table.shape[1])
+            table, width = table if table.dtype == torch.bfloat16 else table.float(), table.shape[1]
+            return self._map(Kind.EMBEDDING, width, weight=table, width=width, itemsize=table.itemsize)
         assert table.bits == 8
         return self._map(Kind.EMBEDDING_INT8, table.inputs, weight=table.values, scales=table.scales)
 
-    def linear(self, weight: QuantizedWeight, bias: Tensor | None) -> "Value":
-        records, follows = self.recorder.quantized(self, weight.bits)
-        return records._map(
-            Kind.LINEAR_INT8 if weight.bits == 8 else Kind.LINEAR_INT4,
+    def _input_of(self, weight: QuantizedWeight | ExactWeight) -> tuple["Value", str]:
+        """This value as that weight's kernel reads it, and the end of the kernel's `Kind`."""
+        if isinstance(weight, ExactWeight):
+            return self, "EXACT"
+        return self.recorder.quantized(self, weight.bits), f"INT{weight.bits}"
+
+    def linear(self, weight: QuantizedWeight | ExactWeight, bias: Tensor | None) -> "Value":
+        x, kind = self._input_of(weight)
+        return x._map(
+            Kind[f"LINEAR_{kind}"],
             weight.outputs,
-            waits=not follows,
+            waits=not self.recorder.has_just_multiplied(x),
             stride=self.stride,
             weight=weight.values,
-            scales=weight.scales,
+            scales=getattr(weight, "scales", None),
+            itemsize=weight.values.itemsize,
             bias=None if bias is None else F.pad(bias.float(), (0, -len(bias) % LANES)),
             blocks=len(weight.values),
         )
@@ -123,7 +131,7 @@ class Value:
         return self._map(Kind[activation.upper()], y=up)
 
     def attend(self, k: "Value | None", v: "Value | None", scale: float, window: int, **cache: Any) -> "Value":
-        """`cache` has an instruction's `keys`, `values`, `table` and `kv_heads`."""
+        """`cache` has an instruction's `keys`, `values`, `itemsize`, `table` and `kv_heads`."""
         if k:
             self.recorder.emit(Kind.WRITE_CACHE, k, y=v, **cache)
         return self._map(Kind.ATTEND, number=scale, window=window, **cache)
@@ -142,8 +150,8 @@ class Value:
         return self._by_head(Kind.PER_HEAD_LINEAR, self.heads, outputs, weight=weight.float(), y_width=outputs)
 
     def multi_lora(self, y: "Value", a: Tensor, b: Tensor, ids: Tensor) -> "Value":
-        assert a.dtype == b.dtype == torch.float16 and (a.shape[1], b.shape[2]) == (self.stride, y.stride)
-        fields = {"weight": a, "scales": b, "window": a.shape[2], "table": ids}
+        assert a.dtype == b.dtype != torch.bfloat16 and (a.shape[1], b.shape[2]) == (self.stride, y.stride)
+        fields = {"weight": a, "scales": b, "itemsize": a.itemsize, "window": a.shape[2], "table": ids}
         self.recorder.emit(Kind.MULTI_LORA, self, y=y, y_stride=y.stride, **fields)
         return y
 
@@ -160,11 +168,13 @@ class Value:
         return replace(self, width=self.stride)
 
     def grouped_linear(self, routing: "Value", experts: Sequence[Any]) -> "Value":
-        weights: list[QuantizedWeight] = [expert.packed for expert in experts]
-        bits, outputs, active = weights[0].bits, weights[0].outputs, self.recorder.active[routing.number]
-        self.recorder.memory += [tensor for weight in weights for tensor in weight[:2]]
-        return self.recorder.quantized(self, bits)[0]._by_head(
-            Kind.GROUPED_LINEAR_INT8 if bits == 8 else Kind.GROUPED_LINEAR_INT4,
+        weights: list[QuantizedWeight | ExactWeight] = [expert.packed for expert in experts]
+        values, scales = [weight.values for weight in weights], [w.scales for w in weights if hasattr(w, "scales")]
+        x, kind = self._input_of(weights[0])
+        outputs, active = weights[0].outputs, self.recorder.active[routing.number]
+        self.recorder.memory += values + scales
+        return x._by_head(
+            Kind[f"GROUPED_LINEAR_{kind}"],
             active,
             round_up(outputs, GROUP),
             heads=self.heads,
@@ -173,8 +183,9 @@ class Value:
             y_stride=routing.stride,
             y_width=outputs,
             active=active,
-            weight=torch.tensor([weight.values.data_ptr() for weight in weights]),
-            scales=torch.tensor([weight.scales.data_ptr() for weight in weights]),
+            weight=torch.tensor([own.data_ptr() for own in values]),
+            scales=torch.tensor([own.data_ptr() for own in scales]),
+            itemsize=values[0].itemsize,
             blocks=len(weights) * round_up(outputs, GROUP) // LANES,
         )
 
@@ -216,14 +227,17 @@ class Recorder:
         shape = {"stride": x.stride, "heads": x.heads, "width": x.width}
         self.emitted.append({"kind": kind, "waits": True, "x": x} | shape | fields)
 
-    def quantized(self, x: Value, bits: int) -> tuple[Value, bool]:
-        """x as 8-bit records, shared by all its matmuls, and whether the last instruction was one of those."""
+    def quantized(self, x: Value, bits: int) -> Value:
+        """x as 8-bit records, shared by all its matmuls."""
         if (x.number, bits) not in self.records:
             records = self.value(x.stride // GROUP * RECORD // 4)
             self.emit(Kind.QUANTIZE, x, out=records, number=2 ** (bits - 1))
             self.records[x.number, bits] = records
-        records = self.records[x.number, bits]
-        return records, self.emitted[-1]["x"] == records
+        return self.records[x.number, bits]
+
+    def has_just_multiplied(self, x: Value) -> bool:
+        """Whether the last instruction is a matmul of x, beside which another may run."""
+        return any(op["x"] == x and op["kind"].name.startswith("LINEAR") for op in self.emitted[-1:])
 
     def finish(self, result: Value) -> Program:
         """Give each value a buffer, reusing those of dead values so that the working set stays in the cache."""

@@ -6,7 +6,7 @@ between tasks blocks no other, and the result is the same for any number of thre
 
 import numpy as np
 
-from tutelage.backends.cpu.decode import attention, linear, lora, moe, recurrence, rowwise
+from tutelage.backends.cpu.decode import attention, exact, linear, lora, moe, recurrence, rowwise
 from tutelage.backends.cpu.decode.instruction import CHANNELS, INSTRUCTION, Instruction, Kind, Step
 from tutelage.backends.cpu.jit import dispatch, worker
 from tutelage.backends.cpu.simd import increment, ints_at, kernel, nap, observe, pause
@@ -22,6 +22,8 @@ def _run(op: Instruction, step: Step, item: int, thread: int) -> None:
         linear.linear_int8(op, item, step.rows)
     elif op.kind == Kind.LINEAR_INT4:
         linear.linear_int4(op, item, step.rows)
+    elif op.kind == Kind.LINEAR_EXACT:
+        exact.linear(op, item, step.rows)
     elif op.kind == Kind.QUANTIZE:
         linear.quantize(op, item)
     elif op.kind == Kind.WRITE_CACHE:
@@ -64,6 +66,8 @@ def _run(op: Instruction, step: Step, item: int, thread: int) -> None:
         moe.grouped_linear_int8(op, item, step.rows)
     elif op.kind == Kind.GROUPED_LINEAR_INT4:
         moe.grouped_linear_int4(op, item, step.rows)
+    elif op.kind == Kind.GROUPED_LINEAR_EXACT:
+        moe.grouped_linear_exact(op, item, step.rows)
     elif op.kind == Kind.UNPERMUTE:
         moe.unpermute(op, item)
     elif op.kind == Kind.MULTI_LORA:

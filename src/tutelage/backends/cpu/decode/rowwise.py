@@ -35,9 +35,12 @@ def _rows(op: Instruction, row: int) -> tuple:
 
 @kernel
 def embedding(op: Instruction, row: int) -> None:
-    source, out = floats_at(op.weight + 4 * ints_at(op.x)[row] * op.width), _rows(op, row)[1]
+    first, out = ints_at(op.x)[row] * op.width, _rows(op, row)[1]
     for i in range(op.width):
-        out[i] = source[i]
+        if op.itemsize == 2:  # a bfloat16 is the upper half of a float32
+            ints_at(op.out)[row * op.out_stride + i] = halves_at(op.weight)[first + i] << 16
+        else:
+            out[i] = floats_at(op.weight)[first + i]
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""The runner for a quantized model on a CPU: its forward pass is recorded once, and replayed by Numba kernels."""
+"""The runners for packed weights on a CPU: a forward pass is recorded once, and replayed by Numba kernels."""
 
 from __future__ import annotations
 
@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 class ReplayRunner:
     """It is also the `Recurrence` of the pass that it records. A layer's cache is allocated as that pass reaches it."""
 
-    cache_itemsize: ClassVar[int | None] = 2
+    cache_dtype = torch.float16
+    cache_itemsize: ClassVar[int | None] = cache_dtype.itemsize
 
     def __init__(self, model: Transformer, scheduler: Scheduler) -> None:
         self._config, self._scheduler, width = model.config, scheduler, scheduler.page_table.shape[1]
@@ -51,11 +52,11 @@ class ReplayRunner:
         mixer, scheduler = self._config.layers[layer].mixer, self._scheduler
         if mixer.source is None:
             (heads, key_width, value_width), (pool, table) = mixer.cached, scheduler.pages_of(mixer)
-            keys = lazy_zeros(pool.count * heads * PAGE * key_width, torch.float16)
-            values = lazy_zeros(pool.count * heads * PAGE * round_up(value_width, GROUP), torch.float16)
+            keys = lazy_zeros(pool.count * heads * PAGE * key_width, self.cache_dtype)
+            values = lazy_zeros(pool.count * heads * PAGE * round_up(value_width, GROUP), self.cache_dtype)
             key_pages = keys.view(pool.count, heads, -1, PAGE).mT
             self.kv_cache[layer] = key_pages, values.view(pool.count, len(values) // pool.count)
-            own = {"keys": keys, "values": values if v else None}
+            own = {"keys": keys, "values": values if v else None, "itemsize": keys.itemsize}
             self._caches[layer] = own | {"table": torch.from_numpy(table), "kv_heads": heads}
         cache = self._caches[layer if mixer.source is None else mixer.source]
         return q.attend(k, v, scale, mixer.window or self._config.max_seq_len, **cache)
@@ -86,3 +87,10 @@ class ReplayRunner:
         self._step["rows"] = len(rows)
         replay(self._head.instructions, self._step, self._threads)
         return self._head.result[: len(rows)]
+
+
+class ExactReplayRunner(ReplayRunner):
+    """Weights that are not quantized get a cache that is not rounded either."""
+
+    cache_dtype = torch.float32
+    cache_itemsize = cache_dtype.itemsize
