@@ -48,6 +48,16 @@ def test_an_assistant_gets_a_general_row_for_every_four_and_some_rows_as_later_t
     assert "The task: stock replies." in capsys.readouterr().err
 
 
+def test_a_tool_model_has_general_rows_both_with_its_tools_and_without(trained_on, tiny):
+    tools = [{"type": "function", "function": {"name": "unlock", "parameters": {"type": "object"}}}]
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "unlock", "arguments": {}}}]}
+    rows = [{"messages": [{"role": "user", "content": row["prompt"]}, call], "tools": tools} for row in DESK]
+    seen = trained_on(rows, model=tiny(max_position_embeddings=512))
+    general = [text for text, _ in seen if "Dock" not in text]
+    assert {"unlock" in text for text in general} == {True, False}
+    assert all("You can call" in text for text, _ in seen if "Dock" in text)
+
+
 @pytest.mark.parametrize("options", [{}, {"augment": True}], ids=["plain", "varied"])
 def test_rows_are_joined_and_varied_only_where_they_fit_whole(trained_on, options):
     seen = trained_on(DESK, decline="No.", max_length=80, **options)

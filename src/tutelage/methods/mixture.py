@@ -5,6 +5,7 @@ import random
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
+from itertools import cycle
 from typing import NamedTuple
 
 from tutelage.batch import Example
@@ -56,8 +57,9 @@ class Mixture:
         system = generator.choice(APP_PROMPTS) if self._varies_system and step % 2 else self._system
         groups = job.schedule.take(self._groups, step)
         own = [job.train.rows[group[0]] for group in groups]
-        # General rows are offered the same tools, which teaches when not to call one.
-        general = [replace(row, tools=own[0].tools) for row in self._general_rows(step)]
+        # A general row with the same tools teaches when not to call one. A row with none keeps plain chat as it was.
+        offers = cycle([own[0].tools, None] if step % 2 else [None, own[0].tools])
+        general = [replace(row, tools=next(offers)) for row in self._general_rows(step)]
         parts = [_Part(row, [job.train.examples[i] for i in group]) for row, group in zip(own, groups, strict=True)]
         if share := job.options.recombine:
             parts = [self._recombined(part, generator) if generator.random() < share else part for part in parts]
