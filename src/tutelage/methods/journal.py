@@ -2,13 +2,14 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
 
 from tutelage.console import SILENT, Reporter
 from tutelage.data.rows import Row
 from tutelage.engine.clients import Answer, Seeds
-from tutelage.formats.files import add_to_log, read_log, write_log
+from tutelage.formats.files import add_to_log, locked, read_log, write_log
 
 FORMAT_VERSION = 1
 
@@ -17,6 +18,14 @@ class Answerer(Protocol):
     name: str
 
     def answer(self, rows: Sequence[Row], max_tokens: int, temperature: float, seeds: Seeds) -> Iterator[Answer]: ...
+
+
+@contextmanager
+def journal_for(out: Path) -> Iterator[Path]:
+    """The path of a journal beside `out`, which stays locked. The journal is deleted only if all goes well."""
+    with locked(out, out.with_name(f".{out.name}.lock"), keep=False):
+        yield (journal := out.with_name(f".{out.name}.answers"))
+        journal.unlink()
 
 
 def answer_all(

@@ -74,11 +74,11 @@ def sft(data: Data, options: SftOptions, reporter: Reporter) -> Result:
     if options.decline or not job.options.replay:  # or else it also answers general questions
         declined = [options.decline.strip()] if options.decline else []
         job.model = replace(job.model, structured_outputs=structured_outputs(job.train.distinct_rows(), *declined))
-    if job.chats:
-        job.model = replace(job.model, ngrams=NgramDraft.fit(job.train.examples).ngrams)
 
     def train() -> Weights:
         job.folder.update(task=kind)
+        if job.chats and world.is_main_process():  # which alone saves the model
+            job.model = replace(job.model, ngrams=NgramDraft.fit(job.train.examples).ngrams)
         general = world.from_leader(partial(_general_rows, job, kind))
         marker, loss = _objective(job, kind, general)
         joins = bool(general) and kind in _ASSISTANTS and not job.encoder.thinks

@@ -17,8 +17,8 @@ from tutelage.documents.passages import Passage
 from tutelage.documents.prompt import decline_of, grounded_row, open_index, sources_of
 from tutelage.engine.clients import CHUNK, Answer, LocalClient, Seeds
 from tutelage.engine.llm import LLM
-from tutelage.formats.files import atomic_write, check_free, locked
-from tutelage.methods.journal import answer_all
+from tutelage.formats.files import atomic_write, check_free
+from tutelage.methods.journal import answer_all, journal_for
 from tutelage.methods.stages import Data
 from tutelage.options import AnswerOptions
 from tutelage.rl.agent import AgentClient
@@ -51,13 +51,12 @@ class _LabelClient(LocalClient):
 
 def answer(model: str | Path, data: Data, options: AnswerOptions, reporter: Reporter) -> Path:
     out = Path(options.out).expanduser()
-    write, journal, lock = writer_for(out), out.with_name(f".{out.name}.answers"), out.with_name(f".{out.name}.lock")
+    write = writer_for(out)
     check_free(out, options.overwrite, data)
-    with locked(out, lock, keep=False):
+    with journal_for(out) as journal:
         found = _answer_rows(model, data, options, reporter, journal)
         with atomic_write(out) as partial:
             write(partial, _with_answer_columns(found))
-        journal.unlink()
     for note, number in Counter(filter(None, (_note(result) for _, result in found))).most_common(3):
         reporter.say(f"{count(number, 'row')}: {note}")
     return out

@@ -10,7 +10,8 @@ from tutelage.data.records import Record
 from tutelage.documents.files import is_document
 from tutelage.documents.index import Index
 from tutelage.errors import UserError
-from tutelage.formats.files import atomic_write, check_free, locked
+from tutelage.formats.files import atomic_write, check_free
+from tutelage.methods.journal import journal_for
 from tutelage.methods.questions import write_questions
 from tutelage.methods.stages import Data
 from tutelage.methods.wordings import write_wordings
@@ -25,12 +26,10 @@ def generate(data: Data, options: GenerateOptions, reporter: Reporter) -> Path:
     if len(set(map(is_document, data))) > 1:
         raise UserError("Some of these files are documents and some hold rows. Generate from each kind by itself.")
     check_free(out, options.overwrite, data)
-    journal = out.with_name(f".{out.name}.answers")
-    with locked(out, out.with_name(f".{out.name}.lock"), keep=False):
+    with journal_for(out) as journal:
         records = _records(data, Writer(options, journal, reporter), options, reporter)
         with atomic_write(out) as partial:
             writer_for(out)(partial, records)
-        journal.unlink()
     return out
 
 
