@@ -9,7 +9,7 @@ from itertools import pairwise
 UNSPACED = (
     "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff\U00020000-\U000323af"
 )
-QUOTE_WORDS = 28
+QUOTE_WORDS = 26  # in an answer and its quote together
 SUPPORTED_SHARE = 0.75  # of an answer's keywords, which must stand in one sentence
 _STOP_WORDS = (
     "a an the of in on at to for from by with as and or is are was were be been do does did has have had it its this "
@@ -99,16 +99,16 @@ def quotation(text: str, question: str, answer: str) -> str | None:
     sentence = max(holding, key=overlap)
     for boundary in _CLAUSE_END, _CLAUSE_END_OR_CONJUNCTION:
         parts = _cut(sentence, (found.end() for found in boundary.finditer(sentence)))
-        if fitting := [run for run in _longest_runs(parts) if contains(run, answer)]:
+        if fitting := [run for run in _longest_runs(parts, QUOTE_WORDS - length(answer)) if contains(run, answer)]:
             return max(fitting, key=overlap).strip().rstrip(",;:，；：—– ")
     return answer
 
 
-def _longest_runs(parts: list[str]) -> Iterator[str]:
-    """From each part on, as many as fit in `QUOTE_WORDS`."""
+def _longest_runs(parts: list[str], most: float) -> Iterator[str]:
+    """From each part on, as many as fit in `most` words."""
     sizes = list(map(length, parts))
     for start in range(len(parts)):
         end, size = start, 0.0
-        while end < len(parts) and size + sizes[end] <= QUOTE_WORDS:
+        while end < len(parts) and size + sizes[end] <= most:
             end, size = end + 1, size + sizes[end]
         yield "".join(parts[start:end])

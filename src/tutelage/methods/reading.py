@@ -19,7 +19,7 @@ from tutelage.distributed import world
 from tutelage.documents.files import is_document
 from tutelage.documents.index import RETRIEVED, Index
 from tutelage.documents.passages import Passage
-from tutelage.documents.prompt import with_passages
+from tutelage.documents.prompt import with_passages, with_quote
 from tutelage.documents.spans import contains, quotation
 from tutelage.errors import UserError
 from tutelage.evals.documents import evaluate_reading
@@ -96,7 +96,7 @@ def sft_on_documents(data: Data, options: SftOptions, reporter: Reporter) -> Res
 
 def _question(text: str, answer: str, passage: Passage, options: SftOptions) -> Question:
     quoted = quotation(passage.text, text, answer) if options.answer_style == "quote" else None
-    return Question(text, answer, quoted or answer, passage)
+    return Question(text, answer, with_quote(answer, quoted or answer), passage)
 
 
 def _written(index: Index, out: Path, options: SftOptions, reporter: Reporter) -> list[Question]:
