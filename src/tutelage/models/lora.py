@@ -31,6 +31,8 @@ class LoRA(Linear):
         if len(group) <= len(others):
             return super().forward_grouped(x, *others)
         ys = self.base.forward_grouped(x, *(member.base for member in group[1:]))
+        if torch.compiler.is_compiling():  # it fuses these itself, and torch 2.11 cannot trace `_AddUpdates`
+            return [y + linear(SCALE * linear(x, own.a, None), own.b, None) for y, own in zip(ys, group, strict=True)]
         return _AddUpdates.apply(x, *ys, *(member.a for member in group), *(member.b for member in group))
 
     def dense(self) -> Tensor:
