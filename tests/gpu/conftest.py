@@ -4,14 +4,17 @@ import pytest
 import torch
 
 from tutelage.backends import BACKENDS
-from tutelage.backends.cuda.backend import CudaBackend
+from tutelage.backends.cuda.triton_backend import TritonBackend
 
 pytest.importorskip("triton")
 
 
-class Interpreted(CudaBackend):
+class Interpreted(TritonBackend):
     def cache_bytes(self):
         return 2**24
+
+    def has_flash_attention(self, config, dtype):
+        return False  # the plain one is the oracle
 
 
 @pytest.fixture
