@@ -36,7 +36,6 @@ class Scale:
     steps: int | None = None
     questions: int | None = None  # of each kind, to test on
     pages: int = 10_000
-    style: str = "quote"
 
 
 FULL = Scale()
@@ -126,9 +125,9 @@ def retrieval(data: Path, model: str, scratch: Path, scale: Scale = FULL) -> Non
 
 def xquad(data: Path, model: str, scratch: Path, scale: Scale = FULL) -> None:
     """Only the handbook is given to the teacher. The questions are read after all training."""
-    handbook, out, closed = data / "xquad/handbook.md", scratch / f"xquad-{scale.style}", scratch / "xquad-closed-book"
+    handbook, out, closed = data / "xquad/handbook.md", scratch / "xquad", scratch / "xquad-closed-book"
     common = "--overwrite", *_flags(model=model, decline=DECLINE, steps=scale.steps)
-    teaching = _flags(teacher=scale.teacher, max_rows=scale.rows, answer_style=scale.style)
+    teaching = _flags(teacher=scale.teacher, max_rows=scale.rows)
     minutes = _minutes("sft", handbook, "--out", out, *common, *teaching)
     _minutes("sft", f"{out}.private/generated/rows.jsonl", "--out", closed, *common, "--eval-rows=0", "--replay=0.4")
 
@@ -190,7 +189,6 @@ def main() -> None:
     parser.add_argument("--steps", type=int, help="of each training run")
     parser.add_argument("--questions", type=int, help="how many of each kind to test on")
     parser.add_argument("--pages", type=int, default=FULL.pages, help="of the large index")
-    parser.add_argument("--style", choices=["quote", "short"], default=FULL.style, help="the --answer-style")
     given = vars(parser.parse_args())
     data, only, model, keep = map(given.pop, ["data", "only", "model", "keep"])
     with tempfile.TemporaryDirectory() as folder:

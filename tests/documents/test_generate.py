@@ -118,8 +118,7 @@ def test_a_mistake_is_refused_before_the_teacher_is_asked(handbook, colours, rem
 def test_a_step_shares_its_passages_and_declines_only_what_they_do_not_answer(handbook):
     index = Index([handbook], SILENT)
     questions = [
-        Question(f"How many vans in {own.heading}?", own.text.split()[5], own.text.partition(".")[0], own)
-        for own in index.passages
+        Question(f"How many vans in {own.heading}?", own.text.partition(".")[0], own) for own in index.passages
     ]
     steps = Steps(questions, index.passages, index, SftOptions(out=""))
     replies, edited, sizes = [], 0, set()
@@ -152,7 +151,7 @@ def test_sft_trains_on_documents_and_is_judged_on_unseen_passages(
     assert verdict.holds_answer.against and verdict.unanswerable_declined.against and verdict.rows == 3
     [unseen] = {town for town in TOWNS for sample in verdict.samples if town in sample.prompt}
     trained = str([row.messages for row in jobs[0].train_rows])
-    assert unseen not in trained and "Ask HR." in trained and "'The depot in" in trained
+    assert unseen not in trained and "Ask HR." in trained
     assert not any(b"depot" in path.read_bytes() for path in (out / "run.json", out / "report.html"))
 
     remote.reply = lambda _: None
@@ -162,10 +161,7 @@ def test_sft_trains_on_documents_and_is_judged_on_unseen_passages(
         for row in lines(tmp_path / "run.private/generated/rows.jsonl")
     ]
     data = write_rows(tmp_path / "own.jsonl", [*rows, {"question": "Boats?", "answer": "None"}])
-    tutelage.sft(
-        data, documents=handbook, answer_style="short", eval_rows=0, **options | {"steps": 1, "overwrite": True}
-    )
-    assert "'The depot in" not in str(jobs[-1].train_rows)
+    tutelage.sft(data, documents=handbook, eval_rows=0, **options | {"steps": 1, "overwrite": True})
     main(["chat", str(out), "Hi", "--max-tokens", "1"])
     said = capsys.readouterr().err
     assert "Left out: 1 row whose answer was not found" in said and "Add --documents" in said

@@ -1,6 +1,7 @@
 """Passages are found, follow their files, and reach the model as text, through each command that takes them."""
 
 import json
+from functools import partial
 
 import pytest
 from document_files import HANDBOOK
@@ -10,8 +11,9 @@ from tiny import chat, write_rows
 import tutelage
 from tutelage.cli import main
 from tutelage.console import SILENT
+from tutelage.documents.citing import Citations
 from tutelage.documents.index import RETRIEVED, Index
-from tutelage.documents.prompt import DECLINE, grounded, question_in, sources_of
+from tutelage.documents.prompt import DECLINE, grounded, question_in
 from tutelage.engine.clients import Answer, LocalClient
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import locate
@@ -78,9 +80,47 @@ def test_a_follow_up_is_looked_up_with_the_question_before_it(handbook):
 
 def test_an_answer_names_what_it_quotes_and_a_refusal_nothing(handbook):
     passages = Index([handbook], SILENT).search(QUESTION)
-    assert sources_of("The depot in Cedar has 14 vans.", passages, DECLINE) == passages[:1]
-    assert sources_of("Fourteen, I think.", passages, DECLINE) == passages
-    assert sources_of("Ask HR!", passages, "Ask HR.") == sources_of("I don't know.", passages, DECLINE) == []
+    sources = partial(Citations("Ask HR.").sources, passages)
+    assert sources("The depot in Cedar has 14 vans.") == sources('vans: "Cedar has 14 vans."') == passages[:1]
+    assert sources("Fourteen, I think.") == passages
+    assert sources("Ask HR!") == sources("I don't know.") == []
+
+
+@pytest.mark.parametrize("answer", ["41", "Ask HR.", "The depot in Cedar has 14 vans", ""])
+def test_only_an_answer_that_a_sentence_holds_and_adds_to_gets_a_quote(handbook, answer):
+    handbook.write_text(HANDBOOK.replace("14 vans.", "14 vans. Ask HR for one."))
+    assert (
+        Citations("Ask HR.", adds_quotes=True).quote(*grounded(chat(QUESTION), Index([handbook], SILENT)), answer) == ""
+    )
+
+
+def test_a_reading_models_answer_is_followed_by_its_sentence_in_every_interface(handbook, model, tmp_path, capsys):
+    row = {
+        "messages": [*grounded(chat(QUESTION), Index([handbook], SILENT))[0], {"role": "assistant", "content": "14"}]
+    }
+    settings = {"full": True, "lr": 1e-2, "steps": 12, "eval_rows": 0, "replay": 0, "batch_size": 1}
+    tuned = tutelage.sft(write_rows(tmp_path / "rows.jsonl", [row]), model=model, out=tmp_path / "m", **settings).out
+    assert tutelage.load(tuned).chat(row["messages"][:1]) == "14"
+    (record := tuned / "run.json").write_text(json.dumps(json.loads(record.read_text()) | {"reads_documents": True}))
+    quoted = '14: "The depot in Cedar has 14 vans."'
+
+    with running(tuned, documents=[handbook], workspace=tmp_path / "workspace") as server:
+        create = partial(server.client.chat.completions.create, model="m", messages=chat(QUESTION))
+        message = create().choices[0].message
+        assert (message.content, [own["heading"] for own in message.sources]) == (quoted, ["Cedar"])
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in create(stream=True)) == quoted
+        assert server.client.responses.create(model="m", input=QUESTION).output_text == quoted
+        number = {"type": "json_schema", "json_schema": {"name": "vans", "schema": {"const": 14}}}
+        assert create(response_format=number).choices[0].message.content == "14"
+    capsys.readouterr()
+    main(["chat", str(tuned), QUESTION, "--documents", str(handbook)])
+    assert capsys.readouterr().out == f"{quoted}\n"
+    data = write_rows(tmp_path / "asked.jsonl", [{"question": QUESTION, "answer": "14 vans"}])
+    assert tutelage.evaluate(tuned, data, documents=handbook).samples[0].answer == quoted
+    assert (
+        quoted
+        in json.loads(tutelage.answer(tuned, data, documents=handbook, out=tmp_path / "a.jsonl").read_text()).values()
+    )
 
 
 def test_the_api_names_sources_and_an_edit_needs_no_restart(handbook, model, tmp_path):

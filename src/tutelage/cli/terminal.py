@@ -6,8 +6,9 @@ from contextlib import suppress
 from typing import Any
 
 from tutelage.console import printable
+from tutelage.documents.citing import Citations
 from tutelage.documents.index import Index
-from tutelage.documents.prompt import decline_of, grounded, sources_of
+from tutelage.documents.prompt import grounded
 from tutelage.engine.llm import LLM
 from tutelage.errors import ContextOverflow
 from tutelage.options import ToolOptions
@@ -47,9 +48,10 @@ def converse(
                     llm.reporter.say("\n")
                 text += delta
                 print(printable(delta), end="", flush=True)
-        print()
-        sources = sources_of(text, passages, decline_of(llm.source)) if passages else []
-        for source in dict.fromkeys(own.source for own in sources):
+        citations = Citations.of(llm.source)
+        print(printable(quote := citations.quote(messages, passages, text)))
+        text += quote
+        for source in dict.fromkeys(own.source for own in citations.sources(passages, text)):
             llm.reporter.say(f"Source: {source}")
         return [with_thought({"role": "assistant", "content": text}, "".join(thought))]
 

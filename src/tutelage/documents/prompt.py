@@ -9,7 +9,7 @@ from tutelage.console import Reporter
 from tutelage.data.rows import Row
 from tutelage.documents.index import RETRIEVED, Index, search_terms
 from tutelage.documents.passages import Passage
-from tutelage.documents.spans import contains, words
+from tutelage.documents.spans import contains
 from tutelage.formats.hub import Source
 from tutelage.formats.record import read_record
 from tutelage.text.messages import Message
@@ -20,7 +20,6 @@ INSTRUCTION = (
 )
 _QUESTION = "\n\nQuestion: "
 DECLINE = "I do not know. The documents do not say."
-_BEFORE_QUOTE = ': "'
 FOLLOW_UP_TERMS = 2  # a question with no more search terms than this leans on the one before it
 
 _DECLINING = re.compile(
@@ -69,27 +68,9 @@ def grounded_row(row: Row, index: Index) -> tuple[Row, list[Passage]]:
     return replace(row, messages=prompt + row.messages[len(prompt) :]), passages
 
 
-def decline_of(model: Source) -> str:
-    """The words in which a model was taught to decline."""
-    return (read_record(model.folder).get("options", {}).get("decline") or DECLINE).strip()
-
-
 def declines(answer: str, decline: str) -> bool:
     """In those words, or in the usual ones of a model that was not tuned."""
     return contains(answer, decline) or bool(_DECLINING.search(answer))
-
-
-def with_quote(answer: str, quote: str) -> str:
-    """The answer comes first. A small model that starts with the quote has to pick a sentence blind, and often errs."""
-    return f'{answer}{_BEFORE_QUOTE}{quote}"' if words(quote) != words(answer) else answer
-
-
-def sources_of(answer: str, passages: Sequence[Passage], decline: str) -> list[Passage]:
-    """The passages that an answer quotes. If it quotes none, all that the model read, unless it declines."""
-    quote = answer.partition(_BEFORE_QUOTE)[2] or answer
-    if not contains(answer, decline) and (quoted := [own for own in passages if contains(own.text, quote)]):
-        return quoted
-    return [] if declines(answer, decline) else list(passages)
 
 
 def open_index(

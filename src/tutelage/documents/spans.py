@@ -9,7 +9,7 @@ from itertools import pairwise
 UNSPACED = (
     "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff\U00020000-\U000323af"
 )
-QUOTE_WORDS = 26  # in an answer and its quote together
+QUOTE_WORDS = 28  # in an answer and its quote together
 SUPPORTED_SHARE = 0.75  # of an answer's keywords, which must stand in one sentence
 _STOP_WORDS = (
     "a an the of in on at to for from by with as and or is are was were be been do does did has have had it its this "

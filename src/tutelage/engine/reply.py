@@ -3,6 +3,7 @@
 import threading
 import uuid
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,6 +45,7 @@ class Reply:
         self.text = self.thought = ""
         self.tokens = self.thought_tokens = 0
         self.calls: list[ToolCall] = []
+        self.ending: Callable[[str], str] | None = None  # what to add to a text that the model has ended itself
         self._finish: Finish | None = None
         self._lock = threading.Lock()
 
@@ -61,6 +63,8 @@ class Reply:
         text = "" if output.finish in ("stop", "error") else self._decoder.push(output.token)
         if output.finish:
             text += self._decoder.finish()
+        if output.finish == "stop" and self.ending:
+            text += self.ending(self.text + text)
         text, parts = self._reader.push(text, final=bool(output.finish)) if self._reader else (text, [])
         for part in parts:
             if part.name:

@@ -6,8 +6,10 @@ from dataclasses import replace
 from tutelage.console import Reporter
 from tutelage.data.rows import Row
 from tutelage.data.split import sample
+from tutelage.documents.citing import Citations
 from tutelage.documents.index import Index
-from tutelage.documents.prompt import decline_of, declines, grounded_row, question_in
+from tutelage.documents.passages import Passage
+from tutelage.documents.prompt import declines, grounded_row, question_in
 from tutelage.documents.spans import contains, length
 from tutelage.engine.clients import LocalClient
 from tutelage.engine.llm import LLM
@@ -29,21 +31,25 @@ def evaluate_with_documents(
     """`rows` are prompts. One with no `expected` answer should be declined."""
     if not any(row.expected for row in rows):
         raise UserError("No question has an answer to compare with. Name its column, as in --columns response=Answer.")
-    rows = [grounded_row(row, index)[0] for row in sample(rows, options.max_rows, options.seed)]
-    return evaluate_reading(model, rows, options, reporter)
+    asked = [grounded_row(row, index) for row in sample(rows, options.max_rows, options.seed)]
+    return evaluate_reading(model, asked, options, reporter)
 
 
-def evaluate_reading(model: Model, rows: list[Row], options: EvalOptions, reporter: Reporter) -> EvalReport:
-    """As above, for prompts that have their passages."""
+def evaluate_reading(
+    model: Model, asked: Sequence[tuple[Row, list[Passage]]], options: EvalOptions, reporter: Reporter
+) -> EvalReport:
+    """As above, for prompts that have their passages, each given with those."""
+    rows = [row for row, _ in asked]
 
     def predict(llm: LLM, _: Sequence[Row]) -> Outputs:
-        client, decline, outputs = LocalClient(llm), decline_of(llm.source), {}
+        client, citations, outputs = LocalClient(llm), Citations.of(llm.source), {}
         limit = options.max_tokens or llm.encoder.with_thinking_budget(ANSWER_TOKENS)
         for chunk in chunks(len(rows), reporter):
             answers = client.answer(part := rows[chunk], limit, 0, [0] * len(part))
             for i, answer in enumerate(answers, chunk.start):
                 if answer.ending in ("stop", "length"):
-                    outputs[i] = _output(rows[i], answer.text.strip(), decline)
+                    quote = citations.quote(rows[i].prompt, asked[i][1], answer.text) * (answer.ending == "stop")
+                    outputs[i] = _output(rows[i], (answer.text + quote).strip(), citations.decline)
         if not outputs:
             raise UserError(f"No question fits the context of {llm.name} together with its passages.")
         return outputs

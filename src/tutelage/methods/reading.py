@@ -18,9 +18,8 @@ from tutelage.data.task_kind import final_answer
 from tutelage.distributed import world
 from tutelage.documents.files import is_document
 from tutelage.documents.index import RETRIEVED, Index
-from tutelage.documents.passages import Passage
-from tutelage.documents.prompt import with_passages, with_quote
-from tutelage.documents.spans import contains, quotation
+from tutelage.documents.prompt import with_passages
+from tutelage.documents.spans import contains
 from tutelage.errors import UserError
 from tutelage.evals.documents import evaluate_reading
 from tutelage.evals.report import EvalReport
@@ -36,6 +35,7 @@ from tutelage.options import EvalOptions, SftOptions
 from tutelage.train.logprobs import negative_log_likelihood
 
 READING = replace(SFT, lr=5e-4)  # a small teacher's rows are noisy, and a step's rows are all alike
+BATCH_FACTOR = 2  # a step's rows share their passages, so more of them cost little
 EPOCHS, MIN_STEPS, MAX_STEPS = 4, 60, 200
 HELD_OUT = 40  # questions, at most
 HELD_OUT_STEPS = 2  # steps' worth of rows, for the loss curve
@@ -49,6 +49,7 @@ def sft_on_documents(data: Data, options: SftOptions, reporter: Reporter) -> Res
             f"--teacher writes questions on documents, and {others[0]} is not one. "
             "For new wordings of your rows, run `tutelage generate` first."
         )
+    options = replace(options, batch_size=BATCH_FACTOR * options.batch_size)
     folder = open_folder(options, options.model, reporter)  # a mistake in these must not wait for the teacher
     locate(options.model)
     index = Index(options.documents or data, reporter, options.encoding)
@@ -85,18 +86,13 @@ def sft_on_documents(data: Data, options: SftOptions, reporter: Reporter) -> Res
         return job.fit(job.model.trainable(), negative_log_likelihood, take, lambda: job.held.examples, earliest=steps)
 
     def evaluate(model: Path, _: list[Row], comparison: EvalOptions, reporter: Reporter) -> EvalReport:
-        rows = [
-            Row(text, [{"role": "user", "content": with_passages(text, found)}], None, None, {}, expected=answer)
-            for text, answer, found in verdict_rows(held, index)
-        ]
-        return evaluate_reading(model, rows, comparison, reporter)
+        asked = []
+        for text, answer, found in verdict_rows(held, index):
+            prompt = [{"role": "user", "content": with_passages(text, found)}]
+            asked.append((Row(text, prompt, None, None, {}, expected=answer), found))
+        return evaluate_reading(model, asked, comparison, reporter)
 
     return job.run(fit, evaluate)
-
-
-def _question(text: str, answer: str, passage: Passage, options: SftOptions) -> Question:
-    quoted = quotation(passage.text, text, answer) if options.answer_style == "quote" else None
-    return Question(text, answer, with_quote(answer, quoted or answer), passage)
 
 
 def _written(index: Index, out: Path, options: SftOptions, reporter: Reporter) -> list[Question]:
@@ -108,7 +104,7 @@ def _written(index: Index, out: Path, options: SftOptions, reporter: Reporter) -
         with atomic_write(path := folder / "rows.jsonl") as partial_file:
             writer_for(path)(partial_file, [pair.record(writer.name) for pair in pairs])
     reporter.say(f"The model-written questions are in {path}.")
-    return [_question(pair.question, pair.answer, pair.passage, options) for pair in pairs]
+    return [Question(*pair) for pair in pairs]
 
 
 def _given(data: Data, index: Index, options: SftOptions, reporter: Reporter) -> list[Question]:
@@ -121,7 +117,7 @@ def _given(data: Data, index: Index, options: SftOptions, reporter: Reporter) ->
         text, named = row.prompt[-1]["content"], by_text.get(str(row.record.get("passage")))
         found = [named] if named else index.search(f"{text}\n{answer}", 3 * RETRIEVED)
         if passage := next((own for own in found if contains(own.text, answer)), None):
-            questions.append(_question(text, answer, passage, options))
+            questions.append(Question(text, answer, passage))
     if not questions:
         raise UserError("No row's answer stands word for word in the documents. Have questions written: add --teacher.")
     if lost := len(rows) - len(questions):

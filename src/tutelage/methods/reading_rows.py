@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from tutelage.data.augment import APP_PROMPTS
 from tutelage.data.rows import Row
+from tutelage.documents.citing import quote_for
 from tutelage.documents.index import RETRIEVED, Index
 from tutelage.documents.passages import Passage
 from tutelage.documents.prompt import DECLINE, with_passages
@@ -30,8 +31,7 @@ _SIZES = 1, 2, *[RETRIEVED] * 8  # a search may find fewer passages
 
 class Question(NamedTuple):
     text: str
-    answer: str  # what a right reply must contain
-    reply: str  # what the model is taught to write
+    answer: str
     passage: Passage
 
 
@@ -50,7 +50,7 @@ class Steps:
             self._on[question.passage].append(question)
             for passage in self._distractors[question][:RETRIEVED]:
                 self._near[passage].append(question)
-        self._general = off_topic_prompts([exchange(own.text, own.reply) for own in questions], 1000, options.seed)
+        self._general = off_topic_prompts([exchange(own.text, own.answer) for own in questions], 1000, options.seed)
 
     def rows(self, step: int) -> list[Row]:
         """They depend on the step's number alone, so resuming is exact."""
@@ -77,7 +77,7 @@ class Steps:
                 rows.append(row(unanswerable, decline, edited if generator.random() > 0.05 else []))
             else:
                 question = answerable[number % len(answerable)]
-                rows.append(row(edit(question.text), edit(question.reply)))
+                rows.append(row(edit(question.text), edit(question.answer)))
         return rows
 
     def _opening(self, generator: random.Random) -> list[Message]:
@@ -87,7 +87,8 @@ class Steps:
             opening.append({"role": "system", "content": generator.choice(APP_PROMPTS)})
         if generator.random() < LATER_TURN_SHARE:
             earlier = generator.choice(self._questions)
-            reply = generator.choice([earlier.reply, self._options.decline or DECLINE])
+            quoted = earlier.answer + quote_for(earlier.answer, earlier.text, [earlier.passage])
+            reply = generator.choice([quoted, self._options.decline or DECLINE])
             opening += [turn | {"weight": 0} for turn in exchange(earlier.text, reply).messages]
         return opening
 

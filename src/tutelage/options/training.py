@@ -113,8 +113,6 @@ class SftOptions(TrainOptions):
     """The teacher's name at its endpoint, if that has several."""
     documents: Paths = ()
     """With questions and answers as the data: documents or folders, from which to learn to answer them."""
-    answer_style: Literal["quote", "short"] = "quote"
-    """From documents, the model learns to quote the sentence that holds the answer, or to give only the answer."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -60,6 +60,7 @@ class Chat(Exchange):
         self._top = request.top_logprobs if request.logprobs else None
         params = "messages", "response_format"
         replies = request.replies(llm, self._messages, params, request.response_format, limit, self._top, request.n)
+        self._sources.add_quotes(replies)
         super().__init__("chatcmpl-", llm, request, replies)
         if request.store:
             self.stored_request = request.model_dump(mode="json", exclude_unset=True)

@@ -35,6 +35,7 @@ class Response(Exchange):
         )
         params, limit = ("input", "text.format"), request.max_output_tokens
         replies = request.replies(llm, self._messages, params, request.text.get("format"), limit, top)
+        self._sources.add_quotes(replies)
         super().__init__("resp_", llm, request, replies)
         self._sampling = request.sampling(llm)
         self._reply, self._sequence_numbers = replies[0], itertools.count()

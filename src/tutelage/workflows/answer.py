@@ -13,8 +13,9 @@ from tutelage.data.reader import position, read
 from tutelage.data.records import Record
 from tutelage.data.rows import Row
 from tutelage.data.stages import PROMPTS
+from tutelage.documents.citing import Citations
 from tutelage.documents.passages import Passage
-from tutelage.documents.prompt import decline_of, grounded_row, open_index, sources_of
+from tutelage.documents.prompt import grounded_row, open_index
 from tutelage.engine.clients import CHUNK, Answer, LocalClient, Seeds
 from tutelage.engine.llm import LLM
 from tutelage.formats.files import atomic_write, check_free
@@ -83,7 +84,7 @@ def _answer_rows(
     limit = options.max_tokens or llm.encoder.with_thinking_budget(ANSWER_TOKENS)
     answers = iter(answer_all(client, rows, journal, limit, options.temperature, options.seed, identity, reporter))
     if index:
-        answers = map(_with_sources, repeat(decline_of(llm.source)), answers, passages)
+        answers = map(_with_sources, repeat(Citations.of(llm.source)), rows, passages, answers)
 
     found: list[tuple[Record, Answer]] = []
     for dataset in datasets:  # a row that has no prompt keeps its place, so that the files line up
@@ -93,9 +94,10 @@ def _answer_rows(
     return found
 
 
-def _with_sources(decline: str, result: Answer, passages: Sequence[Passage]) -> Answer:
-    names = dict.fromkeys(passage.source for passage in sources_of(result.text, passages, decline))
-    return result._replace(sources="\n".join(names) if result.text else "")
+def _with_sources(citations: Citations, row: Row, passages: Sequence[Passage], result: Answer) -> Answer:
+    text = result.text + citations.quote(row.prompt, passages, result.text) * (result.ending == "stop")
+    names = dict.fromkeys(passage.source for passage in citations.sources(passages, text))
+    return result._replace(text=text, sources="\n".join(names) if text else "")
 
 
 def _with_answer_columns(found: list[tuple[Record, Answer]]) -> list[Record]:
