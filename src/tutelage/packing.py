@@ -37,6 +37,7 @@ class ExactWeight(NamedTuple):
     values: Tensor  # bfloat16 or float32 [blocks, inputs in whole groups, LANES]
     outputs: int
     inputs: int
+    scales: None = None
 
 
 def pack(integers: Tensor, scales: Tensor, bits: int, inputs: int) -> QuantizedWeight:

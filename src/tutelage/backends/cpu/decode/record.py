@@ -113,7 +113,7 @@ class Value:
             waits=not self.recorder.has_just_multiplied(x),
             stride=self.stride,
             weight=weight.values,
-            scales=getattr(weight, "scales", None),
+            scales=weight.scales,
             itemsize=weight.values.itemsize,
             bias=None if bias is None else F.pad(bias.float(), (0, -len(bias) % LANES)),
             blocks=len(weight.values),
@@ -171,7 +171,7 @@ class Value:
 
     def grouped_linear(self, routing: "Value", experts: Sequence[Any]) -> "Value":
         weights: list[QuantizedWeight | ExactWeight] = [expert.packed for expert in experts]
-        values, scales = [weight.values for weight in weights], [w.scales for w in weights if hasattr(w, "scales")]
+        values, scales = [weight.values for weight in weights], [w.scales for w in weights if w.scales is not None]
         x, kind = self._input_of(weights[0])
         outputs, active = weights[0].outputs, self.recorder.active[routing.number]
         self.recorder.memory += values + scales
