@@ -60,8 +60,10 @@ def assert_goes_through_everything(start, colours, tmp_path):
         moved = moved_by_gradient(model).state_dict(), ours(tmp_path / "moved").state_dict()
         torch.testing.assert_close(*moved, atol=1e-3, rtol=1e-3)
     assert cached_and_uncached_differ_by(ours(start)) < 1e-5
-    [served] = tutelage.load(start, quant="none").engine.score([whole(TOKENS)])
-    torch.testing.assert_close(torch.tensor(served), their_logprobs(start), atol=2e-4, rtol=0)
+    engine = tutelage.load(start, quant="none").engine
+    stepped = torch.stack([torch.tensor(logits) for logits in engine.logits(TOKENS)])
+    torch.testing.assert_close(stepped, their_logits(theirs(start), TOKENS), atol=2e-4, rtol=0)
+    torch.testing.assert_close(torch.tensor(engine.score([whole(TOKENS)])[0]), their_logprobs(start), atol=2e-4, rtol=0)
 
     tuned = tutelage.sft(colours, model=start, out=tmp_path / "sft", steps=6, lr=1e-2, **QUICK).out
     losses = [line["loss"] for line in read_metrics(tuned)]

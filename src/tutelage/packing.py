@@ -65,7 +65,9 @@ def integers_and_scales(weight: QuantizedWeight) -> tuple[Tensor, Tensor]:
 def dequantize(weight: QuantizedWeight | ExactWeight, dtype: torch.dtype = torch.float32) -> Tensor:
     """The matrix [outputs, inputs] that the packed values stand for."""
     if isinstance(weight, ExactWeight):
-        return weight.values.mT.flatten(0, 1)[: weight.outputs, : weight.inputs].to(dtype)
+        # Left transposed, since whole vectors are much faster to copy than single numbers.
+        by_input = weight.values.transpose(0, 1).to(dtype, memory_format=torch.contiguous_format)
+        return by_input.flatten(1).T[: weight.outputs, : weight.inputs]
     integers, scales = integers_and_scales(weight)
     return integers.float().mul_(scales.unsqueeze(-1)).flatten(1)[:, : weight.inputs].to(dtype)
 

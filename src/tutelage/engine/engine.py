@@ -291,7 +291,7 @@ class Engine:
 
     def loglikelihood(self, examples: list[Example]) -> list[Loglikelihood]:
         scored = [example for example in examples if example.targets]
-        if head := getattr(self._runner, "head", None):  # the runner is torch's, so the model can run on a packed batch
+        if head := getattr(self._runner, "head", None):  # the model also runs fast on a packed batch
             found = iter(loglikelihoods(self.model, head, scored))
         else:
             requests = (Request(e.tokens[: e.targets[-1] + 1], top_logprobs=1, score_from=e.targets[0]) for e in scored)

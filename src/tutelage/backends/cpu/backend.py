@@ -17,7 +17,7 @@ from tutelage.batch import Batch
 from tutelage.config import Activation, ModelConfig
 from tutelage.ops import LONG_ROPE
 from tutelage.options import Precision
-from tutelage.packing import GROUP, LANES, ExactWeight, Layout, QuantizedWeight
+from tutelage.packing import GROUP, LANES, ExactWeight, Layout, QuantizedWeight, dequantize
 
 # Torch gives fp32 matmuls to MKL, which leaves AVX-512 unused on AMD's processors. oneDNN is twice as fast there.
 USE_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -96,8 +96,10 @@ class CpuBackend(Backend):
         return onto
 
     def linear(self, x: Tensor, weight: Tensor | QuantizedWeight | ExactWeight, bias: Tensor | None) -> Tensor:
-        if not isinstance(weight, Tensor):
+        if isinstance(weight, QuantizedWeight):
             return super().linear(x, weight, bias)
+        if isinstance(weight, ExactWeight):
+            weight = dequantize(weight)
         if fused.supports_matmul(x, weight.T) or (x.ndim == 2 and fused.is_emulated(x)):
             y = fused.Linear.apply(x, weight)
             return y if bias is None else y + bias.to(x.dtype)

@@ -94,3 +94,12 @@ class ExactReplayRunner(ReplayRunner):
 
     cache_dtype = torch.float32
     cache_itemsize = cache_dtype.itemsize
+
+    def __init__(self, model: Transformer, scheduler: Scheduler) -> None:
+        super().__init__(model, scheduler)
+        self._model = model
+
+    @property
+    def head(self) -> Any:
+        """With this, the engine scores given text in packed batches, which is faster for exact weights."""
+        return self._model.lm_head(torch.float32)
