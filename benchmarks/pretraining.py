@@ -21,11 +21,10 @@ CHARACTERS = 768_000  # half of what nanoGPT's CPU recipe sees. The tokenizer se
 def _expert_loads(folder: Path, text: str) -> str:
     """The least and the most that any expert gets of the held-out tokens, as multiples of an even share."""
     model, tokens = load_for_serving(locate(folder), "none"), load_encoder(locate(folder)).tokenizer.ids(text)
-    chosen, length = [], model.config.max_seq_len
+    loads, length = [], model.config.max_seq_len
     for router in model.routers:
-        router.register_forward_hook(lambda _, __, routing: chosen.append(routing.experts))
+        router.register_forward_hook(lambda _, __, routing: loads.extend(routing.sizes))
     hidden_at_targets(model, pack([Example.at_end(tokens[at : at + length]) for at in range(0, len(tokens), length)]))
-    loads = [n for own in chosen for n in own.flatten().bincount(minlength=len(model.routers[0].load)).tolist()]
     return " to ".join(f"{edge(loads) * len(loads) / sum(loads):.2f}" for edge in (min, max)) if loads else ""
 
 

@@ -61,17 +61,12 @@ class Segment:
     parent: int | None
 
 
-# Given a model and a batch, the hidden states of its tokens, or None if the model has to be run in the usual way.
-Replay = Callable[[nn.Module, "Batch"], Tensor | None]
-
-
 class ForwardOptions(NamedTuple):
     """What training adds to a forward pass. It travels with the batch, so that a model holds no trainer state."""
 
     dropout: float = 0.0  # on the embedding and on each sublayer's output
     run_layer: Callable[..., Tensor] = nn.Module.__call__  # or a wrapper, such as activation checkpointing
     hidden: Tensor | None = None  # the previous pipeline stage's output, which replaces the embedding
-    replay: Replay | None = None
 
 
 PLAIN = ForwardOptions()

@@ -53,11 +53,6 @@ def bmm(a: Tensor, b: Tensor, *, onto: Tensor, scale: float = 1.0) -> Tensor:
     return onto.baddbmm_(a, b, alpha=scale)
 
 
-def add(x: Tensor, y: Tensor) -> Tensor:
-    """A sublayer's output y, in any type, onto the residual stream x."""
-    return x + y
-
-
 def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, dtype: torch.dtype) -> Tensor:
     """LayerNorm over the last axis when there is a bias, else RMSNorm. Computed in fp32 and returned as `dtype`."""
     if bias is None:
@@ -114,14 +109,6 @@ def softplus(x: Tensor, bias: Tensor) -> Tensor:
     return F.softplus(x.float() + bias)
 
 
-def exp_below_peak(logits: Tensor, peak: Tensor) -> tuple[Tensor, Tensor]:
-    """A step of an online softmax. It raises each `peak` [N, 1] to the highest of its `logits` [N, B], and turns those
-    into exp(logit - peak) in place. Returns the new peaks and each row's sum, in fp32.
-    """
-    higher = peak.maximum(logits.amax(1, keepdim=True))
-    return higher, logits.sub_(higher.to(logits.dtype)).exp_().sum(1, keepdim=True, dtype=torch.float32)
-
-
 def select(x: Tensor, indices: Tensor) -> Tensor:
     """Some dimensions of each head: x [T, H, d] -> [T, H, len(indices)]."""
     return x.flatten(0, 1).index_select(1, indices.to(x.device)).unflatten(0, x.shape[:2])
@@ -152,6 +139,7 @@ class Routing(NamedTuple):
     experts: Tensor  # [T, K]: each token's top K
     weights: Tensor  # [T, K]
     order: Tensor  # [T * K]: the (token, expert) pairs, sorted by expert
+    sizes: list[int]  # how many tokens each expert has
 
 
 def route(x: Tensor, weight: Tensor, bias: Tensor, config: MoEConfig) -> Routing:
@@ -166,7 +154,8 @@ def route(x: Tensor, weight: Tensor, bias: Tensor, config: MoEConfig) -> Routing
     weights = scores.gather(1, experts)
     if config.normalised:
         weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
-    return Routing(experts, config.scale * weights, experts.flatten().argsort(stable=True))
+    sizes = experts.flatten().bincount(minlength=config.experts).tolist()
+    return Routing(experts, config.scale * weights, experts.flatten().argsort(stable=True), sizes)
 
 
 def permute(x: Tensor, routing: Routing) -> Tensor:
@@ -176,8 +165,7 @@ def permute(x: Tensor, routing: Routing) -> Tensor:
 
 def grouped_linear(x: Tensor, routing: Routing, experts: Sequence[Callable[[Tensor], Tensor]]) -> Tensor:
     """Each copy through its own expert's linear layer."""
-    sizes = routing.experts.flatten().bincount(minlength=len(experts)).tolist()
-    return torch.cat([expert(rows) for expert, rows in zip(experts, x.split(sizes), strict=True)])
+    return torch.cat([expert(rows) for expert, rows in zip(experts, x.split(routing.sizes), strict=True)])
 
 
 def unpermute(x: Tensor, routing: Routing, hidden_size: int) -> Tensor:

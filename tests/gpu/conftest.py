@@ -4,17 +4,14 @@ import pytest
 import torch
 
 from tutelage.backends import BACKENDS
-from tutelage.backends.cuda.triton_backend import TritonBackend
+from tutelage.backends.cuda.backend import CudaBackend
 
 pytest.importorskip("triton")
 
 
-class Interpreted(TritonBackend):
+class Interpreted(CudaBackend):
     def cache_bytes(self):
         return 2**24
-
-    def has_flash_attention(self, config, dtype):
-        return False  # the plain one is the oracle
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from tiny import ALIGNED, FAMILIES, our_logits, ours, random_tokens
+from tiny import FAMILIES, our_logits, ours, random_tokens
 
 from tutelage.backends.cuda.sampling import draw_tokens
 from tutelage.backends.runner import Draw, Edit
@@ -14,7 +14,6 @@ from tutelage.engine.generate import generate
 from tutelage.engine.grammar import Grammars, OutputSpec
 from tutelage.engine.loading import load_for_serving
 from tutelage.engine.sampling import Sampler, SamplingParams, draw_token
-from tutelage.engine.stacked import Stacked, stack
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import locate
 
@@ -24,15 +23,9 @@ if torch.cuda.is_available():  # the interpreter is too slow for more
     MODELS += [(family, "none") for family in FAMILIES if (family, "none") not in MODELS]
 
 
-@pytest.fixture(autouse=True)
-def wide_programs(device, monkeypatch):
-    """The interpreter's time goes by the number of programs."""
-    if device == "cpu":
-        monkeypatch.setattr("tutelage.backends.cuda.matvec.DENSE", {"OUTPUTS": 512, "TILE": 256})
-
-
 @pytest.mark.parametrize(("family", "quant"), MODELS)
-def test_padded_steps_over_the_paged_cache_equal_uncached_logits(tiny, on_gpu, device, family, quant):
+def test_padded_steps_over_the_paged_cache_equal_uncached_logits(tiny, on_gpu, device, monkeypatch, family, quant):
+    monkeypatch.setattr("tutelage.backends.cuda.runner.PREFILL_TOKENS", 6)
     model, rows, new = load_for_serving(locate(tiny(family)), quant), [[], []], 3 if device == "cpu" else 7
     texts = [random_tokens(19 + new, 1), random_tokens(4 + new, 2)]
     expected = [our_logits(model, tokens)[-new - 1 : -1] for tokens in texts]
@@ -43,21 +36,6 @@ def test_padded_steps_over_the_paged_cache_equal_uncached_logits(tiny, on_gpu, d
     engine = Engine(on_gpu(model), 2**24, slots=2, step_tokens=13)
     engine.complete(Request(text[:-new], follower(own, text), new) for own, text in zip(rows, texts, strict=True))
     torch.testing.assert_close([torch.stack(own) for own in rows], expected, atol=2e-4, rtol=0)
-
-
-@pytest.mark.parametrize("quant", ["none", "int4"])
-def test_stacked_matrices_give_the_same_logits_in_no_more_memory(tiny, quant):
-    model, tokens = load_for_serving(locate(tiny("qwen2", **ALIGNED)), quant), random_tokens(9)
-
-    def held():
-        storages = (x.untyped_storage() for x in model.state_dict().values())
-        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
-
-    expected, before = our_logits(model, tokens), held()
-    stack(model)
-    assert isinstance(model.layers["0"].mixer.q, Stacked) and isinstance(model.layers["0"].mlp.gate, Stacked)
-    assert held() <= before
-    torch.testing.assert_close(our_logits(model, tokens), expected, atol=1e-4, rtol=0)
 
 
 def test_the_device_draws_the_hosts_tokens(device):

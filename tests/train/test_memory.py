@@ -95,7 +95,7 @@ def test_a_plan_gives_up_speed_only_as_it_must_and_a_refusal_names_a_cure_that_f
         return plan_memory(FOUR_BILLION, SftOptions(**settings | changes), longest=2000)
 
     assert [(each.tokens, each.saver) for each in map(plan, (80, 24, 14))] == [
-        (8192, "none"),
+        (4096, "none"),
         (2048, "none"),
         (2048, "checkpoint"),
     ]

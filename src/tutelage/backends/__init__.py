@@ -2,16 +2,14 @@
 
 from tutelage.backends.cpu.backend import CpuBackend
 from tutelage.backends.cuda.backend import CudaBackend
-from tutelage.backends.cuda.triton_backend import TritonBackend, has_triton
 from tutelage.backends.mps import MpsBackend
 from tutelage.backends.torch.backend import Backend
 from tutelage.errors import UserError
 from tutelage.hardware import redirect_compiler_caches
 from tutelage.options import Device, Precision
 
-_CUDA = TritonBackend() if has_triton() else CudaBackend()
 # By torch's name for the device, in the order that `--device auto` tries them.
-BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (_CUDA, MpsBackend(), CpuBackend())}
+BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (CudaBackend(), MpsBackend(), CpuBackend())}
 
 
 def choose_device(wanted: Device, *, to_train: bool = False) -> Device:

@@ -17,7 +17,6 @@ from tutelage.engine.ngram_draft import NgramDraft
 from tutelage.engine.prepacked import prepack
 from tutelage.engine.reply import Delta, Reply
 from tutelage.engine.sampling import Sampler, SamplingParams
-from tutelage.engine.stacked import stack
 from tutelage.errors import ContextOverflow, UserError
 from tutelage.formats.draft_ngrams import load_ngrams
 from tutelage.formats.generation_config import load_label_temperature, load_sampling, load_structured_outputs
@@ -102,8 +101,6 @@ class LLM:
         weights = load_for_serving(source, quant, precision, self.reporter, calibrated=quant == "int4").to(self.device)
         if quant == "none":
             prepack(weights)
-        if backend.stacks_weights:
-            stack(weights)
         return weights, precision if exact and precision != "fp32" else quant
 
     def _draft(self, source: Source, quant: str, precision: str) -> Transformer:

@@ -29,8 +29,7 @@ def positioned(config: ModelConfig, batch: Batch) -> Batch:
 
 def hidden_states(model: Transformer, batch: Batch) -> Tensor:
     """[T, D], for a batch that has been `positioned`."""
-    if (hidden := batch.options.replay(model, batch) if batch.options.replay else None) is None:
-        hidden = model(batch.tokens, batch.positions, attention_for(model, batch), batch.options)
+    hidden = model(batch.tokens, batch.positions, attention_for(model, batch), batch.options)
     count_loads(model, batch)
     return hidden
 

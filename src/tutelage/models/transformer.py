@@ -69,8 +69,8 @@ class Layer(nn.Module):
         def output(y: Tensor, norm: Norm | None) -> Tensor:
             return _drop(_times(norm(y) if norm else y, self.residual_scale), dropout)
 
-        x = kernels.add(x, output(self.mixer(self.mixer_norm(x), sincos, attend), self.mixer_out_norm))
-        x = kernels.add(x, output(self.mlp(self.mlp_norm(x)), self.mlp_out_norm))
+        x = x + output(self.mixer(self.mixer_norm(x), sincos, attend), self.mixer_out_norm)
+        x = x + output(self.mlp(self.mlp_norm(x)), self.mlp_out_norm)
         if self.inlet:
             x = x + self.inlet(x, embedding)
         return x if self.scale is None else x * self.scale

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tutelage.backends import BACKENDS
-from tutelage.backends.kernels import exp_below_peak, matmul
+from tutelage.backends.kernels import matmul
 from tutelage.batch import Batch
 from tutelage.models.linear import LMHead
 from tutelage.models.packed import hidden_at_targets
@@ -39,8 +39,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
     """The LM head fused with an online softmax (Milakov and Gimelshein, 2018) over blocks of the vocabulary.
 
     d log p[target] / d logits is onehot(target) - p, whatever loss follows. So the forward pass also accumulates the
-    hidden states' gradient, and the backward pass needs the logits only if the head is trained. They are then
-    recomputed, unless the device has room to keep them.
+    hidden states' gradient, and the backward pass recomputes the logits only if the head is trained.
 
     bf16 cannot tell 0.999 from 1, so the sums leave out the target, whose logit is computed separately in fp32.
     """
@@ -49,16 +48,12 @@ class _ChunkedLogprobs(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, head: Tensor, cap: float | None, targets: Tensor) -> Tensor:
         peak = hidden.new_full((len(hidden), 1), LOWEST, dtype=torch.float32)
         total, weighted_rows = torch.zeros_like(peak), torch.zeros_like(hidden, dtype=torch.float32)
-        room = BACKENDS[hidden.device.type].kept_logits if ctx.needs_input_grad[1] and not cap else 0
-        ctx.kept = []
-        for tokens, block, logits, weights in _blocks(hidden, LMHead(head, cap), targets):
-            higher, sums = exp_below_peak(weights, peak)
-            rescale, peak = (peak - higher).exp(), higher
-            total.mul_(rescale).add_(sums)
-            if ctx.needs_input_grad[0] or room:
-                slopes = block.before_cap(weights, logits)
-                matmul(slopes, block.matrix, onto=weighted_rows.mul_(rescale))
-                ctx.kept += [(tokens, slopes, peak)] * (len(hidden) * len(head) <= room)
+        for _, block, logits, weights in _blocks(hidden, LMHead(head, cap), targets):
+            higher = peak.maximum(weights.amax(1, keepdim=True))
+            weights, rescale, peak = weights.sub_(higher.to(weights.dtype)).exp_(), (peak - higher).exp(), higher
+            total.mul_(rescale).add_(weights.sum(1, keepdim=True, dtype=torch.float32))
+            if ctx.needs_input_grad[0]:
+                matmul(block.before_cap(weights, logits), block.matrix, onto=weighted_rows.mul_(rescale))
         rows = head[targets].float()
         own = torch.linalg.vecdot(hidden.float(), rows)[:, None]
         own, cap_slope = (cap * (own / cap).tanh(), 1 - (own / cap).tanh().square()) if cap else (own, 1)
@@ -72,18 +67,12 @@ class _ChunkedLogprobs(torch.autograd.Function):
         hidden, head, targets, peak, to_others, to_target, weighted_rows = ctx.saved_tensors
         to_others, to_target, grad_head = -grad[:, None] * to_others, grad[:, None] * to_target, None
         if ctx.needs_input_grad[1]:
-            grad_head, scaled = torch.zeros_like(head), hidden * to_others
-            for tokens, slopes, own_peak in ctx.kept or _recomputed(hidden, LMHead(head, ctx.cap), targets, peak):
-                rows = scaled if own_peak is peak else scaled * (own_peak - peak).exp()
-                matmul(slopes.T, rows.to(head.dtype), onto=grad_head[tokens])
-            ctx.kept = None
+            grad_head, scaled = torch.zeros_like(head), (hidden * to_others).to(head.dtype)
+            for tokens, block, logits, weights in _blocks(hidden, LMHead(head, ctx.cap), targets):
+                weights = weights.sub_(peak.to(weights.dtype)).exp_()
+                matmul(block.before_cap(weights, logits).T, scaled, onto=grad_head[tokens])
             grad_head.index_add_(0, targets, (hidden * to_target).to(head.dtype))
         return to_target * head[targets] + to_others * weighted_rows, grad_head, None, None
-
-
-def _recomputed(hidden: Tensor, head: LMHead, targets: Tensor, peak: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    for tokens, block, logits, weights in _blocks(hidden, head, targets):
-        yield tokens, block.before_cap(weights.sub_(peak.to(weights.dtype)).exp_(), logits), peak
 
 
 def _blocks(hidden: Tensor, head: LMHead, targets: Tensor) -> Iterator[tuple[slice, LMHead, Tensor, Tensor]]:

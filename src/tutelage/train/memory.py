@@ -134,7 +134,6 @@ def estimate(config: ModelConfig, options: TrainOptions, tokens: int, saver: str
     logits = 3 * size * CHUNK_LOGITS * backend.chunk_factor
     if isinstance(options, DistillOptions):  # which needs whole rows of them, from two models and in fp32
         logits = max(logits, 6 * 4 * MIN_ROWS * config.vocab_size)
-    logits += size * min(tokens * config.vocab_size, backend.kept_logits) * options.full
     answers = isinstance(options, RlOptions) or (isinstance(options, DistillOptions) and options.on_policy)
     cache = rollout_cache_bytes(options) if answers and not backend.uses_host_memory else 0
     return backend.overhead_bytes + weights + logits + cache + SLACK * tokens * (kept + 3 * max(map(sum, layers)))

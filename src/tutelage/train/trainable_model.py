@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tutelage.batch import PLAIN, ForwardOptions
+from tutelage.batch import ForwardOptions
 from tutelage.distributed import world
 from tutelage.distributed.placement import Placement
 from tutelage.formats.draft_ngrams import Ngrams, save_ngrams
@@ -78,8 +78,6 @@ class TrainableModel:
         for module in model.layers.modules() if self.options.compile else []:
             if isinstance(module, Norm | MLP):  # attention is fused already, and its shapes change too much
                 module.compile(dynamic=True)
-        if placement.options == PLAIN and world.size() == 1 and not self.options.compile:
-            placement.options = ForwardOptions(replay=model.backend.replay(model))
         return placement
 
     def copy_of(self, model: Transformer, *, own: bool) -> Transformer:

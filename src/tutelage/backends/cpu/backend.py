@@ -11,7 +11,7 @@ from tutelage.backends.cpu.train import autograd as fused
 from tutelage.backends.cpu.train.autograd import supports
 from tutelage.backends.runner import Runner
 from tutelage.backends.self_check import failed, passes
-from tutelage.backends.torch.attention import PackedAttention, subtree_ends
+from tutelage.backends.torch.attention import PackedAttention
 from tutelage.backends.torch.backend import Backend
 from tutelage.batch import Batch
 from tutelage.config import Activation, ModelConfig
@@ -141,4 +141,9 @@ class TreeAttention(PackedAttention):
 
 def tree_of(batch: Batch) -> Tensor:
     """[2, T]: the index at which each token's descendants end, and its position."""
-    return torch.stack([subtree_ends(batch), batch.positions % LONG_ROPE]).int()
+    ends = [segment.stop for segment in batch.segments]
+    for index, segment in reversed(list(enumerate(batch.segments))):
+        if segment.parent is not None:
+            ends[segment.parent] = max(ends[segment.parent], ends[index])
+    until = torch.tensor(ends).repeat_interleave(torch.tensor([each.stop - each.start for each in batch.segments]))
+    return torch.stack([until, batch.positions % LONG_ROPE]).int()

@@ -1,14 +1,15 @@
-"""CUDA graphs. A small model's kernels take less time to run than to launch, so a pass is recorded and replayed."""
+"""CUDA graphs. A small model's kernels take less time to run than to launch, so a step is recorded and replayed."""
 
 import gc
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from tutelage.packing import round_up
 
 _CAPTURING = threading.Lock()  # a process can capture only one graph at a time
 
@@ -40,17 +41,9 @@ def _no_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-def padded_size(size: int, steps: int) -> int:
-    """Round up to one of a few sizes that each have a graph: `steps` of them from one power of two to the next."""
-    step = max(1, (1 << size.bit_length() - 1) // steps)
-    return size + -size % step
-
-
-@cache
-def constant(values: tuple[int, ...], device: torch.device) -> Tensor:
-    """A tensor that is copied to the device once and kept, since a graph cannot copy from the host."""
-    with torch.inference_mode(False):
-        return torch.tensor(values, device=device)
+def padded_size(size: int) -> int:
+    """Round up to one of the few sizes that have a graph: a power of two, or one and a half times one."""
+    return round_up(size, max(1, (1 << size.bit_length()) // 4))
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:

@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -72,16 +71,6 @@ class PackedAttention(Uncached):
             else:
                 outputs.append(attention(q, k, v, scale, mask))
         return torch.cat(outputs)
-
-
-def subtree_ends(batch: Batch) -> Tensor:
-    """[T]: the index at which each token's descendants end. Token i sees token j if j <= i < ends[j]."""
-    ends = [segment.stop for segment in batch.segments]
-    for index, segment in reversed(list(enumerate(batch.segments))):
-        if segment.parent is not None:
-            ends[segment.parent] = max(ends[segment.parent], ends[index])
-    sizes = [segment.stop - segment.start for segment in batch.segments]
-    return torch.from_numpy(np.repeat(ends, sizes)).to(batch.tokens.device, non_blocking=True)
 
 
 def _neighbours(segments: list[Segment]) -> list[list[int]]:

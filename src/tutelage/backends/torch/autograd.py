@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tutelage.packing import QuantizedWeight
+from tutelage.packing import QuantizedWeight, dequantize
 
 
 class QuantizedLinear(torch.autograd.Function):
@@ -19,7 +19,7 @@ class QuantizedLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.backend.matmul(grad, ctx.backend.dequantize(ctx.weight, grad.dtype)), None, None
+        return ctx.backend.matmul(grad, dequantize(ctx.weight, grad.dtype)), None, None
 
 
 class RmsNorm(torch.autograd.Function):

@@ -1,6 +1,6 @@
 """Everything that depends on the kind of device."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from tutelage.backends.self_check import Part, passes
 from tutelage.backends.torch import autograd
 from tutelage.backends.torch.attention import PackedAttention
 from tutelage.backends.torch.runner import TorchRunner
-from tutelage.batch import Batch, Replay
+from tutelage.batch import Batch
 from tutelage.config import Activation, ModelConfig
 from tutelage.hardware import host_memory
 from tutelage.options import Device, Precision
@@ -27,13 +27,11 @@ class Backend:
 
     serves_by_default = True  # whether `--device auto` takes it for inference
     serves_quantized = False  # whether it has kernels for INT8 and INT4 weights
-    stacks_weights = False  # whether matrices that read the same input decode faster as one
     slots, step_tokens = 64, 256  # the most requests that an engine runs together, and the most tokens in its step
 
     micro_batch_tokens = 1024  # more costs memory and gains no speed
     overhead_bytes = 0.45e9  # the libraries' own memory
     chunk_factor = 1  # a device that needs more work to be busy takes this many times the usual chunk of logits
-    kept_logits = 0  # how many a micro-batch may save, so that training the head does not compute them twice
     uses_host_memory = False  # whether its tensors compete with other ranks' and with copies kept on the host
 
     process_group = "gloo"  # torch.distributed's backend
@@ -97,22 +95,15 @@ class Backend:
         """Differentiable attention for one pass over this batch."""
         return PackedAttention(config, batch)
 
-    def replay(self, model: Any) -> Replay | None:
-        """A faster way to run this `Transformer` in training, if the device has one."""
-        return None
-
     def empty_weight(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
         """Memory for a quantized weight."""
         return torch.empty(shape, dtype=dtype, device=device)
 
     matmul = staticmethod(ops.matmul)
 
-    def dequantize(self, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
-        return dequantize(weight, dtype)
-
     def quantized_matmul(self, x: Tensor, weight: QuantizedWeight) -> Tensor:
         """x @ weight^T, with no gradient."""
-        return self.matmul(x, self.dequantize(weight, x.dtype).T)
+        return self.matmul(x, dequantize(weight, x.dtype).T)
 
     def linear(self, x: Tensor, weight: Tensor | QuantizedWeight | ExactWeight, bias: Tensor | None) -> Tensor:
         if not isinstance(weight, QuantizedWeight):

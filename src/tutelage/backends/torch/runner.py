@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 class TorchRunner:
     cache_itemsize: ClassVar[int | None] = None
+    spare_pages = 0
 
     def __init__(self, model: Transformer, scheduler: Scheduler) -> None:
         self._model, self._scheduler = model, scheduler
@@ -39,7 +40,7 @@ class TorchRunner:
                 self._state_caches[layer] = StateCache(*states)
             elif mixer.source is None:
                 heads, key_dim, value_dim = mixer.cached
-                count = scheduler.pages_of(mixer)[0].count
+                count = scheduler.pages_of(mixer)[0].count + self.spare_pages
                 empty = partial(torch.empty, count, PAGE, heads, dtype=model.norm.dtype, device=model.device)
                 self.kv_cache[layer] = empty(key_dim), empty(value_dim)
         self.states = [states for stored in self._state_caches.values() for states in stored]

@@ -58,8 +58,6 @@ class Value:
     def __add__(self, other: "Value") -> "Value":
         return self._map(Kind.ADD, y=other)
 
-    add = __add__
-
     def __mul__(self, factor: "float | Tensor | Value") -> "Value":
         if isinstance(factor, Value):
             assert factor.heads == self.heads and factor.width in (1, self.width)
