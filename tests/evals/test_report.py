@@ -1,4 +1,5 @@
 import json
+import re
 from html.parser import HTMLParser
 
 import pytest
@@ -157,3 +158,11 @@ def test_users_text_stays_text_in_the_report(tiny, tmp_path):
     page = Page(tmp_path / "report.html")
     assert page.text.count(text) == 4  # as a sample, and as a wrong answer
     assert not page.tags & {"script", "img"}
+
+
+@pytest.mark.parametrize("values", [(0.5, 0.5 + 1e-16), (0, 1e-9), (24, 24), (-3,), (1, 1.002), (2, 3e38)], ids=str)
+def test_a_curve_lies_within_its_chart_however_flat_or_steep(tmp_path, values):
+    metrics = [{"step": step, "reward": value, "seconds": 1} for step, value in enumerate(values, 1)]
+    write_report(path := tmp_path / "report.html", None, {"options": {}}, metrics)
+    heights = re.findall(r'(?:cy="|\b[ML] [\d.e-]+ )([-\d.e+]+)', path.read_text("utf-8"))
+    assert len(heights) >= len(values) and all(0 <= float(height) <= 280 for height in heights)

@@ -14,6 +14,7 @@ from tutelage.evals.report import EvalReport
 from tutelage.formats.files import write_text
 
 MAX_POINTS = 120
+MAX_VALUE = 1e15  # leather fails to round a much larger tick
 _CURVES = ("training", "", "#8fa6c4"), ("held-out", "eval_", "#d9662b")
 _RL_PLOTS = {
     "Reward": "reward",
@@ -47,11 +48,15 @@ def write_report(
 
 def _chart(metrics: Sequence[dict[str, Any]], key: str) -> str:
     """The SVG elements of a metric's curves, if it has any. A long curve is drawn as the means of adjacent points."""
-    chart, drawn = leather.Chart(), False
+    chart, drawn = leather.Chart(), list[float]()
     for name, prefix, colour in _CURVES:
         points = np.array([(line["step"], line.get(prefix + key)) for line in metrics], float).reshape(-1, 2)
-        if len(points := points[np.isfinite(points[:, 1])]):
+        if len(points := points[np.isfinite(points[:, 1])].clip(-MAX_VALUE, MAX_VALUE)):
             means = [run.mean(0).tolist() for run in np.array_split(points, min(len(points), MAX_POINTS))]
             (chart.add_line if means[1:] else chart.add_dots)(means, None, None, name, colour)
-            drawn = True
-    return ElementTree.tostring(chart.to_svg_group(720, 280), "unicode") if drawn else ""
+            drawn += [value for _, value in means]
+    if not drawn:
+        return ""
+    if max(drawn) - min(drawn) < 1e-3 * (size := max(1, abs(drawn[0]))):  # leather finds no ticks for a flat curve
+        chart.add_y_scale(drawn[0] - size / 10, drawn[0] + size / 10)
+    return ElementTree.tostring(chart.to_svg_group(720, 280), "unicode")
