@@ -103,7 +103,7 @@ def seconds(stage: str, rows: list[dict], model: str, settings: dict) -> float:
             trainer.train()
         except (TimeoutError, ValueError, RuntimeError) as error:  # too slow, cannot pack this model, out of memory
             print(repr(error), file=sys.stderr)
-            ends.append(math.inf)
+            ends[:] = start, math.inf
         signal.setitimer(signal.ITIMER_REAL, 0)
     del trainer
     gc.collect()  # so that one trial's model is no part of the next one's memory
