@@ -48,7 +48,7 @@ def converse(
                     llm.reporter.say("\n")
                 text += delta
                 print(printable(delta), end="", flush=True)
-        citations = Citations.of(llm.source)
+        citations = Citations.of(llm.source) if passages else Citations()
         print(printable(quote := citations.quote(messages, passages, text)))
         text += quote
         for source in dict.fromkeys(own.source for own in citations.sources(passages, text)):
