@@ -16,7 +16,8 @@ from tutelage.documents.index import Index
 from tutelage.documents.prompt import DECLINE, question_in
 from tutelage.errors import UserError
 from tutelage.methods.job import Job
-from tutelage.methods.reading_rows import Question, Steps
+from tutelage.methods.questions import Question
+from tutelage.methods.reading_rows import Steps
 from tutelage.options import SftOptions
 
 
@@ -162,6 +163,7 @@ def test_sft_trains_on_documents_and_is_judged_on_unseen_passages(
     ]
     data = write_rows(tmp_path / "own.jsonl", [*rows, {"question": "Boats?", "answer": "None"}])
     tutelage.sft(data, documents=handbook, eval_rows=0, **options | {"steps": 1, "overwrite": True})
+    assert "'The depot in" not in str(jobs[-1].train_rows)
     main(["chat", str(out), "Hi", "--max-tokens", "1"])
     said = capsys.readouterr().err
     assert "Left out: 1 row whose answer was not found" in said and "Add --documents" in said

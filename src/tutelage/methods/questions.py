@@ -41,17 +41,17 @@ _LINE = re.compile(
 )
 
 
-class Pair(NamedTuple):
-    question: str
+class Question(NamedTuple):
+    text: str
     answer: str  # as it stands in the passage
     passage: Passage
 
     def record(self, teacher: str) -> Record:
         where = {"source": self.passage.source, "passage": self.passage.text}
-        return {"question": self.question, "answer": self.answer} | where | {"model_written": True, "teacher": teacher}
+        return {"question": self.text, "answer": self.answer} | where | {"model_written": True, "teacher": teacher}
 
 
-def write_questions(passages: Sequence[Passage], writer: Writer, most: int | None, seed: int) -> list[Pair]:
+def write_questions(passages: Sequence[Passage], writer: Writer, most: int | None, seed: int) -> list[Question]:
     """Up to `most`. Of long documents, that covers a random sample of the passages."""
     prompts, excerpts = math.ceil((most or DEFAULT_ROWS) / PER_PROMPT), list[tuple[Passage, str]]()
     for passage in random.Random(seed).sample(passages, len(passages)):
@@ -60,7 +60,7 @@ def write_questions(passages: Sequence[Passage], writer: Writer, most: int | Non
     asked = (excerpts * ROUNDS)[: prompts if most else min(prompts, max(len(excerpts), FEW_EXCERPTS))]
     chats = [[_SYSTEM, *_EXAMPLES, f"Topic: {own.heading or own.document}\nText: {text}"] for own, text in asked]
 
-    kept, dropped = dict[tuple[str, ...], Pair](), Counter[str]()
+    kept, dropped = dict[tuple[str, ...], Question](), Counter[str]()
     for (passage, excerpt), lines in zip(asked, writer.write(chats, MAX_TOKENS), strict=True):
         for question, written in _pairs(lines):
             if (key := tuple(words(question))) in kept:
@@ -70,7 +70,7 @@ def write_questions(passages: Sequence[Passage], writer: Writer, most: int | Non
             elif length(answer) > QUOTE_WORDS:
                 dropped["with too long an answer"] += 1
             else:
-                kept[key] = Pair(question, answer, passage)
+                kept[key] = Question(question, answer, passage)
     pairs = list(kept.values())[:most]
     writer.account(len(pairs), dropped)
     return pairs

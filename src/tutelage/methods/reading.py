@@ -27,8 +27,8 @@ from tutelage.formats.files import atomic_write, locked
 from tutelage.formats.hub import locate
 from tutelage.formats.private import make_private_folder
 from tutelage.methods.job import Job, Result, Rows, Weights, open_folder
-from tutelage.methods.questions import write_questions
-from tutelage.methods.reading_rows import Question, Steps, verdict_rows
+from tutelage.methods.questions import Question, write_questions
+from tutelage.methods.reading_rows import Steps, verdict_rows
 from tutelage.methods.stages import SFT, Data
 from tutelage.methods.writer import Writer
 from tutelage.options import EvalOptions, SftOptions
@@ -100,11 +100,11 @@ def _written(index: Index, out: Path, options: SftOptions, reporter: Reporter) -
     folder = make_private_folder(out) / "generated"
     with locked(out, folder / ".lock", keep=False):
         writer = Writer(options, folder / "answers.jsonl", reporter)
-        pairs = write_questions(index.passages, writer, options.max_rows, options.seed)
+        questions = write_questions(index.passages, writer, options.max_rows, options.seed)
         with atomic_write(path := folder / "rows.jsonl") as partial_file:
-            writer_for(path)(partial_file, [pair.record(writer.name) for pair in pairs])
+            writer_for(path)(partial_file, [own.record(writer.name) for own in questions])
     reporter.say(f"The model-written questions are in {path}.")
-    return [Question(*pair) for pair in pairs]
+    return questions
 
 
 def _given(data: Data, index: Index, options: SftOptions, reporter: Reporter) -> list[Question]:

@@ -8,7 +8,6 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from tutelage.data.augment import APP_PROMPTS
 from tutelage.data.rows import Row
@@ -18,6 +17,7 @@ from tutelage.documents.passages import Passage
 from tutelage.documents.prompt import DECLINE, with_passages
 from tutelage.documents.spans import contains
 from tutelage.methods.general_rows import SMALL_TALK, exchange, off_topic_prompts
+from tutelage.methods.questions import Question
 from tutelage.options import SftOptions
 from tutelage.text.messages import Message
 
@@ -27,12 +27,6 @@ BEST_WEIGHT = 3  # of a question on the best passage, against one on a distracto
 EDITED_SHARE = 0.5  # of the steps: their numbers are changed, so that only reading gives the right one
 LATER_TURN_SHARE = APP_PROMPT_SHARE = 0.2
 _SIZES = 1, 2, *[RETRIEVED] * 8  # a search may find fewer passages
-
-
-class Question(NamedTuple):
-    text: str
-    answer: str
-    passage: Passage
 
 
 class Steps:

@@ -26,6 +26,7 @@ from tutelage.backends.cpu.simd import (
     inlined,
     kernel,
     load,
+    load_weights,
     primitive,
     splat,
     store,
@@ -72,7 +73,6 @@ def emit_write(e: Emitter, address: Any, value: Any, narrow: bool) -> None:
     e.b.store(value, e.b.inttoptr(address, value.type.as_pointer()), align=1)
 
 
-_read_narrow = primitive(vector, types.int64)(lambda e, address: emit_read(e, address, True))
 _write_narrow = primitive(types.void, types.int64, vector)(
     lambda e, address, value: emit_write(e, address, value, True)
 )
@@ -124,8 +124,7 @@ def part(matrix: Matrix, row: int, column: int) -> Matrix:
 
 @inlined
 def read(matrix: Matrix, row: int, column: int) -> Vector:
-    address = at(matrix, row, column)
-    return _read_narrow(address) if matrix.size == 2 else load(floats_at(address), 0)
+    return load_weights(at(matrix, row, column), 0, matrix.size)
 
 
 @inlined
