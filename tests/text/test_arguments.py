@@ -17,6 +17,7 @@ from tutelage.engine.grammar import Grammars, OutputSpec
 from tutelage.errors import SchemaError
 from tutelage.text.calls import CallReader
 from tutelage.text.messages import parse_messages
+from tutelage.text.quotes import MAX_QUOTED
 
 pytestmark = pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "gemma4", "lfm2"])
 
@@ -92,7 +93,7 @@ def spelled(value, syntax):
     return quote + value + quote if isinstance(value, str) else json.dumps(value)
 
 
-def acceptors(client, schema):
+def acceptors(client, schema, **spec):
     """Functions that tell whether the grammar allows a value: as a call's arguments, and as a response_format."""
     encoder, grammars = client
     form = encoder.call_format
@@ -109,7 +110,7 @@ def acceptors(client, schema):
         arguments = spelled(value, form.syntax)
         return accepts(call, form.written([("f", arguments[1:] if form.syntax == "quoted" else arguments)]))
 
-    call = grammars.compile(OutputSpec(tools={"f": schema}, must_call=True, parallel=False))
+    call = grammars.compile(OutputSpec(tools={"f": schema}, must_call=True, parallel=False, **spec))
     answer = grammars.compile(OutputSpec(schema))
     return as_call, lambda value: accepts(answer, spelled(value, "json"))
 
@@ -272,3 +273,26 @@ def test_what_cannot_be_enforced_is_refused_unless_the_tool_is_lenient(speakers,
 def test_a_malformed_schema_is_refused(speakers, name, schema):
     with pytest.raises(SchemaError):
         speakers(name)[1].compile(OutputSpec(tools={"f": holding(v=schema)}, lenient=frozenset("f")))
+
+
+@pytest.mark.parametrize(
+    "city", [{"type": "string"}, {"anyOf": [{"type": "string"}, {"type": "null"}]}, {"$ref": "#/$defs/text"}, {}]
+)
+def test_a_quoting_argument_takes_only_whole_words_of_the_prompt(speakers, name, city):
+    schema = holding(city=city, note={"type": "string"}, unit={"enum": ["C"]}, code={"type": "string", "minLength": 3})
+    schema["$defs"], text = {"text": {"type": "string"}}, "From Minnesota to São Paulo's docks"
+    as_call, _ = acceptors(speakers(name), schema, quoting={"f": ["city", "unit", "code", "gone"]}, text=text)
+
+    def allows(value):
+        return as_call(Pairs([("city", value), ("note", "anything"), ("unit", "C"), ("code", "xyz")]))
+
+    assert all(map(allows, ["Minnesota", "São Paulo's", ""]))
+    assert not any(map(allows, ["Minnissa", "Minne", " Minnesota", "Minnesota São"]))
+
+
+def test_a_prompt_too_long_to_quote_from_leaves_the_arguments_free(speakers, name):
+    numbers = " ".join(map(str, range(MAX_QUOTED)))
+    for length, is_free in (MAX_QUOTED, False), (MAX_QUOTED + 1, True):
+        as_call, _ = acceptors(speakers(name), WEATHER, quoting={"f": ["city"]}, text=numbers[:length])
+        assert as_call(Pairs([("city", "1001 1002")]))
+        assert as_call(Pairs([("city", "Oslo")])) == is_free

@@ -1,11 +1,12 @@
-"""A record model's fields that always quoted the prompt in training can only quote it when served."""
+"""A record's fields and a call's arguments that always quoted the prompt in training can only quote it when served."""
 
 import json
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny import write_rows
+from serving import running
+from tiny import chat, write_rows
 
 import tutelage
 from tutelage.data.task_kind import structured_outputs
@@ -13,7 +14,7 @@ from tutelage.engine.grammar import Grammars
 from tutelage.formats.hf_text import load_encoder
 from tutelage.formats.hub import locate
 from tutelage.methods.general_rows import exchange
-from tutelage.text.record_grammar import MAX_QUOTED, is_quote
+from tutelage.text.quotes import MAX_QUOTED, is_quote
 
 CITIES = "Oslo", "São Paulo", "New York", "Rome", "Nice"
 
@@ -72,3 +73,26 @@ def test_a_served_record_model_quotes_its_prompt(tiny, tmp_path, monkeypatch):
     assert json.loads(llm.chat("Go to Lima at 3"))["city"] in "Go to Lima at 3"
     monkeypatch.setattr("tutelage.engine.llm.MAX_QUOTED", 5)
     assert json.loads(llm.chat("Go to Lima at 3"))["city"] not in "Go to Lima at 3"
+
+
+def test_a_served_tool_model_quotes_its_prompt_and_still_chats(tiny, tmp_path):
+    parameters = {"type": "object", "properties": {"city": {"type": "string"}, "by": {"type": "string"}}}
+    tools = [{"type": "function", "function": {"name": "go", "parameters": parameters}}]
+
+    def row(at, city):
+        call = {"function": {"name": "go", "arguments": {"city": city, "by": "air"}}}
+        return {
+            "messages": [*chat(f"Go to {city} at {at}"), {"role": "assistant", "tool_calls": [call]}],
+            "tools": tools,
+        }
+
+    data = write_rows(tmp_path / "a.jsonl", [row(at, city) for at, city in enumerate(CITIES * 2)])
+    options = {"steps": 60, "full": True, "lr": 3e-3, "eval_rows": 0, "replay": 0}
+    out = tutelage.sft(data, model=tiny(max_position_embeddings=512), out=tmp_path / "m", **options).out
+    saved = json.loads((out / "generation_config.json").read_text())
+    assert saved["structured_outputs"] == {"quoting_arguments": {"go": ["city"]}}
+    assert tutelage.load(out).constraint_for(chat("Hello")) is None
+    with running(out, workspace=tmp_path / "workspace") as server:
+        answer = server.client.chat.completions.create(model="m", messages=chat("Go to Lima at 3"), tools=tools)
+    arguments = json.loads(answer.choices[0].message.tool_calls[0].function.arguments)
+    assert (arguments["city"] in "Go to Lima at 3", arguments["by"]) == (True, "air")

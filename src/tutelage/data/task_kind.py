@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 from tutelage.data.rows import Row
-from tutelage.text.messages import plain_text
-from tutelage.text.record_grammar import is_quote
+from tutelage.text.messages import Message, plain_text
+from tutelage.text.quotes import is_quote
 
 type TaskKind = Literal["labels", "stock replies", "JSON records", "tool calls", "free text"]
 
@@ -42,6 +42,8 @@ def task_kind(rows: Sequence[Row]) -> TaskKind:
 def structured_outputs(rows: Sequence[Row], *more: str) -> dict[str, Any] | None:
     """All that a model tuned on these rows should answer, where they make that certain. `more` are further answers."""
     kind, answers = task_kind(rows), Counter(map(final_answer, rows))
+    if kind == "tool calls":
+        return {"quoting_arguments": arguments} if (arguments := _quoting_arguments(rows)) else None
     turns = {turn["content"].strip() for row in rows for turn in row.messages if turn["role"] == "assistant"}
     if "" in answers or not turns <= answers.keys():
         return None
@@ -55,21 +57,33 @@ def structured_outputs(rows: Sequence[Row], *more: str) -> dict[str, Any] | None
     # The grammar of JSON allows no line break, and a model has to write as it was taught.
     if all(_is_record(answer) and "\n" not in answer for answer in [*answers, *more]):
         types = sorted({"object" if answer[0] == "{" else "array" for answer in [*answers, *more]})
-        quoting = _quoting_fields(rows, more) if types == ["object"] else []
+        prompted = [*((answer, "") for answer in more), *((turn["content"], text) for turn, text in _answers(rows))]
+        records = ((json.loads(answer.strip()), text) for answer, text in prompted)
+        quoting = _quoting_keys(records) if types == ["object"] else []
         return {"json": {"type": types}} | ({"quoting": quoting} if quoting else {})
     return None
 
 
-def _quoting_fields(rows: Sequence[Row], more: Sequence[str]) -> list[str]:
-    """The fields whose every value is null or stands in its prompt, and which have enough values to show that."""
-    prompted = [(answer, "") for answer in more]
+def _answers(rows: Sequence[Row]) -> Iterator[tuple[Message, str]]:
+    """Each of the assistant's turns, with the text before it."""
     for row in rows:
         turns = [turn for turn in row.messages if turn["role"] != "system"]  # an app may send another system prompt
-        answers = (at for at, turn in enumerate(turns) if turn["role"] == "assistant")
-        prompted += [(turns[at]["content"], plain_text(turns[:at])) for at in answers]
+        yield from ((turn, plain_text(turns[:at])) for at, turn in enumerate(turns) if turn["role"] == "assistant")
+
+
+def _quoting_arguments(rows: Sequence[Row]) -> dict[str, list[str]]:
+    calls = defaultdict(list)
+    for turn, text in _answers(rows):
+        for call in turn.get("tool_calls", []):
+            calls[call["function"]["name"]].append((call["function"]["arguments"], text))
+    return {name: keys for name, own in sorted(calls.items()) if (keys := _quoting_keys(own))}
+
+
+def _quoting_keys(prompted: Iterable[tuple[dict[str, Any], str]]) -> list[str]:
+    """The keys whose every value is null or stands in its prompt, and which have enough values to show that."""
     quotes, others = Counter[str](), set()
-    for answer, text in prompted:
-        for key, value in json.loads(answer.strip()).items():
+    for record, text in prompted:
+        for key, value in record.items():
             if isinstance(value, str) and is_quote(value, text):
                 quotes[key] += bool(value)
             elif value is not None:

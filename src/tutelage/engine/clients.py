@@ -79,7 +79,7 @@ class LocalClient:
                     engine.check_fits(len(prompt := encoder.prompt(rows[i].prompt, rows[i].tools)), 1)
                     if self._reads_calls and (tools := rows[i].tools):
                         spec = replace(OutputSpec.calling(tools), thought=encoder.thought_after(rows[i].prompt, prompt))
-                        grammars[len(prompts)] = self.llm.grammars.compile(spec)
+                        grammars[len(prompts)] = self.llm.call_constraint(spec, rows[i].prompt)
                     prompts[i] = prompt
                 except UserError as error:
                     answers[i] = Answer("", str(error))

@@ -11,6 +11,7 @@ from tutelage.errors import SchemaError
 from tutelage.text.calls import CallFormat
 from tutelage.text.chat import ChatEncoder
 from tutelage.text.messages import Tool
+from tutelage.text.quotes import MAX_QUOTED, with_quoting
 from tutelage.text.record_grammar import record_rules
 from tutelage.text.schema_grammar import ANY_TEXT, json_rule, literal, schema_rules
 from tutelage.text.schemas import Schema
@@ -31,6 +32,8 @@ class OutputSpec:
     lenient: frozenset[str] = frozenset()  # tools whose schemas may hold keywords that cannot be enforced
     thought: Thought | None = None  # an unconstrained thought before the answer
     choices: Sequence[str] = ()  # the only answers, in place of all that
+    quoting: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by tool: arguments that may only quote `text`
+    text: str = ""
 
     @classmethod
     def calling(cls, tools: Iterable[Tool], must_call: bool = False, parallel: bool = True) -> Self:
@@ -133,7 +136,9 @@ def _rules(spec: OutputSpec, form: CallFormat, spaced: bool) -> dict[str, str]:
     free = not (spec.must_call or spec.schema is not None)
     rules = {"WORDS": ANY_TEXT}
     answers, later, triggers = [], [], list(dict.fromkeys(map(form.trigger, spec.tools)))
-    for number, (name, schema) in enumerate(spec.tools.items()):
+    quoting = spec.quoting if len(spec.text) * len(spec.quoting.keys() & spec.tools) <= MAX_QUOTED else {}
+    for number, (name, declared) in enumerate(spec.tools.items()):
+        schema = with_quoting(declared, quoting.get(name, ()), spec.text)
         rules |= schema_rules(f"arguments{number}", form.syntax, schema, name in spec.lenient)
         start, trigger = literal(form.start(name)), form.trigger(name)
         if free:  # a lazy lexeme ends the words at the first trigger

@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -31,7 +32,7 @@ from tutelage.options import LoadOptions, Thinking, is_on
 from tutelage.text.calls import CallReader
 from tutelage.text.chat import ChatEncoder
 from tutelage.text.messages import Message, parse_messages, plain_text
-from tutelage.text.record_grammar import MAX_QUOTED
+from tutelage.text.quotes import MAX_QUOTED
 from tutelage.text.stream import StreamDecoder
 
 Conversation = str | list[Message]  # a string is one user turn
@@ -262,7 +263,12 @@ class LLM:
         """What holds a label model to its labels, and a record model to valid JSON and to the prompt's own words."""
         if (quoting := self._structured.get("quoting")) and len(text := plain_text(messages)) <= MAX_QUOTED:
             return self.grammars.record(quoting, text)
-        return self._constraint.copy() if self._structured else None
+        return self._constraint.copy() if self._structured.keys() & {"json", "choice"} else None
+
+    def call_constraint(self, spec: OutputSpec, messages: list[Message]) -> Constraint:
+        """The grammar of `spec`, in which the arguments that always quoted the prompt in training can only quote it."""
+        quoting = self._structured.get("quoting_arguments", {})
+        return self.grammars.compile(replace(spec, quoting=quoting, text=plain_text(messages)))
 
     @cached_property
     def _constraint(self) -> Constraint:

@@ -12,7 +12,8 @@ _APPLIED = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"  # the
 # Every setting by which transformers chooses tokens. A tuned model inherits none, since its verdict used none.
 _DECODING = {*_APPLIED, "do_sample", "typical_p", "top_h", "epsilon_cutoff", "eta_cutoff", "no_repeat_ngram_size"}
 _DECODING |= {"num_beams", "num_return_sequences", "length_penalty", "early_stopping", "penalty_alpha"}
-# As in vLLM's requests: {"choice": [LABEL, ...]} or {"json": SCHEMA}. Our "quoting": [FIELD, ...] narrows any object.
+# As in vLLM's requests: {"choice": [LABEL, ...]} or {"json": SCHEMA}. Our "quoting": [FIELD, ...] narrows any object,
+# and our "quoting_arguments": {TOOL: [ARGUMENT, ...]} narrows calls.
 _STRUCTURED = "structured_outputs"
 _LABEL_TEMPERATURE = "label_temperature"  # calibrates the labels' probabilities, and plays no part in sampling
 _DECODING |= {"presence_penalty", "frequency_penalty", _STRUCTURED, _LABEL_TEMPERATURE}
@@ -31,7 +32,7 @@ def load_generation_config(source: Source) -> dict[str, Any]:
 
 
 def load_structured_outputs(source: Source) -> dict[str, Any]:
-    """What a label or record model may answer. It is empty for any other model."""
+    """What a label, record or tool model may answer. It is empty for any other model."""
     return _read(source).get(_STRUCTURED) or {}
 
 

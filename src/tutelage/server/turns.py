@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, StrictBool
 
-from tutelage.engine.grammar import Constraint, OutputSpec
+from tutelage.engine.grammar import OutputSpec
 from tutelage.engine.llm import LLM
 from tutelage.engine.reply import Reply
 from tutelage.engine.sampling import Sampler
@@ -84,11 +84,12 @@ class TurnRequest(GenerationRequest):
                 raise UserError(
                     "A JSON format applies to a whole answer. Leave out continue_final_message or the format."
                 )
-            constraint = _compiled(llm, OutputSpec(schema, thought=thought))
+            constraint = None if schema is None else llm.grammars.compile(OutputSpec(schema, thought=thought))
+        spec = replace(spec, schema=schema)
         if spec.tools:
             with as_bad_request("tools"):
-                constraint = _compiled(llm, replace(spec, schema=schema))
-        sampling, spec = self.sampling(llm), replace(spec, schema=schema)
+                constraint = llm.call_constraint(spec, messages)
+        sampling = self.sampling(llm)
         samplers = (Sampler(sampling, choice, constraint and constraint.copy()) for choice in range(n))
         with as_bad_request(params[0]):
             return [
@@ -119,10 +120,6 @@ class TurnRequest(GenerationRequest):
         if must_call and not names:
             raise UserError("tool_choice asks for a call, but there are no tools.")
         return OutputSpec.calling((tools[name] for name in names), must_call, parallel)
-
-
-def _compiled(llm: LLM, spec: OutputSpec) -> Constraint | None:
-    return llm.grammars.compile(spec) if spec.tools or spec.schema is not None else None
 
 
 def _fields(typed: dict[str, Any]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from typing import Any
 from tutelage.errors import SchemaError
 from tutelage.text.arguments import KEY_CLOSES, KEY_OPENS, PYTHONS, QUOTE, TAGS_END, VALUE_CLOSES, Syntax, keyword
 from tutelage.text.messages import to_json
+from tutelage.text.quotes import QUOTES, substrings
 from tutelage.text.schemas import Members, Schema, Schemas, is_text, pointer
 
 ANY_TEXT = "/(?s:.*)/"
@@ -47,6 +48,11 @@ literal = to_json  # Lark spells a string as JSON does
 def json_rule(schema: Schema, lenient: bool) -> str:
     """llguidance's own rule for a schema. Compiling it also checks that the schema can be enforced."""
     return "%json " + json.dumps(schema | {"x-guidance": _SPACING | {"lenient": lenient}})
+
+
+def json_quote(text: str) -> str:
+    """A terminal for a JSON string that quotes `text`, with or without escapes for what is not ASCII."""
+    return rf'"\"" {_quote(text, lambda piece: to_json(piece)[1:-1], lambda piece: json.dumps(piece)[1:-1])} "\""'
 
 
 def schema_rules(name: str, syntax: Syntax, schema: Schema, lenient: bool) -> dict[str, str]:
@@ -151,7 +157,9 @@ class _Compiler:
         return self._rule(json_rule({key: branch[key] for key in _SCALAR if key in branch}, self._lenient))
 
     def _forms(self, branch: Schema) -> list[str]:
-        """The regexes that a string's pattern and format ask it to match."""
+        """The regexes that a string's schema asks it to match."""
+        if _is_quoting(branch):
+            return [_quote(branch[QUOTES], str)]
         forms = [_searched(branch["pattern"])] if "pattern" in branch else []
         if branch.get("format") in _FORMATS:
             forms.append(f"/{_FORMATS[branch['format']]}/")
@@ -184,15 +192,18 @@ class _Json(_Compiler):
         return self._value(self._schemas.root)
 
     def _alternatives(self, schema: Schema | bool) -> str:
-        if re.search(r'"(properties|required|\$ref)"', json.dumps(schema)):
+        if re.search(rf'"(properties|required|\$ref|{QUOTES})"', json.dumps(schema)):
             with suppress(SchemaError):
-                if any(branch.get("type") in ("object", "array") for branch in self._schemas.branches(schema)):
+                branches = self._schemas.branches(schema)
+                if any(branch.get("type") in ("object", "array") or _is_quoting(branch) for branch in branches):
                     return super()._alternatives(schema)
         return self._delegated(schema)
 
     def _branch(self, branch: Schema) -> str:
         if branch.get("type") == "array":
             return f'"[" {self._items(branch)} "]"'
+        if _is_quoting(branch):
+            return self._rule(json_quote(branch[QUOTES]), lexeme=True)
         if branch.get("type") != "object":
             return self._rule(self._delegated(branch))
         if branch.get("properties") == {} and branch != self._schemas.root:  # how many tools declare a free-form dict
@@ -284,6 +295,9 @@ class _Literal(_Bracketed):
         return _either_quote(value) if isinstance(value, str) else literal(to_json(value))
 
     def _string(self, branch: Schema) -> str:
+        if _is_quoting(branch):
+            single = _quote(branch[QUOTES], lambda piece: _single(piece)[1:-1])
+            return self._rule(f"/'/ {single} /'/ | {json_quote(branch[QUOTES])}", lexeme=True)
         forms = self._forms(branch)  # they apply to the text itself, so they leave no room for escapes
         character = r"[^'\\]" if forms else r"""([^'\\]|\\['"\\nrt])"""
         inside = " & ".join([f"/{character}{_length(branch)}/", *forms])
@@ -307,6 +321,17 @@ class _Python(_Compiler):
 
     def _branch(self, branch: Schema) -> str:
         return self._literal._branch(branch)
+
+
+def _is_quoting(branch: Schema) -> bool:
+    """A string with a pattern, a format or a length is not held to a quote, since none might fit."""
+    return QUOTES in branch and branch["type"] == "string" and not branch.keys() & _SCALAR[1:]
+
+
+def _quote(text: str, *spellings: Callable[[str], str]) -> str:
+    """A regex for a quote from `text` in any of these spellings. It starts with no space."""
+    options = list(dict.fromkeys(substrings(text, spell) for spell in spellings))
+    return f'({_either(options)} & ~(" " {ANY_BYTES}))'
 
 
 def _single(text: str) -> str:
