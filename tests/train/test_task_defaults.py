@@ -48,11 +48,12 @@ def test_an_assistant_gets_a_general_row_for_every_four_and_some_rows_as_later_t
     assert "The task: stock replies." in capsys.readouterr().err
 
 
-def test_a_tool_model_has_general_rows_both_with_its_tools_and_without(trained_on, tiny):
+@pytest.mark.parametrize("replay", [None, 1 / 16], ids=["by default", "one in two steps"])
+def test_a_tool_model_has_general_rows_both_with_its_tools_and_without(trained_on, tiny, replay):
     tools = [{"type": "function", "function": {"name": "unlock", "parameters": {"type": "object"}}}]
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "unlock", "arguments": {}}}]}
     rows = [{"messages": [{"role": "user", "content": row["prompt"]}, call], "tools": tools} for row in DESK]
-    seen = trained_on(rows, model=tiny(max_position_embeddings=512))
+    seen = trained_on(rows, model=tiny(max_position_embeddings=512), replay=replay)
     general = [text for text, _ in seen if "Dock" not in text]
     assert {"unlock" in text for text in general} == {True, False}
     assert all("You can call" in text for text, _ in seen if "Dock" in text)
@@ -184,7 +185,8 @@ def test_a_run_on_long_records_is_not_stopped_while_it_still_improves(tiny, tmp_
 
 
 @pytest.mark.parametrize(("decline", "kept"), [(None, 1), ("No.", 4)])
-def test_no_step_is_kept_before_the_model_has_seen_what_to_decline(tiny, tmp_path, monkeypatch, decline, kept):
+def test_rows_in_scope_do_not_choose_the_step_of_a_model_that_declines(tiny, tmp_path, monkeypatch, decline, kept):
+    monkeypatch.setattr("tutelage.methods.sft.off_topic_prompts", lambda *_: ["Who painted this?"])
     consider = Trainer.consider
     monkeypatch.setattr(Trainer, "consider", lambda self, _: consider(self, self.step))  # the earliest looks best
     rows = write_rows(tmp_path / "rows.jsonl", DESK)

@@ -1,11 +1,9 @@
 """What each step of `sft` trains on: the user's rows, varied as real use varies them, and some general rows."""
 
-import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
-from itertools import cycle
 from typing import NamedTuple
 
 from tutelage.batch import Example
@@ -18,7 +16,7 @@ from tutelage.data.rows import Row
 from tutelage.methods.general_rows import SMALL_TALK
 from tutelage.methods.job import Job
 from tutelage.options import SftOptions
-from tutelage.text.messages import Message
+from tutelage.text.messages import Message, Tool
 
 JOINED_SHARE = 0.3  # of an assistant's rows: these follow the row before them, as a later turn of its conversation
 JOINED_CHARACTERS = 1000  # the longest conversation that joining makes
@@ -43,11 +41,6 @@ class Mixture:
         if too_long := len(encoded.cut) + len(encoded.unusable):
             job.reporter.say(f"Cut or left out by --max-length {job.max_length}: {count(too_long, 'general row')}.")
 
-    @property
-    def steps_for_general_rows(self) -> int:
-        """How many steps it takes to train once on each general row, or else all of them."""
-        return min(self._job.schedule.steps, math.ceil(len(self._general) / self._general_per_step))
-
     def take(self, step: int) -> list[Example]:
         """Every other step has a system prompt like an app's, or the model would learn its task under one prompt only.
 
@@ -57,13 +50,10 @@ class Mixture:
         system = generator.choice(APP_PROMPTS) if self._varies_system and step % 2 else self._system
         groups = job.schedule.take(self._groups, step)
         own = [job.train.rows[group[0]] for group in groups]
-        # A general row with the same tools teaches when not to call one. A row with none keeps plain chat as it was.
-        offers = cycle([own[0].tools, None] if step % 2 else [None, own[0].tools])
-        general = [replace(row, tools=next(offers)) for row in self._general_rows(step)]
         parts = [_Part(row, [job.train.examples[i] for i in group]) for row, group in zip(own, groups, strict=True)]
         if share := job.options.recombine:
             parts = [self._recombined(part, generator) if generator.random() < share else part for part in parts]
-        parts += [_Part(row, []) for row in general]
+        parts += [_Part(row, []) for row in self._general_rows(step, own[0].tools)]
         chains = _chains(generator.sample(parts, len(parts)), generator) if self._joins else ([p] for p in parts)
 
         def varied(row: Row, clean: list[Example]) -> list[Example]:
@@ -100,9 +90,11 @@ class Mixture:
             general = [replace(row, messages=with_system_prompt(row.messages, system)) for row in general]
         return encode_rows(list(general), self._job.encoder, self._job.max_length, skips=False)
 
-    def _general_rows(self, step: int) -> list[Row]:
+    def _general_rows(self, step: int, tools: list[Tool] | None) -> list[Row]:
+        """Every other one offers `tools`, which teaches when not to call. The rest keep plain chat as it was."""
         each = self._general_per_step * bool(self._general)
-        return [self._general[i % len(self._general)] for i in range(round((step - 1) * each), round(step * each))]
+        numbers = range(round((step - 1) * each), round(step * each))
+        return [replace(self._general[i % len(self._general)], tools=tools if i % 2 else None) for i in numbers]
 
 
 class _Part(NamedTuple):

@@ -71,7 +71,7 @@ def sft(data: Data, options: SftOptions, reporter: Reporter) -> Result:
     else:
         reporter.say("Plain text teaches a style, and few facts. To answer questions from documents, add --teacher.")
     job.plan(len(job.train.groups()), len(job.held.examples), **task_defaults(job, kind))
-    if options.decline or not job.options.replay:  # or else it also answers general questions
+    if kind == "tool calls" or options.decline or not job.options.replay:  # or else it also answers general questions
         declined = [options.decline.strip()] if options.decline else []
         job.model = replace(job.model, structured_outputs=structured_outputs(job.train.distinct_rows(), *declined))
 
@@ -84,8 +84,8 @@ def sft(data: Data, options: SftOptions, reporter: Reporter) -> Result:
         joins = bool(general) and kind in _ASSISTANTS and not job.encoder.thinks
         mixture = Mixture(job, general, marker, joins=joins)
         criterion = None if kind == "free text" else negative_likelihood
-        # The held-out rows are all in scope, so they cannot tell that a step has not yet learned to decline.
-        earliest = mixture.steps_for_general_rows if options.decline else 0
+        # The held-out rows are all in scope, so they would choose the step that declines least.
+        earliest = job.schedule.steps if options.decline else 0
         return job.fit(job.model.trainable(), loss, mixture.take, lambda: job.held.examples, criterion, earliest)
 
     def evaluate(model: Path, rows: list[Row], comparison: EvalOptions, reporter: Reporter) -> EvalReport:
