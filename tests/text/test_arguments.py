@@ -290,9 +290,21 @@ def test_a_quoting_argument_takes_only_whole_words_of_the_prompt(speakers, name,
     assert not any(map(allows, ["Minnissa", "Minne", " Minnesota", "Minnesota São"]))
 
 
+def longest_quoted(name):
+    return MAX_QUOTED // 2 if name == "lfm2" else MAX_QUOTED
+
+
 def test_a_prompt_too_long_to_quote_from_leaves_the_arguments_free(speakers, name):
     numbers = " ".join(map(str, range(MAX_QUOTED)))
-    for length, is_free in (MAX_QUOTED, False), (MAX_QUOTED + 1, True):
+    for length, is_free in (longest_quoted(name), False), (longest_quoted(name) + 1, True):
         as_call, _ = acceptors(speakers(name), WEATHER, quoting={"f": ["city"]}, text=numbers[:length])
         assert as_call(Pairs([("city", "1001 1002")]))
         assert as_call(Pairs([("city", "Oslo")])) == is_free
+
+
+def test_many_arguments_can_quote_the_longest_prompt(speakers, name):
+    properties = {f"k{at}": {"type": "string", "description": f"Number {at}."} for at in range(16)}
+    text = " ".join(f"é{at}" for at in range(MAX_QUOTED))[: longest_quoted(name)]
+    as_call, _ = acceptors(speakers(name), {"properties": properties}, quoting={"f": list(properties)}, text=text)
+    assert as_call(Pairs([("k3", "é1001 é1002")]))
+    assert not as_call(Pairs([("k3", "é1001 é1003")]))

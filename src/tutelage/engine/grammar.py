@@ -136,7 +136,8 @@ def _rules(spec: OutputSpec, form: CallFormat, spaced: bool) -> dict[str, str]:
     free = not (spec.must_call or spec.schema is not None)
     rules = {"WORDS": ANY_TEXT}
     answers, later, triggers = [], [], list(dict.fromkeys(map(form.trigger, spec.tools)))
-    quoting = spec.quoting if len(spec.text) * len(spec.quoting.keys() & spec.tools) <= MAX_QUOTED else {}
+    copies = len(spec.quoting.keys() & spec.tools) * (2 if form.syntax == "python" else 1)  # of the text, in the rules
+    quoting = spec.quoting if copies * len(spec.text) <= MAX_QUOTED else {}
     for number, (name, declared) in enumerate(spec.tools.items()):
         schema = with_quoting(declared, quoting.get(name, ()), spec.text)
         rules |= schema_rules(f"arguments{number}", form.syntax, schema, name in spec.lenient)

@@ -90,6 +90,9 @@ class _Compiler:
         raise NotImplementedError
 
     def _rule(self, body: str, *, lexeme: bool = False) -> str:
+        """Equal lexemes get one name, since llguidance limits their total size and a quote's is large."""
+        if lexeme and (known := [name for name, own in self.rules.items() if own == body and name.isupper()]):
+            return known[0]
         name = f"{self._name}_{len(self.rules)}"
         self.rules[name := name.upper() if lexeme else name] = body
         return name
