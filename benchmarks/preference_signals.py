@@ -16,7 +16,12 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GroupKFold
 from sklearn.preprocessing import scale
 
+import tutelage
 from tutelage.evals.intervals import clustered_proportion, wins
+from tutelage.options import DEFAULT_MODEL
+
+READ_QUESTIONS = 160  # that the model reads, at about 1,000 tokens each
+SURPRISING = -5  # a log-probability
 
 
 def _answers(row: dict) -> list[str]:
@@ -36,6 +41,10 @@ def _covered(text: str, source: str, n: int) -> float:
     """The share of a text's n-grams that are also in `source`."""
     own, known = _ngrams(text, n), set(_ngrams(source, n))
     return sum(ngram in known for ngram in own) / max(1, len(own))
+
+
+def _copied(rows: list[dict]) -> np.ndarray:
+    return scale([[_covered(answer, _passages(row), n) for n in (1, 2, 4)] for row in rows for answer in _answers(row)])
 
 
 def _show(title: str, rows: list[dict], features: np.ndarray) -> None:
@@ -58,12 +67,16 @@ def _show(title: str, rows: list[dict], features: np.ndarray) -> None:
     print(f"| {title} | {len(gaps):,} | {share} ({interval}) |", flush=True)
 
 
+def _rows(data: Path) -> list[dict]:
+    return json.loads((data / "qa_feedback/dev_feedback.json").read_bytes())
+
+
 def measure(data: Path) -> None:
-    rows = json.loads((data / "qa_feedback/dev_feedback.json").read_bytes())
+    rows = _rows(data)
     answers = [(row, answer) for row in rows for answer in _answers(row)]
     length = scale([[np.log1p(len(answer))] for _, answer in answers])
     words = TfidfVectorizer(min_df=2).fit_transform(answer for _, answer in answers).toarray()
-    copied = scale([[_covered(answer, _passages(row), n) for n in (1, 2, 4)] for row, answer in answers])
+    copied = _copied(rows)
     correct = scale([[_covered(row["gold"], answer, 1), _covered(answer, row["gold"], 1)] for row, answer in answers])
     print("| Features | Pairs | Agreement |\n|---|---|---|")
     _show("Length", rows, length)
@@ -71,3 +84,16 @@ def measure(data: Path) -> None:
     _show("N-grams that the passages have", rows, copied)
     _show("Those, and words shared with the reference answer", rows, np.hstack([copied, correct]))
     _show("Which of the four places in the file the answer has", rows, np.tile(np.eye(4), (len(rows), 1)))
+
+
+def with_the_model(data: Path) -> None:
+    """What the default model makes of each answer once it has read the passages."""
+    rows, llm, features = _rows(data)[:READ_QUESTIONS], tutelage.load(DEFAULT_MODEL), []
+    for row in rows:
+        asked = [{"role": "user", "content": f"{_passages(row)}\n\nAnswer from these passages: {row['question']}"}]
+        for own in map(np.array, llm.engine.score([llm.encoder.continuation(asked, each) for each in _answers(row)])):
+            features.append([own.mean(), own.min(), own[-1], np.mean(own < SURPRISING), np.log(len(own))])
+    print("| Features | Pairs | Agreement |\n|---|---|---|")
+    _show("N-grams that the passages have", rows, _copied(rows))
+    _show("The model's log-probabilities, given the passages", rows, scale(features))
+    _show("Both", rows, np.hstack([_copied(rows), scale(features)]))

@@ -90,6 +90,7 @@ def _parts(data: Path, model: str, scratch: Path, precision: str) -> dict[str, C
         "learn-judge": partial(agents.judge, scratch, model),
         "learn-people": partial(learning.people, data, model, scratch),
         "people-signals": partial(preference_signals.measure, data),
+        "people-passages": partial(preference_signals.with_the_model, data),
         **{f"learn-{stage}": partial(learning.offline, data, model, scratch, stage) for stage in ("dpo", "kto")},
         **{f"loop-{rule}": partial(loop.loop, data, model, scratch, rule) for rule in loop.RULES},
     }
