@@ -93,7 +93,8 @@ def with_the_model(data: Path) -> None:
         asked = [{"role": "user", "content": f"{_passages(row)}\n\nAnswer from these passages: {row['question']}"}]
         for own in map(np.array, llm.engine.score([llm.encoder.continuation(asked, each) for each in _answers(row)])):
             features.append([own.mean(), own.min(), own[-1], np.mean(own < SURPRISING), np.log(len(own))])
+    copied, read = _copied(rows), scale(features)
     print("| Features | Pairs | Agreement |\n|---|---|---|")
-    _show("N-grams that the passages have", rows, _copied(rows))
-    _show("The model's log-probabilities, given the passages", rows, scale(features))
-    _show("Both", rows, np.hstack([_copied(rows), scale(features)]))
+    _show("N-grams that the passages have", rows, copied)
+    _show("The model's log-probabilities, given the passages", rows, read)
+    _show("Both", rows, np.hstack([copied, read]))
